@@ -1,0 +1,1 @@
+"""A metrics logger for async training and RL code."""
