@@ -1,0 +1,91 @@
+"""A place in a file that may grow, shrink or be replaced, and the reports about that file."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from steptally.errors import ReadError, SteptallyWarning
+
+BLOCK_BYTES = 128 << 10
+MAX_RECORD_BYTES = 1 << 30
+
+_ANCHOR_BYTES = 512
+_MAX_WARNINGS = 5
+_LIVE_SECONDS = 60
+
+
+class Cursor:
+    """Everything before `offset` has been consumed. `stale` means that those bytes have changed."""
+
+    def __init__(self, path: Path, *, writer_open: bool = False, quiet: bool = False) -> None:
+        self.path = path
+        self.offset = 0
+        self.size = 0
+        self.stale = False
+        self._writer_open = writer_open
+        self._warnings_left = 0 if quiet else _MAX_WARNINGS
+        self._inode: int | None = None
+        self._anchor = b""
+        self._file: BinaryIO
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Hold one file at one size, so that a read is consistent and ends while others write."""
+        try:
+            with self.path.open("rb", buffering=0) as self._file:
+                status = os.fstat(self._file.fileno())
+                self.size = status.st_size
+                self.stale |= self._inode not in (None, status.st_ino) or self.size < self.offset
+                self._inode = status.st_ino
+                self.peek(0)
+                yield
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def peek(self, count: int) -> bytes:
+        """Return up to `count` bytes from `offset`, or none if what precedes them has changed."""
+        data = self.read_at(self.offset, count)
+        # Checked after the read: a change in between must not pass unseen.
+        self.stale |= (
+            self.read_at(self.offset - len(self._anchor), len(self._anchor)) != self._anchor
+        )
+        return b"" if self.stale else data
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(max(0, min(count, self.size - offset)))
+
+    def consume(self, data: bytes) -> None:
+        self.offset += len(data)
+        self._anchor = (self._anchor + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
+
+    def warn(self, place: str, problem: str) -> None:
+        if self._warnings_left:
+            self._warnings_left -= 1
+            more = "" if self._warnings_left else " Further faults in this file are not listed."
+            warnings.warn(f"{self.path}, {place}: {problem}.{more}", SteptallyWarning, stacklevel=2)
+
+    def warn_of_tail(self, place: str) -> None:
+        """Report an unfinished last record, unless its writer seems to be finishing it."""
+        status = os.fstat(self._file.fileno())
+        is_recent = time.time() - status.st_mtime < _LIVE_SECONDS
+        if status.st_size == self.size and not (self._writer_open and is_recent):
+            self.warn(
+                place,
+                "the file ends in an unfinished record or zero bytes, which were left out. "
+                "Every whole record was read",
+            )
+
+    def too_big(self, place: str) -> ReadError:
+        return ReadError(
+            f"{self.path}, {place}: a record is over the limit of {MAX_RECORD_BYTES >> 30} GiB. "
+            "The file is damaged or is not a log; read a copy that is cut before that place."
+        )
+
+
+def unreadable(path: Path, error: OSError) -> ReadError:
+    return ReadError(f"{path} cannot be read: {error.strerror or error}.")

@@ -1,0 +1,304 @@
+"""Work out which files of a directory make up its run, and where its streams and shards are."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from steptally.errors import ReadError
+from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME, Manifest, read_manifest
+from steptally.reading.cursor import unreadable
+from steptally.reading.events import is_event_file_name, is_mindspore_name
+from steptally.reading.logfile import LogFile
+from steptally.reading.steps import step_rank
+from steptally.reading.table_layouts import is_drytorch_file
+
+# Each of these holds a whole run. JSON comes first, since it keeps types and late keys.
+_KNOWN_NAMES = (
+    *("history.json", "result.json", "metrics.json", "progress.json", "trainer_state.json"),
+    *("progress.csv", "metrics.csv", "results.csv", "progress.txt"),
+)
+_TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+# Most files that end like these are not logs, so they count only if they have a step column.
+_VAGUE_SUFFIXES = (".json", ".log", ".txt")
+_MAX_VAGUE_FILES = 20
+_MAX_SEARCH_DEPTH = 8
+_MONITOR = "monitor"
+_SHARD_NAME = re.compile(r"rank[-_]?\d+")
+
+
+class SeveralLogsError(ReadError):
+    def __init__(self, directory: Path, paths: list[Path]) -> None:
+        names = ", ".join(str(path.relative_to(directory)) for path in paths[:5])
+        more = ", ..." if paths[5:] else ""
+        super().__init__(f"{directory} holds several runs ({names}{more}). Open one of them.")
+        self.paths = paths
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one writer's rows are: a directory or a file. Looked at anew on every call."""
+
+    path: Path
+    only_monitors: bool = False
+
+    @property
+    def directory(self) -> Path:
+        return self.path.parent if self.path.is_file() else self.path
+
+    def as_file(self) -> LogFile:
+        return _log_file(self.path, _manifest(self.path.parent))
+
+    def logs(self) -> list[LogFile]:
+        """Return the files to read, one after another. No two of them hold the same rows."""
+        if self.path.is_file():
+            return [self.as_file()]
+        folder = _Folder(self.path)
+        return folder.monitors() if self.only_monitors else folder.logs()
+
+    def streams(self) -> dict[str, "Place"]:
+        return {} if self.only_monitors else _Folder(self.path).streams()
+
+    def shards(self) -> dict[str, "Place"]:
+        return {} if self.only_monitors else _Folder(self.path).shards()
+
+    def is_run(self) -> bool:
+        folder = _Folder(self.path)
+        return bool(folder.manifest or folder.logs() or folder.shards() or folder.streams())
+
+
+def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH) -> Iterator[Path]:
+    """Yield the runs at or below a path. Streams and shards count as parts of their run."""
+    if path.is_file():
+        yield path
+        return
+    parts: set[Path] = set()
+    try:
+        place = Place(path)
+        if place.is_run():
+            parts = {log.path.parent for log in place.logs()}
+            parts |= {part.path for part in (place.streams() | place.shards()).values()}
+            yield path
+    except SeveralLogsError as several:
+        yield from several.paths
+    for child in _list(path)[1] if depth else ():
+        if child not in parts and not _is_stream(child):
+            yield from find_runs(child, depth - 1)
+
+
+class _Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = _manifest(path)
+        self.names, self.children = _list(path)
+
+    def logs(self) -> list[LogFile]:
+        if drytorch := self._drytorch():
+            return drytorch
+        named = self._named()
+        filled = [log for log in named if _size(log.path)] or self._renamed()
+        if filled:
+            return [*self._earlier_than(filled[0], filled[1:]), filled[0]]
+        if named and self.manifest and self.manifest.closed is None:
+            return named[:1]  # Its first rows are on their way, and the events hold no others.
+        return self._events() or self.monitors() or named[:1] or self._plain()
+
+    def monitors(self) -> list[LogFile]:
+        return [self._file(name) for name in self.names if name.endswith("monitor.csv")]
+
+    def streams(self) -> dict[str, Place]:
+        listed = [self.path / name for name in (self.manifest.streams if self.manifest else ())]
+        found = [
+            child
+            for child in self.children
+            if _is_stream(child) or (not self.manifest and _holds_stream_rows(child))
+        ]
+        streams = {
+            path.relative_to(self.path).as_posix(): Place(path)
+            for path in (*listed, *found)
+            if path.is_dir()
+        }
+        if (monitors := self.monitors()) and self.logs() != monitors:
+            streams.setdefault(_MONITOR, Place(self.path, only_monitors=True))
+        return streams
+
+    def shards(self) -> dict[str, Place]:
+        return {child.name: Place(child) for child in self.children if _is_shard(child)}
+
+    def _file(self, name: str) -> LogFile:
+        return _log_file(self.path / name, self.manifest)
+
+    def _named(self) -> list[LogFile]:
+        files = self.manifest.files if self.manifest else {}
+        listed = [
+            name
+            for wanted in ("jsonl", "csv")
+            for name, settings in files.items()
+            if settings.get("format") == wanted
+        ]
+        names = dict.fromkeys([*listed, *(name for name in _KNOWN_NAMES if name not in files)])
+        logs = [self._file(name) for name in names if name in self.names]
+        # A metrics.json or result.json is often one indented summary, and not a log.
+        return [log for log in logs if log.path.name in files or not _is_summary(log)]
+
+    def _renamed(self) -> list[LogFile]:
+        """Our own files under other names, when no manifest names them."""
+        if self.manifest:
+            return []
+        own = [log for log in self._candidates() if {STEP, TIME} <= set(log.first_row() or ())]
+        if len({repr((log.first_row() or {}).get(TIME)) for log in own}) > 1:
+            raise SeveralLogsError(self.path, [log.path for log in own])
+        return sorted(own, key=lambda log: "json" not in log.path.suffix)
+
+    def _earlier_than(self, main: LogFile, others: list[LogFile]) -> list[LogFile]:
+        """A format that was turned on late lacks the rows before it, which another may have."""
+        start = (main.first_row() or {}).get(TIME)
+        if not isinstance(start, float):
+            return []
+        # Less a margin, in case a format rounds the time.
+        before = start - 1e-5
+        for group in [*([log] for log in others), self._events()]:
+            earlier = [replace(log, before=before) for log in group]
+            row = earlier[0].first_row() if earlier else None
+            if row and (TIME in row or _was_continued(earlier[0])):
+                return earlier
+        return []
+
+    def _events(self) -> list[LogFile]:
+        names = [
+            name
+            for name in self.names
+            if is_event_file_name(name) and not name.endswith((".json", ".tmp", ".profile-empty"))
+        ]
+        # With both kinds present, they hold the same rows.
+        tensorboard = [name for name in names if not is_mindspore_name(name)]
+        return [self._file(name) for name in tensorboard or names]
+
+    def _drytorch(self) -> list[LogFile]:
+        """A model's folder has a file for each source, and a run's has a folder for each model."""
+        own = [self.path / name for name in self.names if name.endswith(".csv")]
+        if not own and not any(name in self.names for name in _KNOWN_NAMES):
+            own = [
+                child / name
+                for child in self.children
+                for name in _list(child)[0]
+                if name.endswith(".csv")
+            ]
+        return [_log_file(path, _manifest(path.parent)) for path in own if is_drytorch_file(path)]
+
+    def _candidates(self) -> list[LogFile]:
+        tables = [name for name in self.names if name.lower().endswith(_TABLE_SUFFIXES)]
+        vague = [name for name in self.names if name.lower().endswith(_VAGUE_SUFFIXES)]
+        maybe = [self._file(name) for name in vague] if len(vague) <= _MAX_VAGUE_FILES else []
+        return [self._file(name) for name in tables] + [log for log in maybe if _has_steps(log)]
+
+    def _plain(self) -> list[LogFile]:
+        logs = [] if self.manifest else self._candidates()
+        if len(logs) > 1:
+            raise SeveralLogsError(self.path, [log.path for log in logs])
+        return logs
+
+
+def _list(directory: Path) -> tuple[list[str], list[Path]]:
+    """Return the names of the files, and the subdirectories, less hidden ones."""
+    try:
+        with os.scandir(directory) as scan:
+            entries = sorted(scan, key=lambda entry: _natural_order(entry.name))
+            files = [entry.name for entry in entries if entry.is_file()]
+            folders = [entry.name for entry in entries if entry.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return [], []
+    except OSError as error:
+        raise unreadable(directory, error) from error
+    return files, [directory / name for name in folders if not name.startswith(".")]
+
+
+def _natural_order(name: str) -> list[str | int]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _manifest(directory: Path) -> Manifest | None:
+    try:
+        manifest = read_manifest(directory)
+    except PermissionError:
+        return None
+    if manifest and not _is_sound(manifest):
+        raise ReadError(
+            f"{directory / PRIVATE_DIR} holds a damaged run.json. Delete that one file, and the "
+            "logs will be read as they are."
+        )
+    return manifest
+
+
+def _is_sound(manifest: Manifest) -> bool:
+    def is_inside(name: object) -> bool:
+        return isinstance(name, str) and not {"", ".."} & set(name.split("/")) and "\0" not in name
+
+    def is_entry(entry: object) -> bool:
+        marks = [entry.get("delimiter"), entry.get("quotechar")] if isinstance(entry, dict) else [0]
+        return all(mark is None or (isinstance(mark, str) and len(mark) == 1) for mark in marks)
+
+    return (
+        isinstance(manifest.streams, list)
+        and isinstance(manifest.files, dict)
+        and all(map(is_inside, manifest.streams))
+        and all(map(is_entry, manifest.files.values()))
+    )
+
+
+def _log_file(path: Path, manifest: Manifest | None) -> LogFile:
+    settings = manifest.files.get(path.name, {}) if manifest else {}
+    return LogFile(
+        path,
+        settings if settings.get("format") in ("jsonl", "csv") else {},
+        writer_open=manifest is not None and manifest.closed is None,
+    )
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _head(path: Path, count: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.readline(count)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _is_summary(log: LogFile) -> bool:
+    return _head(log.path, 8).strip() == b"{" and log.first_row() is None
+
+
+def _was_continued(log: LogFile) -> bool:
+    return TIME.encode() in _head(log.path, 1 << 20)
+
+
+def _has_steps(log: LogFile) -> bool:
+    is_config = log.path.name.startswith(("config", "params", "args", "hparams"))
+    return not is_config and any(step_rank(key) is not None for key in log.first_row() or ())
+
+
+def _is_stream(directory: Path) -> bool:
+    manifest = _manifest(directory)
+    return manifest is not None and manifest.kind == "stream"
+
+
+def _is_shard(directory: Path) -> bool:
+    if manifest := _manifest(directory):
+        return manifest.kind == "shard"
+    return bool(_SHARD_NAME.fullmatch(directory.name)) and not _holds_stream_rows(directory)
+
+
+def _holds_stream_rows(directory: Path) -> bool:
+    try:
+        logs = _Folder(directory).logs()
+    except ReadError:
+        return False
+    return any(ROOT_STEP in (log.first_row() or ()) for log in logs[-1:])

@@ -1,0 +1,100 @@
+"""Give each row of a live run once, whatever happens to the files.
+
+While files only grow, reading goes on where it stopped. Once one is rewritten, cut or rewound, all
+are read again, and rows that were given before are known by their fingerprints: 8 bytes a row.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Generator
+from contextlib import closing
+
+import orjson
+
+from steptally.errors import ReadError
+from steptally.reading.folders import Place
+from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.records import SHARD, Row
+
+POLL_SECONDS = 0.2
+_CHUNK_ROWS = 10_000
+
+Writers = dict[str | None, Place]
+
+
+async def follow(find_writers: Callable[[], Writers], step_key: str | None) -> AsyncIterator[Row]:
+    import anyio.lowlevel
+    import anyio.to_thread
+
+    # Our own limiter: the default one is shared with the user's threads, and may be used up.
+    limiter = anyio.CapacityLimiter(1)
+    batches = poll(find_writers, step_key)
+    while True:
+        rows = await anyio.to_thread.run_sync(next, batches, limiter=limiter)
+        if rows is None:
+            await anyio.sleep(POLL_SECONDS)
+        for row in rows or ():
+            yield row
+
+
+def poll(
+    find_writers: Callable[[], Writers], step_key: str | None
+) -> Generator[list[Row] | None, None, None]:
+    """Yield lists of new rows without end, and None whenever it has caught up."""
+    followers: dict[Place, _Follower] = {}
+    while True:
+        for shard, place in find_writers().items():
+            follower = followers.setdefault(place, _Follower(place, step_key))
+            for rows in follower.new_rows():
+                yield rows if shard is None else [row | {SHARD: shard} for row in rows]
+        yield None
+
+
+class _Follower:
+    def __init__(self, place: Place, step_key: str | None) -> None:
+        self._place = place
+        self._step_key = step_key
+        self._readers: dict[LogFile, FileReader] = {}
+        self._given = array("q")
+        self._to_skip: Counter[int] = Counter()
+
+    def new_rows(self) -> Generator[list[Row], None, None]:
+        try:
+            logs = self._place.logs()
+            has_changed = any(reader.cursor.stale for reader in self._readers.values())
+            if has_changed or not self._readers.keys() <= set(logs):
+                self._start_again()
+            for log in logs:
+                reader = self._readers.setdefault(log, FileReader(log, self._step_key))
+                with closing(reader.batches(final=False)) as batches:
+                    for batch in batches:
+                        yield [row for row in batch.flat_rows() if self._is_new(row)]
+                if reader.cursor.stale:
+                    return  # The later files may now hold rows that this one gave.
+        except ReadError as error:
+            # A rewind can move a file between our listing it and opening it.
+            if not isinstance(error.__cause__, FileNotFoundError):
+                raise
+
+    def _start_again(self) -> None:
+        self._readers = {}
+        self._to_skip = Counter()
+        # In pieces, since one long call would keep the GIL from the event loop.
+        for start in range(0, len(self._given), _CHUNK_ROWS):
+            self._to_skip.update(self._given[start : start + _CHUNK_ROWS])
+
+    def _is_new(self, row: Row) -> bool:
+        fingerprint = _fingerprint(row)
+        if count := self._to_skip.pop(fingerprint, 0):
+            if count > 1:
+                self._to_skip[fingerprint] = count - 1
+            return False
+        self._given.append(fingerprint)
+        return True
+
+
+def _fingerprint(row: Row) -> int:
+    try:
+        return hash(orjson.dumps(row, option=orjson.OPT_SORT_KEYS))
+    except TypeError:
+        return hash(repr(sorted(row.items())))

@@ -1,0 +1,179 @@
+"""Parse JSON lines, and JSON documents that hold a list of rows."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from steptally.errors import ReadError
+from steptally.layout import NONFINITE
+from steptally.reading.cursor import MAX_RECORD_BYTES, Cursor
+from steptally.reading.records import Records, Row
+from steptally.reading.text import BOM, Lines, decode_document
+from steptally.sinks.cells import restore_nonfinite
+
+MAX_DEPTH = 128
+
+# Hugging Face's trainer_state.json keeps its rows here.
+LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
+# An object that opens a row, unlike a nested one, follows no colon, comma or bracket.
+_ROW_START = re.compile(r'(?<![:,\[ ])\{"')
+
+
+def parse_json(text: str) -> Any:
+    """Parse JSON as loggers write it, with bare NaN. Raise ValueError or RecursionError."""
+    try:
+        return orjson.loads(text)
+    except ValueError:
+        return json.loads(text)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        # By identity, so that YAML's aliases cannot multiply the work.
+        containers = {id(item): item for item in level if isinstance(item, dict | list)}
+        if not containers:
+            return False
+        level = [
+            child
+            for item in containers.values()
+            for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
+
+
+def _too_deep(cursor: Cursor, line_number: int) -> ReadError:
+    return ReadError(
+        f"{cursor.path}, line {line_number}: a record is nested over the limit of {MAX_DEPTH} "
+        "levels. Remove that record from a copy of the file, and read the copy."
+    )
+
+
+class JsonLines:
+    place_unit = "line"
+
+    def __init__(self, cursor: Cursor, *, only_utf8: bool = False) -> None:
+        self._cursor = cursor
+        self._lines = Lines(cursor, only_utf8=only_utf8)
+        self._next_line = 1
+
+    def read(self, *, final: bool) -> Iterator[Records]:
+        for block in self._lines.blocks():
+            # On bytes this splits at CR and LF only, never at a raw U+2028.
+            lines = block.splitlines()
+            numbers = range(self._next_line, self._next_line + len(lines))
+            self._next_line = numbers.stop
+            records = self._parse_clean(lines, numbers) or self._parse_each(lines, numbers)
+            for marked in [row for row in records.rows if NONFINITE in row]:
+                restore_nonfinite(marked)
+            yield records
+        if final:
+            tail = self._lines.tail.strip()
+            row = self._parse_line(self._lines.decode(tail) or "", self._next_line)
+            if (tail and row is None) or self._lines.tail_is_zero_filled:
+                self._cursor.warn_of_tail(f"line {self._next_line}")
+            if row is not None:
+                yield Records([restore_nonfinite(row)], [self._next_line])
+
+    def _parse_clean(self, lines: list[bytes], numbers: range) -> Records | None:
+        """The fast path, with no Python code run for each line."""
+        try:
+            rows = list(map(orjson.loads, lines))
+        except ValueError:
+            return None
+        if set(map(type, rows)) != {dict}:
+            return None
+        if max(map(len, lines)) > 2 * MAX_DEPTH:
+            # Nothing is nested deeply unless the block has many more brackets than rows.
+            for line, row, number in zip(lines, rows, numbers, strict=True):
+                if line.count(b"{") + line.count(b"[") > MAX_DEPTH and is_too_deep(row):
+                    raise _too_deep(self._cursor, number)
+        return Records(rows, numbers)
+
+    def _parse_each(self, lines: list[bytes], numbers: range) -> Records:
+        rows, places = [], []
+        for line, number in zip(lines, numbers, strict=True):
+            text = self._lines.decode(line)
+            if text is not None and not text.strip():
+                continue
+            if (row := self._parse_line(text or "", number)) is not None:
+                found = [row]
+            else:
+                self._cursor.warn(f"line {number}", "what is not a whole JSON object was left out")
+                found = self._salvage(text or "", number)
+            rows += found
+            places += [number] * len(found)
+        return Records(rows, places)
+
+    def _parse_line(self, text: str, number: int) -> Row | None:
+        try:
+            row = parse_json(text.lstrip(BOM))
+        except ValueError:
+            return None
+        except RecursionError:
+            raise _too_deep(self._cursor, number) from None
+        if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(row):
+            raise _too_deep(self._cursor, number)
+        return row if isinstance(row, dict) else None
+
+    def _salvage(self, text: str, number: int) -> list[Row]:
+        """Find whole rows in a line that a restarted logger glued to a torn or zero-filled one."""
+        starts = [0, *(match.start() for match in _ROW_START.finditer(text, 1))]
+        pieces = (text[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True))
+        rows = (self._parse_line(piece.strip("\0"), number) for piece in pieces)
+        return [row for row in rows if row]
+
+
+class JsonDocument:
+    """An array of rows, a `log_history`, or indented objects one after another."""
+
+    place_unit = "row"
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+
+    def read(self, *, final: bool) -> Iterator[Records]:
+        cursor = self._cursor
+        if cursor.offset:
+            cursor.stale |= cursor.size != cursor.offset  # A document is rewritten as a whole.
+            return
+        if cursor.size > MAX_RECORD_BYTES:
+            raise cursor.too_big("byte 0")
+        data = cursor.peek(cursor.size)
+        cursor.consume(data)
+        text = decode_document(data).rstrip()
+        opening = re.match(r"\s*\[", text) or LOG_HISTORY.search(text)
+        rows, position = self._parse_rows(text, opening.end() if opening else 0)
+        is_whole = text.startswith("]", position) if opening else position == len(text)
+        if final and not (opening and is_whole) and len(rows) < (1 if opening else 2):
+            raise ReadError(
+                f"{cursor.path} is not a log: it holds neither one JSON object a line, nor a "
+                "list of objects, nor a log_history."
+            )
+        if final and not is_whole:
+            line = text.count("\n", 0, position) + 1
+            cursor.warn(f"line {line}", "the list of rows breaks off. The rows before it were read")
+        yield Records(rows, range(1, len(rows) + 1))
+
+    def _parse_rows(self, text: str, position: int) -> tuple[list[Row], int]:
+        rows: list[Row] = []
+        decoder = json.JSONDecoder()
+        while True:
+            gap = _BETWEEN_ROWS.match(text, position)
+            position = gap.end() if gap else position
+            try:
+                row, end = decoder.raw_decode(text, position)
+                if is_too_deep(row):
+                    raise RecursionError
+            except ValueError:
+                return rows, position
+            except RecursionError:
+                raise _too_deep(self._cursor, text.count("\n", 0, position) + 1) from None
+            if not isinstance(row, dict):
+                return rows, position
+            rows.append(restore_nonfinite(row))
+            position = end

@@ -1,0 +1,134 @@
+"""Tell a file's format by its content, and read it as batches of rows with their steps."""
+
+import re
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, Literal
+
+from steptally.errors import ReadError
+from steptally.layout import STEP, TIME
+from steptally.reading.cursor import Cursor
+from steptally.reading.events import Events, is_event_file_name, starts_with_record
+from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
+from steptally.reading.records import Parser, Records, Row
+from steptally.reading.steps import Batch, StepFinder
+from steptally.reading.table import Table
+from steptally.reading.text import decode_document
+
+Format = Literal["jsonl", "json", "csv", "events"]
+
+_HEAD_BYTES = 16 << 10
+_OTHER_FORMATS = {
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
+    b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
+    b"PAR1": "Parquet; read it with pandas or polars",
+}
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    # The manifest's entry for this file.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    writer_open: bool = field(default=False, compare=False)
+    # Only the rows older than this time belong to the run: another file has the rest.
+    before: float | None = None
+
+    def first_row(self) -> Row | None:
+        """Return the first row as stored, or None if there is none or the file is unreadable."""
+        try:
+            with closing(FileReader(self, quiet=True).records(final=True)) as batches:
+                return next((records.rows[0] for records in batches if records.rows), None)
+        except ReadError:
+            return None
+
+
+class FileReader:
+    """One pass over one file, which can go on as the file grows."""
+
+    def __init__(
+        self,
+        log: LogFile,
+        step_key: str | None = None,
+        *,
+        key: str | None = None,
+        quiet: bool = False,
+    ) -> None:
+        self.cursor = Cursor(log.path, writer_open=log.writer_open, quiet=quiet)
+        self.parser: Parser | None = None
+        self._log = log
+        self._step_key = step_key
+        self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
+        self._steps: StepFinder | None = None
+
+    def batches(self, *, final: bool) -> Generator[Batch, None, None]:
+        for records in self.records(final=final):
+            if self.parser and records.rows:
+                if self._steps is None:
+                    self._steps = StepFinder(self.cursor, self._step_key, self.parser.place_unit)
+                yield self._steps.assign(records)
+        if self._steps:
+            self._steps.report(final=final)
+
+    def records(self, *, final: bool) -> Generator[Records, None, None]:
+        with self.cursor.opened():
+            self.parser = self.parser or self._choose_parser(final=final)
+            if self.parser:
+                batches = self.parser.read(final=final)
+                before = self._log.before
+                yield from batches if before is None else _older(batches, before)
+
+    def _choose_parser(self, *, final: bool) -> Parser | None:
+        cursor, settings = self.cursor, self._log.settings
+        head = cursor.peek(_HEAD_BYTES)
+        if not final and len(head) < _HEAD_BYTES and b"\n" not in head and b"\r" not in head:
+            return None  # Too little to tell the format by.
+        match settings.get("format") or detect_format(cursor.path, head):
+            case "events":
+                return Events(cursor)
+            case "json":
+                return JsonDocument(cursor)
+            case "csv":
+                return Table(cursor, settings, self._wanted)
+            case _:
+                return JsonLines(cursor, only_utf8=bool(settings))
+
+
+def detect_format(path: Path, head: bytes) -> Format:
+    if starts_with_record(head):
+        return "events"
+    for magic, description in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise ReadError(f"{path} is {description}.")
+    text = decode_document(head).replace("\0", "").strip()
+    is_binary = len(re.findall(r"[\x01-\x08\x0e-\x19]", text)) > len(text) / 20
+    if is_event_file_name(path.name) and (is_binary or not text or b"\0\0\0\0" in head):
+        return "events"
+    lines = [line for line in map(str.strip, re.split(r"[\r\n]+", text)) if line]
+    objects = sum(bool(re.match(r'\{\s*"[^"].*\}$', line)) for line in lines)
+    if re.match(r"\[\s*(\{|\]$|$)", text) or re.match(r"\{[ \t]*[\r\n]", text):
+        return "json"
+    if text.startswith("{"):
+        return "json" if len(lines) == 1 and LOG_HISTORY.search(text) else "jsonl"
+    if 2 * objects >= len(lines):
+        return "jsonl"
+    if is_binary and STEP not in lines[0]:
+        raise ReadError(f"{path} is not a log: it is neither text nor an event file.")
+    return "csv"
+
+
+def _older(batches: Iterator[Records], before: float) -> Iterator[Records]:
+    def is_older(row: Row) -> bool:
+        time = row.get(TIME)
+        return not isinstance(time, int | float) or time < before
+
+    for records in batches:
+        rows = list(takewhile(is_older, records.rows))
+        yield Records(rows, records.places)
+        if len(rows) < len(records.rows):
+            return

@@ -1,0 +1,47 @@
+"""What every format's parser gives, and how one key is taken from it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from steptally.sinks.cells import flatten
+
+Row = dict[str, Any]
+# Whole in our files. Another tool's may count fractions of an epoch.
+Step = int | float
+
+SHARD = "_shard"
+_NO_VALUES: Row = {}
+
+
+class Records(NamedTuple):
+    """Rows as the file has them, each with its line number or byte offset."""
+
+    rows: list[Row]
+    places: Sequence[int]
+
+
+class Parser(Protocol):
+    place_unit: str
+
+    def read(self, *, final: bool) -> Iterator[Records]:
+        """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
+
+
+def column(rows: list[Row], key: str) -> list[Any]:
+    """Return each row's value for a key in which "/" may join nested keys, or None."""
+    values = [row.get(key) for row in rows]
+    split = key.find("/")
+    while split >= 0:
+        outer = key[:split]
+        inner = [row.get(outer) for row in rows]
+        if any(inner):
+            nested = column([v if type(v) is dict else _NO_VALUES for v in inner], key[split + 1 :])
+            if values.count(None) == len(values):
+                values = nested
+            else:
+                values = [
+                    old if new is None else new if old is None else flatten(row).get(key)
+                    for old, new, row in zip(values, nested, rows, strict=True)
+                ]
+        split = key.find("/", split + 1)
+    return values

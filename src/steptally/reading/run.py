@@ -1,0 +1,217 @@
+"""The public reading interface. A `Run` holds no data: each call reads the files as they are."""
+
+import difflib
+import heapq
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import compress, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from steptally.errors import ReadError
+from steptally.layout import RESERVED_KEYS, TIME
+from steptally.reading import frames
+from steptally.reading.config import read_config
+from steptally.reading.folders import Place, SeveralLogsError, find_runs
+from steptally.reading.follow import Writers, follow
+from steptally.reading.jsonl import JsonLines
+from steptally.reading.logfile import FileReader
+from steptally.reading.records import SHARD, Row, column
+
+StrPath = str | os.PathLike[str]
+NOT_METRICS = RESERVED_KEYS | {SHARD}
+
+
+class _Points(NamedTuple):
+    steps: list[Any]
+    values: list[Any]
+    times: list[float]
+
+
+class Run:
+    """A run, or one of its streams or shards. Get one from `open_run`."""
+
+    def __init__(
+        self, path: Path, find_writers: Callable[[], Writers], step_key: str | None
+    ) -> None:
+        self.path = path
+        self._find_writers = find_writers
+        self._step_key = step_key
+
+    def __repr__(self) -> str:
+        return f"<Run {str(self.path)!r}>"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The configuration that the run was started with, or an empty dict."""
+        return next(filter(None, map(read_config, self._find_writers().values())), {})
+
+    @property
+    def streams(self) -> list[str]:
+        """The names that `stream()` takes."""
+        return sorted({name for place in self._find_writers().values() for name in place.streams()})
+
+    @property
+    def shards(self) -> list[str]:
+        """The names that `shard()` takes."""
+        return [name for name in self._find_writers() if name is not None]
+
+    def stream(self, name: str) -> "Run":
+        """Return a stream, merged over the shards that have it."""
+        if name not in (names := self.streams):
+            raise self._unknown("stream", name, names)
+
+        def find_writers() -> Writers:
+            found = {shard: p.streams().get(name) for shard, p in self._find_writers().items()}
+            return {shard: place for shard, place in found.items() if place}
+
+        return Run(self.path / name, find_writers, self._step_key)
+
+    def shard(self, name: str) -> "Run":
+        """Return what one shard wrote."""
+        if name not in (names := self.shards):
+            raise self._unknown("shard", name, names)
+        place = self._find_writers()[name]
+        return Run(place.path, lambda: {None: place}, self._step_key)
+
+    def keys(self) -> list[str]:
+        """Return the keys that have a value, in order of appearance; nested ones joined by "/"."""
+        keys: Row = {}
+        for row in self.rows():
+            if not row.keys() <= keys.keys():
+                keys |= {key: None for key, value in row.items() if value is not None}
+        return [key for key in keys if key not in NOT_METRICS]
+
+    def series(self, key: str, last_run: bool = False) -> tuple[list[Any], list[Any]]:
+        """Return the steps and values of every point of `key`, in write order.
+
+        With `last_run`, a point replaces the earlier ones at its step or later, in its own shard.
+        Raise KeyError if no row has a value for the key.
+        """
+        steps, values = self._series(key, last_run)
+        if not steps:
+            raise self._unknown("key", key, self.keys())
+        return steps, values
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yield flat rows in write order, each with its step under `iter`.
+
+        Shards are interleaved by time, and their rows have the shard's name under `_shard`.
+        """
+        each = [self._rows(shard, place) for shard, place in self._find_writers().items()]
+        return heapq.merge(*each, key=lambda row: _seconds(row.get(TIME)))
+
+    def to_pandas(self) -> Any:
+        """Return a `pandas.DataFrame` with a line for each step (and shard), in step order."""
+        pandas = frames.require("pandas", "to_pandas()")
+        return pandas.DataFrame(frames.merge_steps(self.rows()))
+
+    def to_polars(self) -> Any:
+        """Return a `polars.DataFrame` with a line for each step (and shard), in step order."""
+        polars = frames.require("polars", "to_polars()")
+        columns = frames.merge_steps(self.rows())
+        return polars.DataFrame({key: frames.with_one_type(c) for key, c in columns.items()})
+
+    def follow(self) -> AsyncIterator[dict[str, Any]]:
+        """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
+        return follow(self._find_writers, self._step_key)
+
+    def _rows(self, shard: str | None, place: Place) -> Iterator[Row]:
+        for log in place.logs():
+            for batch in FileReader(log, self._step_key).batches(final=True):
+                for row in batch.flat_rows():
+                    if shard is not None:
+                        row[SHARD] = shard
+                    yield row
+
+    def _series(self, key: str, last_run: bool) -> tuple[list[Any], list[Any]]:
+        if not isinstance(key, str):
+            raise TypeError(f"a key is a str, not {type(key).__name__}")
+        places = list(self._find_writers().values())
+        each = [self._points(place, key, with_times=len(places) > 1) for place in places]
+        each = [_last_run(points) if last_run else points for points in each if points.steps]
+        if len(each) == 1:
+            return each[0].steps, each[0].values
+        merged = list(heapq.merge(*(zip(*p, strict=True) for p in each), key=lambda p: p[2]))
+        return [point[0] for point in merged], [point[1] for point in merged]
+
+    def _points(self, place: Place, key: str, *, with_times: bool) -> _Points:
+        points = _Points([], [], [])
+        for log in place.logs():
+            for steps, rows, _ in FileReader(log, self._step_key, key=key).batches(final=True):
+                values = column(rows, key)
+                is_logged = [value is not None for value in values]
+                points.steps.extend(compress(steps, is_logged))
+                points.values.extend(compress(values, is_logged))
+                if with_times:
+                    points.times.extend(map(_seconds, compress(column(rows, TIME), is_logged)))
+        return points
+
+    def _unknown(self, kind: str, name: str, names: list[str]) -> KeyError:
+        return KeyError(f"{self.path} has no {kind} {name!r}. {suggest(name, names)}")
+
+
+def open_run(path: StrPath, step_key: str | None = None) -> Run:
+    """Open a run directory or one log file, ours or another tool's, live or finished.
+
+    `step_key` names the column to use as the step, in place of the one found by content.
+    Raise ReadError if the path holds no run, or several.
+    """
+    path = Path(path)
+    if not path.is_file() and not path.is_dir():
+        reason = "is not a regular file or a directory" if path.exists() else "does not exist"
+        raise ReadError(f"{path} {reason}.")
+    found = list(islice(find_runs(path), 1))
+    if found != [path]:
+        found = list(islice(find_runs(path), 6))
+    if not found:
+        raise ReadError(f"{path} holds no run: no JSON lines, CSV or event file was found in it.")
+    if len(found) > 1:
+        raise SeveralLogsError(path, found)
+    return _run_at(found[0], step_key)
+
+
+def read_stats(dirname: StrPath | None, key: str) -> tuple[list[Any], list[Any]]:
+    """Return the steps and values of `key`: two empty lists if there is no such run or key."""
+    if dirname is None:
+        return [], []
+    return _run_at(Path(dirname), None)._series(key, last_run=False)
+
+
+def read_lined_json(path: StrPath) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a JSON lines file as they were logged, nested values and NaN included."""
+    cursor = FileReader(Place(Path(path)).as_file()).cursor
+    with cursor.opened():
+        for records in JsonLines(cursor).read(final=True):
+            yield from records.rows
+
+
+def suggest(name: str, names: list[str]) -> str:
+    if close := difflib.get_close_matches(str(name), names):
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    listed = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
+    return f"It has {listed or 'none'}."
+
+
+def _run_at(path: Path, step_key: str | None) -> Run:
+    place = Place(path.absolute())  # The program may change its directory while it holds the run.
+
+    def find_writers() -> Writers:
+        writers: Writers = {None: place}
+        writers.update(place.shards().items())
+        return writers
+
+    return Run(path, find_writers, step_key)
+
+
+def _seconds(time: Any) -> float:
+    return time if isinstance(time, int | float) else 0.0
+
+
+def _last_run(points: _Points) -> _Points:
+    kept: list[int] = []
+    for index, step in enumerate(points.steps):
+        while kept and points.steps[kept[-1]] >= step:
+            kept.pop()
+        kept.append(index)
+    return _Points(*([part[index] for index in kept] if part else [] for part in points))

@@ -1,0 +1,122 @@
+"""Find the column that counts the steps, and give each row its step."""
+
+import math
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import compress
+from typing import Any, NamedTuple
+
+from steptally.errors import ReadError
+from steptally.layout import ROOT_STEP, STEP
+from steptally.reading.cursor import Cursor
+from steptally.reading.records import Records, Row, Step, column
+from steptally.sinks.cells import flatten
+
+# Best first. The first four are in the order in which a continued file's counter is found.
+_STEP_NAMES = (
+    *(STEP, "training_iteration", "iteration", "step"),
+    *("global_step", "_step", "trainer/global_step", "time/total_timesteps"),
+    *("total_timesteps", "timesteps_total", "timestep", "epoch", "episode"),
+    *("steps", "timesteps", "iterations", "epochs"),
+)
+_RANKS = {name: rank for rank, name in enumerate(_STEP_NAMES)}
+_SAMPLE_ROWS = 200
+
+
+@lru_cache(maxsize=4096)
+def step_rank(name: str) -> int | None:
+    """Say how good a step column this name makes (0 is best), whatever its case and padding."""
+    return _RANKS.get(re.sub(r"[\s-]+", "_", name.lstrip("#").strip().casefold()))
+
+
+class Batch(NamedTuple):
+    steps: list[Step]
+    rows: list[Row]
+    step_column: str | None
+
+    def flat_rows(self) -> Iterable[Row]:
+        """Give every format's rows one shape: `iter` first, nested keys joined by "/"."""
+        # A name like time/total_timesteps is a metric in its own right, and stays.
+        replaced = None if "/" in (self.step_column or "") else self.step_column
+        for step, row in zip(self.steps, self.rows, strict=True):
+            flat = {STEP: step, **(flatten(row) if dict in map(type, row.values()) else row)}
+            flat[STEP] = step
+            if replaced not in (None, STEP, ROOT_STEP) and row.get(STEP) is None:
+                flat.pop(replaced, None)
+            yield flat
+
+
+class StepFinder:
+    """A row's step is its `iter`, else the file's own step column, else its number from 0."""
+
+    def __init__(self, cursor: Cursor, step_key: str | None, place_unit: str) -> None:
+        self._cursor = cursor
+        self._step_key = step_key
+        self._place_unit = place_unit
+        self._column = step_key
+        self._rows_seen = 0
+        self._rows_kept = 0
+        self._stepless = 0
+        self._first_stepless = 0
+
+    def assign(self, records: Records) -> Batch:
+        rows = records.rows
+        if not self._rows_seen and self._step_key is None:
+            self._column = _choose_column(rows[:_SAMPLE_ROWS])
+        steps = column(rows, self._step_key or STEP)
+        if set(map(type, steps)) != {int}:
+            if self._step_key is None:
+                steps = [
+                    other if own is None else own
+                    for own, other in zip(steps, self._other_steps(rows), strict=True)
+                ]
+            steps = list(map(_as_step, steps))
+        self._rows_seen += len(rows)
+        if None in steps:
+            if not self._stepless:
+                self._first_stepless = records.places[steps.index(None)]
+            self._stepless += steps.count(None)
+            has_step = [step is not None for step in steps]
+            steps, rows = list(compress(steps, has_step)), list(compress(rows, has_step))
+        self._rows_kept += len(rows)
+        return Batch(steps, rows, self._column)
+
+    def report(self, *, final: bool) -> None:
+        count, self._stepless = self._stepless, 0
+        if count and final and not self._rows_kept:
+            raise ReadError(
+                f"{self._cursor.path}: no row has a number under {self._column!r} to serve as "
+                "its step. Name another column with step_key= (--step-key)."
+            )
+        if count:
+            self._cursor.warn(
+                f"{self._place_unit} {self._first_stepless}",
+                f"{count:,} row(s), the first of them here, have no number under "
+                f"{self._column or STEP!r} to serve as their step, and were left out",
+            )
+
+    def _other_steps(self, rows: list[Row]) -> Iterable[Any]:
+        if self._column is None:
+            return range(self._rows_seen, self._rows_seen + len(rows))
+        return column(rows, self._column)
+
+
+def _choose_column(sample: list[Row]) -> str | None:
+    """Choose for the rows that have no `iter`: the best name that half of them have."""
+    others = [flatten(row) for row in sample if row.get(STEP) is None]
+    names = dict.fromkeys(name for row in others for name in row)
+    ranked = sorted((rank, name) for name in names if (rank := step_rank(name)) is not None)
+    for _, name in ranked:
+        if 2 * sum(row.get(name) is not None for row in others) >= len(others):
+            return name
+    # Rows that lack a step are numbered only if they open the file, as in one that we continued.
+    return STEP if sample[0].get(STEP) is not None else None
+
+
+def _as_step(value: Any) -> Step | None:
+    if type(value) is str and re.fullmatch(r"\s*-?[0-9]{1,19}\s*", value):
+        return int(value.strip())
+    if type(value) is float and math.isfinite(value):
+        return int(value) if value.is_integer() else value
+    return value if type(value) is int else None

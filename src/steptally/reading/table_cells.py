@@ -1,0 +1,133 @@
+"""Read one cell of a table: a number in any common spelling, a boolean, a list or text."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from steptally.reading.jsonl import is_too_deep, parse_json
+from steptally.sinks.cells import unescape_formula
+
+_EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
+# Bounded, since Python refuses to convert very long integers.
+_INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
+_PLAIN = re.compile(
+    rf"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+){_EXPONENT}|(?i:nan|inf|infinity))", re.A
+)
+_WITH_COMMA = re.compile(rf"[+-]?[0-9]*,[0-9]+{_EXPONENT}")
+_GROUPED = re.compile(
+    r"[+-]?[1-9][0-9]{0,2}(?P<group>[,. '\u2019\u00a0\u202f\u2009])"
+    r"[0-9]{3}(?:(?P=group)[0-9]{3}){0,9}"
+    r"(?:(?!(?P=group))(?P<mark>[.,])[0-9]+)?"
+)
+# 1,234 and 1.234 are each a whole number in one country and a fraction in another.
+_EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_WORDS = {"true": True, "false": False}
+_MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
+
+
+class Quoted(str):
+    """A cell that stood in quotes."""
+
+    __slots__ = ()
+
+
+class AmbiguousNumberError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class NumberStyle:
+    """How many cells of a file can only have a decimal point, and how many only a comma."""
+
+    points: int = 0
+    commas: int = 0
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "NumberStyle":
+        marks = [_decimal_mark(_tidy(cell)) for cell in cells]
+        return cls(marks.count("."), marks.count(","))
+
+    def parse(self, text: str) -> int | float | None:
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        if (self.commas or "," in text) and _EITHER_WAY.fullmatch(text):
+            return self._parse_either_way(text)
+        if _PLAIN.fullmatch(text):
+            return float(text)
+        if _WITH_COMMA.fullmatch(text):
+            # Among decimal points, "0,1" is more likely a list of devices.
+            return float(text.replace(",", ".")) if self.commas >= self.points else None
+        if (grouped := _GROUPED.fullmatch(text)) and not self._is_address(grouped):
+            digits = text.replace(grouped["group"], "")
+            return float(digits.replace(",", ".")) if grouped["mark"] else int(digits)
+        return None
+
+    def _is_address(self, grouped: re.Match[str]) -> bool:
+        return grouped["group"] == "." and not grouped["mark"] and self.points > self.commas
+
+    def _parse_either_way(self, text: str) -> int | float:
+        if "." in text and self.points > self.commas:
+            return float(text)
+        if bool(self.points) == bool(self.commas):
+            raise AmbiguousNumberError(text)
+        if ("." if self.points else ",") in text:
+            return float(text.replace(",", "."))
+        return int(text.replace(",", "").replace(".", ""))
+
+
+def is_number(cell: str) -> bool:
+    text = _tidy(cell)
+    return any(form.fullmatch(text) for form in (_PLAIN, _WITH_COMMA, _GROUPED))
+
+
+def is_plain_number(cell: str) -> bool:
+    return type(cell) is str and _PLAIN.fullmatch(cell) is not None
+
+
+def foreign_value(cell: str, style: NumberStyle) -> Any:
+    """Other tools and spreadsheets quote as they please, so quotes say nothing of the type."""
+    text = _tidy(cell)
+    if (number := style.parse(text)) is not None:
+        return number
+    if text in _MISSING:
+        return None
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    return _json_or_text(str(cell) if type(cell) is Quoted else cell.strip())
+
+
+def own_value(cell: str, style: NumberStyle, *, escaped: bool) -> Any:
+    """In our rows, text is always quoted and numbers never."""
+    if type(cell) is Quoted:
+        value = _json_or_text(str(cell))
+    elif _PLAIN.fullmatch(cell):
+        return int(cell) if _INTEGER.fullmatch(cell) else float(cell)
+    else:
+        value = foreign_value(cell, style)
+    return unescape_formula(value) if escaped and isinstance(value, str) else value
+
+
+def _json_or_text(text: str) -> Any:
+    if text == "{}" or (text.startswith("[") and text.endswith("]")):
+        try:
+            value = parse_json(text)
+        except (ValueError, RecursionError):
+            return text
+        return text if is_too_deep(value) else value
+    return text
+
+
+def _tidy(cell: str) -> str:
+    return cell.strip().replace("\u2212", "-")
+
+
+def _decimal_mark(text: str) -> str | None:
+    if _EITHER_WAY.fullmatch(text):
+        return None
+    if "." in text and _PLAIN.fullmatch(text):
+        return "."
+    if _WITH_COMMA.fullmatch(text):
+        return ","
+    grouped = _GROUPED.fullmatch(text)
+    return grouped["mark"] if grouped else None

@@ -1,0 +1,75 @@
+"""Tables whose steps or keys are not simply their columns: drytorch's and SB3's monitor."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from steptally.layout import RESERVED_KEYS, STEP
+from steptally.reading.records import Row
+from steptally.reading.table_split import Line
+from steptally.reading.text import decode_document
+
+Layout = Callable[[Row, list[str]], Row]
+
+_DRYTORCH_HEADER = re.compile(r"(?i)\W*model\W+source\W+epoch\b.*")
+
+
+def layout_for(names: list[str]) -> Layout | None:
+    first_three = [name.casefold() for name in names[:3]]
+    if first_three == ["model", "source", "epoch"]:
+        return lambda row, cells: _drytorch_row(names, row, cells)
+    if first_three == ["r", "l", "t"]:
+        return _Monitor(names[1])
+    return None
+
+
+def is_drytorch_file(path: Path) -> bool:
+    line = _first_line(path)
+    return bool(_DRYTORCH_HEADER.match(line)) or _lacks_drytorch_header(path, line)
+
+
+def with_borrowed_header(path: Path, sample: list[Line]) -> list[Line]:
+    """drytorch gives a source's header only to the first model that has that source."""
+    if _lacks_drytorch_header(path, sample[0].text or ""):
+        siblings = (model / path.name for model in path.absolute().parent.parent.iterdir())
+        headers = {line for line in map(_first_line, siblings) if _DRYTORCH_HEADER.match(line)}
+        if len(headers) == 1:
+            return [Line(0, headers.pop()), *sample]
+    return sample
+
+
+def _lacks_drytorch_header(path: Path, first_line: str) -> bool:
+    return first_line.startswith(f'"{path.absolute().parent.name}","{path.stem}",')
+
+
+def _first_line(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return "".join(decode_document(file.read(1 << 16)).splitlines()[:1])
+    except OSError:
+        return ""
+
+
+def _drytorch_row(names: list[str], row: Row, cells: list[str]) -> Row:
+    prefix = f"{cells[0].strip()}/{cells[1].strip()}/"
+    metrics = {
+        name if name in RESERVED_KEYS else prefix + name: value
+        for name, value in row.items()
+        if name not in names[:3]
+    }
+    return {names[2]: row.get(names[2]), **metrics}
+
+
+class _Monitor:
+    """An episode's step is the running sum of the episode lengths."""
+
+    def __init__(self, length_name: str) -> None:
+        self._length_name = length_name
+        self._total: float = 0
+
+    def __call__(self, row: Row, cells: list[str]) -> Row:
+        length = row.get(self._length_name)
+        if not isinstance(length, int | float):
+            return row
+        self._total += length
+        return {STEP: self._total, **row}

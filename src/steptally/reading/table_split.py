@@ -1,0 +1,75 @@
+"""Split lines into cells. The csv module cannot say which cells were quoted, and we must know."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from steptally.reading.table_cells import Quoted
+
+
+class Line(NamedTuple):
+    number: int
+    text: str | None  # With its line end. None if it could not be decoded.
+
+
+class Splitter:
+    """Joins the lines of a quoted cell. A stray quote costs its own line, not those after it."""
+
+    def __init__(self, delimiter: str, quote: str) -> None:
+        self.delimiter = delimiter
+        self.quote = quote
+        self.unfinished: list[Line] = []
+        self.unfinished_chars = 0
+        d, q = re.escape(delimiter), re.escape(quote)
+        pad = "" if delimiter == " " else " *+"
+        self._cell = re.compile(
+            rf"(?:{pad}{q}((?:[^{q}]++|{q}{q})*+){q}{pad}|(?!{pad}{q})([^{d}\r\n]*+))({d}|\Z)"
+        )
+
+    def feed(self, lines: Iterable[Line]) -> Iterator[tuple[int, list[str] | None]]:
+        """Yield each record's first line number and its cells, or None if it is malformed."""
+        for line in lines:
+            number, text = line
+            if self.unfinished:
+                self.unfinished.append(line)
+                self.unfinished_chars += len(text or "")
+                if text is None or text.count(self.quote) % 2:
+                    yield from self._finish()
+            elif text is None:
+                yield number, None
+            elif (cells := self.split(text)) is None and text.count(self.quote) % 2:
+                self.unfinished, self.unfinished_chars = [line], len(text)
+            else:
+                yield number, cells
+
+    def abandon(self) -> Iterator[tuple[int, list[str] | None]]:
+        """Give up on the open quote, and read the lines after it as records."""
+        lines, self.unfinished = self.unfinished, []
+        if lines:
+            yield lines[0].number, None
+            yield from self.feed(lines[1:])
+
+    def split(self, record: str) -> list[str] | None:
+        record = record.rstrip("\r\n")
+        if self.quote not in record:
+            return record.split(self.delimiter)
+        cells: list[str] = []
+        position = 0
+        while match := self._cell.match(record, position):
+            quoted, bare, delimiter = match.groups()
+            cells.append(
+                bare if quoted is None else Quoted(quoted.replace(self.quote * 2, self.quote))
+            )
+            if not delimiter:
+                return cells
+            position = match.end()
+        return None
+
+    def _finish(self) -> Iterator[tuple[int, list[str] | None]]:
+        texts = [line.text for line in self.unfinished if line.text is not None]
+        cells = self.split("".join(texts)) if len(texts) == len(self.unfinished) else None
+        if cells is None:
+            yield from self.abandon()
+        else:
+            yield self.unfinished[0].number, cells
+            self.unfinished = []
