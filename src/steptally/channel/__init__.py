@@ -1,0 +1,1 @@
+"""What the caller and the writer share: the queue, its records, and control messages."""

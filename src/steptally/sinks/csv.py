@@ -1,0 +1,226 @@
+"""One header and full-width rows. Columns are only ever added, on the right."""
+
+import csv
+import json
+import math
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
+
+import orjson
+
+from steptally.layout import EXTRA, MAX_COLUMNS, ROOT_STEP
+from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, whole_number
+from steptally.sinks.cells import escape_formula, flatten, unescape_formula
+
+_NUMBERS = frozenset({float, int, bool})
+_NOT_LOGGED = orjson.Fragment(b"")
+
+
+class Table(NamedTuple):
+    """What rows must fit to be appended to one file."""
+
+    columns: tuple[str, ...]
+    line_end: bytes
+
+
+class Csv(Sink):
+    """CSV, in the file `name`. `dialect` is a `csv` module dialect, or the name of one."""
+
+    # For subclasses that write another tool's layout.
+    _step_keys: tuple[str, ...] = STEP_KEYS
+    _blank = b""
+    _nan = b"NaN"
+
+    def __init__(
+        self,
+        name: str = "progress.csv",
+        dialect: str | csv.Dialect | type[csv.Dialect] = "excel",
+        *,
+        escape_formulas: bool = True,
+    ) -> None:
+        super().__init__(name)
+        options = _resolve_dialect(dialect)
+        self._delimiter: bytes = options.delimiter.encode()
+        self._quote: bytes = options.quotechar.encode()
+        self._line_end: bytes = options.lineterminator.encode()
+        self._quote_all = options.quoting == csv.QUOTE_ALL
+        self._quote_header = options.quoting != csv.QUOTE_MINIMAL
+        self._escape_formulas = bool(escape_formulas)
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        """Return `rows` as a whole file, header included."""
+        body, table = self._encode_into(self._empty_table(), rows)
+        return self._header_cells(table.columns) + table.line_end + body if body else b""
+
+    def _empty_table(self) -> Table:
+        return Table((), self._line_end)
+
+    def _encode_into(self, table: Table, rows: Sequence[Row]) -> tuple[bytes, Table]:
+        """Return the rows' lines, and `table` with the columns that they add."""
+        types = set(map(type, chain.from_iterable(map(dict.values, rows))))
+        if any(issubclass(kind, dict) for kind in types):
+            rows = [flatten(row) for row in rows]
+        blank = dict.fromkeys(table.columns, _NOT_LOGGED)
+        lines = [[*(blank | row).values()] for row in rows]
+        if max(map(len, lines), default=0) > len(blank):
+            rows = _add_columns(blank, rows)
+            lines = [[*(blank | row).values()] for row in rows]
+            table = Table(tuple(blank), table.line_end)
+        simple = types <= _NUMBERS and EXTRA not in blank and not (self._quote_all or self._blank)
+        body = self._encode_numbers(lines, table.line_end) if simple and lines else None
+        if body is None:
+            join, cell = self._delimiter.join, self._encode_cell
+            body = b"".join([join(map(cell, line)) + table.line_end for line in lines])
+        return body, table
+
+    def _encode_numbers(self, lines: list[list[Any]], line_end: bytes) -> bytes | None:
+        """Let orjson format a whole batch, several times faster than `repr` a cell."""
+        body = orjson.dumps(lines)
+        if b"n" in body:  # A null, which stands for a non-finite number.
+            return None
+        body = body[2:-2].replace(b"],[", line_end).replace(b",", self._delimiter) + line_end
+        if b"t" in body or b"f" in body:
+            return body.replace(b"true", b"True").replace(b"false", b"False")
+        return body
+
+    def _encode_cell(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is float and not math.isfinite(value):
+            cell = self._nan if math.isnan(value) else repr(value).encode()
+        elif kind is float or kind is int:
+            cell = orjson.dumps(value)
+        elif value is _NOT_LOGGED or value is None:
+            return self._blank
+        elif kind is bool:
+            cell = b"True" if value else b"False"
+        elif isinstance(value, str):
+            return self._quoted(self._escaped(value))
+        else:
+            return self._quoted(_json_text(value))
+        return self._quoted(cell) if self._quote_all else cell
+
+    def _escaped(self, text: str) -> bytes:
+        return (escape_formula(text) if self._escape_formulas else text).encode()
+
+    def _quoted(self, cell: bytes) -> bytes:
+        return self._quote + cell.replace(self._quote, self._quote * 2) + self._quote
+
+    def _header_cells(self, columns: Sequence[str]) -> bytes:
+        special = {*self._delimiter, *self._quote, *b"\r\n,; \t"}
+        return self._delimiter.join(
+            self._quoted(name) if self._quote_header or not special.isdisjoint(name) else name
+            for name in map(self._escaped, columns)
+        )
+
+    def _records(self, file: BinaryIO) -> Iterator[bytes]:
+        """Yield each whole record; a line end between quotes is part of its cell."""
+        held: list[bytes] = []
+        for line in file:
+            if line.count(self._quote) % 2 != bool(held) or not line.endswith(b"\n"):
+                held.append(line)
+            elif held:
+                yield b"".join([*held, line])
+                held.clear()
+            else:
+                yield line
+
+    def _parse_header(self, record: bytes) -> Table:
+        options: Any = {"delimiter": self._delimiter.decode(), "quotechar": self._quote.decode()}
+        columns: dict[str, None] = {}
+        for name in next(csv.reader([record.decode("utf-8-sig")], **options)):
+            key = unescape_formula(name) if self._escape_formulas else name
+            # Another tool's header may repeat a name; the repeat keeps its place and stays empty.
+            columns[f"\0{len(columns)}" if key in columns else key] = None
+        return Table(tuple(columns), b"\r\n" if record.endswith(b"\r\n") else b"\n")
+
+    def _split(self, record: bytes) -> list[bytes]:
+        """Split into cells, exactly for numbers only."""
+        if self._quote in record:
+            pieces = record.split(self._quote)
+            pieces[1::2] = [piece.replace(self._delimiter, b"?") for piece in pieces[1::2]]
+            record = b"".join(pieces)
+        return record.split(self._delimiter)
+
+    def _spans(self, file: BinaryIO) -> Iterator[Span]:
+        records = self._records(file)
+        if (header := next(records, None)) is None:
+            return
+        yield Span(len(header))
+        columns = self._parse_header(header).columns
+        step_at = [columns.index(key) for key in self._step_keys if key in columns]
+        root_at = [columns.index(ROOT_STEP)] if ROOT_STEP in columns else []
+        for record in records:
+            cells = self._split(record)
+            yield Span(len(record), _first_step(cells, step_at), _first_step(cells, root_at))
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "format": "csv",
+            "delimiter": self._delimiter.decode(),
+            "quotechar": self._quote.decode(),
+            "escape_formulas": self._escape_formulas,
+        }
+
+
+def csv_from_description(name: str, description: dict[str, Any]) -> Csv:
+    class Stored(csv.excel):
+        delimiter = description["delimiter"]
+        quotechar = description["quotechar"]
+
+    return Csv(name, Stored, escape_formulas=description["escape_formulas"])
+
+
+def _resolve_dialect(dialect: Any) -> Any:
+    try:
+        options = csv.reader([], dialect).dialect
+    except csv.Error as error:
+        raise ValueError(f"dialect={dialect!r}: {error}") from None
+    marks = options.delimiter + (options.quotechar or "")
+    if (
+        options.quoting == csv.QUOTE_NONE
+        or options.escapechar
+        or not options.doublequote
+        or options.lineterminator not in ("\n", "\r\n")
+        or not marks.isascii()
+        or any(mark.isalnum() or mark in ".+-\r\n" for mark in marks)
+    ):
+        raise ValueError(
+            f"dialect={dialect!r} cannot hold every value. It must double its quotes, have no "
+            "escapechar, end lines with \\n or \\r\\n, and use ASCII marks that no number contains."
+        )
+    return options
+
+
+def _add_columns(columns: dict[str, Any], rows: Sequence[Row]) -> Sequence[Row]:
+    """Add the rows' new keys to `columns`; return the rows with the overflow moved to `_extra`."""
+    overflow = False
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        if key not in columns:
+            overflow = len(columns) >= MAX_COLUMNS
+            columns[EXTRA if overflow else key] = _NOT_LOGGED
+    if not overflow:
+        return rows
+    fitted = []
+    for row in rows:
+        extra = {key: value for key, value in row.items() if key not in columns}
+        kept = {key: value for key, value in row.items() if key in columns}
+        fitted.append({**kept, EXTRA: extra} if extra else row)
+    return fitted
+
+
+def _json_text(value: Any) -> bytes:
+    text = orjson.dumps(value)
+    if b"null" in text:  # A cell has no `_nonfinite` beside it, so NaN is spelled out.
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+    return text
+
+
+def _first_step(cells: list[bytes], indexes: list[int]) -> int | None:
+    for index in indexes:
+        try:
+            cell = cells[index]
+            return whole_number(float(cell)) if b"." in cell else int(cell)
+        except (ValueError, IndexError):
+            continue
+    return None

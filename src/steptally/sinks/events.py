@@ -1,0 +1,148 @@
+"""What TensorBoard's and MindSpore's event files share: a row is one framed Event message."""
+
+import math
+import re
+import struct
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from operator import add
+from typing import Any, BinaryIO, ClassVar
+
+from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.sinks import proto
+from steptally.sinks.base import Row, Sink, Span
+from steptally.sinks.cells import flatten
+from steptally.sinks.framing import FOOTER, HEADER, frame, whole_payloads
+from steptally.sinks.media import SerializedEvent
+
+WALL_TIME_FIELD, STEP_FIELD, VERSION_FIELD, SUMMARY_FIELD = 1, 2, 3, 5
+ROOT_STEP_FIELD = 1000  # Ours: it lets a resume by step rewind a stream's event files.
+HPARAMS_TAG = "_hparams_/session_start_info"
+
+_pack_float32 = struct.Struct("<f").pack
+_pack_event_start = struct.Struct("<BdB").pack
+_WALL_TIME_TAG = proto.tag(WALL_TIME_FIELD, proto.FIXED64)[0]
+_STEP_TAG = proto.tag(STEP_FIELD, proto.VARINT)[0]
+
+
+class EventSink(Sink):
+    """Its `name` stands for a family of files: each open starts a new one."""
+
+    _version: ClassVar[str]
+    _scalar_field: ClassVar[int]
+    _file_mode: ClassVar[int] = 0o666
+    _file_prefix: ClassVar[str]
+    _file_suffix: ClassVar[str]
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        scalar_start = _scalar_starts(self._scalar_field).__getitem__
+        records = []
+        for row in rows:
+            if type(row) is SerializedEvent:
+                records.append(frame(row.payload + _root_step_field(row.get(ROOT_STEP))))
+                continue
+            values = row.copy()
+            step, time, root_step = values.pop(STEP), values.pop(TIME), values.pop(ROOT_STEP, None)
+            try:
+                starts, floats = map(scalar_start, values), map(_pack_float32, values.values())
+                summary = b"".join(map(add, starts, floats))
+            except (struct.error, OverflowError):
+                summary = b"".join(self._encode_mixed(values))
+            if summary:
+                start = _pack_event_start(_WALL_TIME_TAG, time, _STEP_TAG) + proto.varint(step)
+                end = _root_step_field(root_step)
+                records.append(frame(start + _summary_start(len(summary)) + summary + end))
+        return b"".join(records)
+
+    def _encode_mixed(self, values: Row) -> Iterator[bytes]:
+        scalar_starts = _scalar_starts(self._scalar_field)
+        for key, value in values.items():
+            if isinstance(value, int | float):
+                yield scalar_starts[key] + _float32(value)
+            elif type(value) is dict:
+                yield from self._encode_mixed(flatten(value, key + "/"))
+            elif fields := self._encode_media(value):
+                yield summary_value(key, fields)
+
+    @abstractmethod
+    def _encode_media(self, value: Any) -> bytes | None:
+        """Return the fields of a Summary.Value other than its tag, or None to leave it out."""
+
+    def _preamble(self, time: float, config: Row | None, restart_step: int | None) -> bytes:
+        """Return the records that begin a new file; `restart_step` is given after a rewind."""
+        return event(time, proto.text(VERSION_FIELD, self._version))
+
+    def _next_file_name(self, existing: Iterable[str], time: float) -> str:
+        """Return a name that sorts after every event file there, whoever wrote it."""
+        stamped = re.compile(re.escape(self._file_prefix) + r"(\d{1,10})\b")
+        taken = [int(found[1]) for name in existing if (found := stamped.match(name))]
+        stamp = max(int(time), max(taken, default=0) + 1)
+        return f"{self._file_prefix}{stamp:010d}{self._file_suffix}"
+
+    def _wrote(self, file_name: str) -> bool:
+        return file_name.startswith(self._file_prefix) and file_name.endswith(self._file_suffix)
+
+    @classmethod
+    def scan(cls, file: BinaryIO) -> Iterator[Span]:
+        for payload in whole_payloads(file):
+            yield Span(HEADER.size + len(payload) + FOOTER.size, *read_steps(payload))
+
+
+def read_steps(payload: bytes) -> tuple[int | None, int | None]:
+    """Return an event's step and root step, or Nones if it holds no logged values."""
+    fields = {number: value for number, _, value in proto.read_fields(payload)}
+    summary = fields.get(SUMMARY_FIELD)
+    if not isinstance(summary, bytes) or b"_hparams_/" in summary[:20]:
+        return None, None
+    step, root_step = fields.get(STEP_FIELD, 0), fields.get(ROOT_STEP_FIELD)
+    return (
+        proto.signed(step) if isinstance(step, int) else None,
+        proto.signed(root_step) if isinstance(root_step, int) else None,
+    )
+
+
+def event(time: float, *fields: bytes) -> bytes:
+    return frame(proto.double(WALL_TIME_FIELD, time) + b"".join(fields))
+
+
+def summary_value(key: str, fields: bytes) -> bytes:
+    return proto.message(1, proto.text(1, key), fields)
+
+
+def image_field(png: bytes, shape: tuple[int, int, int]) -> bytes:
+    sizes = [proto.integer(number, size) for number, size in enumerate(shape, start=1)]
+    return proto.message(4, *sizes, proto.message(4, png))
+
+
+def _float32(value: float) -> bytes:
+    try:
+        return _pack_float32(value)
+    except OverflowError:
+        return _pack_float32(math.copysign(math.inf, value))
+
+
+@lru_cache(maxsize=1024)
+def _summary_start(length: int) -> bytes:
+    return proto.tag(SUMMARY_FIELD, proto.BYTES) + proto.varint(length)
+
+
+@lru_cache(maxsize=16)
+def _root_step_field(root_step: int | None) -> bytes:
+    return b"" if root_step is None else proto.integer(ROOT_STEP_FIELD, root_step)
+
+
+class _ScalarStarts(dict[str, bytes]):
+    """For each key, the bytes of its scalar value up to the float itself."""
+
+    def __init__(self, field: int) -> None:
+        self._tag = proto.tag(field, proto.FIXED32)
+
+    def __missing__(self, key: str) -> bytes:
+        if len(self) >= 1 << 16:
+            self.clear()
+        start = self[key] = summary_value(key, self._tag + bytes(4))[:-4]
+        return start
+
+
+_scalar_starts = lru_cache(_ScalarStarts)

@@ -1,0 +1,60 @@
+"""Strict JSON, one row a line."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import orjson
+
+from steptally.layout import NONFINITE, ROOT_STEP
+from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, whole_number
+from steptally.sinks.cells import find_nonfinite
+
+_OUR_LINE = re.compile(rb'\{"iter":(-?\d+),"_time":[^,}]*(?:,"_root_iter":(-?\d+))?')
+
+
+class Jsonl(Sink):
+    """JSON lines, in the file `name`."""
+
+    def __init__(self, name: str = "history.json") -> None:
+        super().__init__(name)
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        encoded = bytearray()
+        dumps, newline = orjson.dumps, orjson.OPT_APPEND_NEWLINE
+        for row in rows:
+            encoded += dumps(row, option=newline)
+        if b"null" not in encoded:
+            return bytes(encoded)
+        return b"".join([dumps(name_nonfinite(row), option=newline) for row in rows])
+
+    @classmethod
+    def scan(cls, file: BinaryIO) -> Iterator[Span]:
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            if ours := _OUR_LINE.match(line):
+                step, root_step = ours.groups()
+                yield Span(len(line), int(step), int(root_step) if root_step else None)
+            else:
+                row = parse_line(line) or {}
+                steps = (whole_number(row[key]) for key in STEP_KEYS if key in row)
+                yield Span(len(line), next(steps, None), whole_number(row.get(ROOT_STEP)))
+
+    def _describe(self) -> dict[str, Any]:
+        return {"format": "jsonl"}
+
+
+def name_nonfinite(row: Row) -> Row:
+    """Return the row with a note of the values that orjson will write as null."""
+    spellings = dict(find_nonfinite(row))
+    return {**row, NONFINITE: spellings} if spellings else row
+
+
+def parse_line(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)  # Not orjson: other tools write bare NaN.
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None

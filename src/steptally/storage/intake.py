@@ -1,0 +1,143 @@
+"""Where a storage's records go: into the queue, nowhere, or back at the caller with a reason."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from time import time
+from typing import Any, Literal
+
+from steptally.channel import records
+from steptally.channel.producer import Counter, Producer, Segment
+from steptally.errors import StorageClosedError
+from steptally.layout import MAX_ROW_BYTES
+
+OnFull = Literal["wait", "drop", "raise"]
+Policy = OnFull | Literal["skip", "past_cap"]
+
+_WAKE_BYTES = 1 << 20
+_JOIN_BYTES = 64 << 10
+
+
+class Intake(ABC):
+    def __init__(self, max_pending_bytes: int = MAX_ROW_BYTES) -> None:
+        self.max_row_bytes = min(max_pending_bytes, MAX_ROW_BYTES)
+        self.refusal: str | None = None
+        # Like `Producer.append`. False only means "use `commit`".
+        self.append: Callable[[bytes, Counter, int, int], bool] = lambda *_: False
+
+    def check_open(self) -> None:
+        if self.refusal is not None:
+            raise StorageClosedError(self.refusal)
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = reason
+
+    @abstractmethod
+    def commit(
+        self,
+        body: Sequence[Any],
+        keepsake: bytes,
+        counter: Counter,
+        root_counter: Counter,
+        step: int | None,
+        advance: int,
+        policy: Policy | None = None,
+    ) -> None:
+        """Accept a record at `step`, or else at the counter, and move the counter on."""
+
+
+class NoIntake(Intake):
+    """For `output_dir=None`, and for a storage that has not been opened."""
+
+    def __init__(self, max_pending_bytes: int = MAX_ROW_BYTES, refusal: str | None = None) -> None:
+        super().__init__(max_pending_bytes)
+        self.refusal = refusal
+        self.accepted = 0
+        self.append = self._append
+
+    def _append(self, record: bytes, counter: Counter, seen: int, then: int) -> bool:
+        if self.refusal is not None or len(record) > self.max_row_bytes or counter.iter != seen:
+            return False
+        counter.iter, counter.last_record = then, record
+        self.accepted += 1
+        return True
+
+    def commit(
+        self,
+        body: Sequence[Any],
+        keepsake: bytes,
+        counter: Counter,
+        root_counter: Counter,
+        step: int | None,
+        advance: int,
+        policy: Policy | None = None,
+    ) -> None:
+        self.check_open()
+        at = counter.iter if step is None else step
+        counter.iter = (counter.iter if counter.iter > at else at) + advance
+        counter.last_record = keepsake + records.pack_ending(at, time(), root_counter.iter)
+        self.accepted += 1
+
+
+class QueueIntake(Intake):
+    """`when_full` waits and returns True to try again, returns False to drop, or raises."""
+
+    def __init__(
+        self,
+        queue: Producer,
+        max_pending_bytes: int,
+        wake: Callable[[], None],
+        when_full: Callable[[Policy | None], bool],
+    ) -> None:
+        super().__init__(max_pending_bytes)
+        self.append = queue.append
+        self._queue = queue
+        self._wake = wake
+        self._when_full = when_full
+        self._wake_bytes = min(_WAKE_BYTES, max_pending_bytes // 4)
+        self._woken_at = 0
+
+    def refuse(self, reason: str) -> None:
+        super().refuse(reason)
+        self._queue.close()
+
+    def commit(
+        self,
+        body: Sequence[Any],
+        keepsake: bytes,
+        counter: Counter,
+        root_counter: Counter,
+        step: int | None,
+        advance: int,
+        policy: Policy | None = None,
+    ) -> None:
+        queue, now = self._queue, time()
+        size = records.size_of(body) + records.MAX_ENDING_BYTES
+        whole = records.join(body) if size <= _JOIN_BYTES or len(body) == 1 else None
+        draft: Segment | None = None
+        try:
+            while True:
+                self.check_open()
+                seen = counter.iter
+                at = seen if step is None else step
+                then = max(seen, at) + advance
+                ending = records.pack_ending(at, now, root_counter.iter)
+                if draft is not None:
+                    if queue.link(draft, ending, counter, seen, then, keepsake + ending):
+                        break
+                elif whole is not None and queue.fits(size):
+                    if queue.append(whole + ending, counter, seen, then):
+                        return
+                else:
+                    draft = queue.draft(body, size, past_cap=policy == "past_cap")
+                    if not (draft or queue.leave_large_segment() or self._when_full(policy)):
+                        counter.iter = (counter.iter if counter.iter > at else at) + advance
+                        return
+        except ValueError:
+            self.check_open()  # Another thread has closed the storage, and its memory with it.
+            raise
+        finally:
+            if draft is not None:
+                queue.discard(draft)
+        if (accepted := queue.accepted()[1]) - self._woken_at >= self._wake_bytes:
+            self._woken_at = accepted
+            self._wake()

@@ -1,0 +1,124 @@
+"""Starting a writer. Only the thread fallback loads the writer's code into the caller."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from steptally.channel.memory import SharedMemory
+
+WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
+
+_EXIT_WAIT_S = 5.0
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have restored that signal.
+
+
+class ProcessWriter:
+    def __init__(self) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise OSError("there is no Python interpreter to start")
+        self._stderr: IO[bytes] | None = None
+        with suppress(OSError):
+            self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `end`.
+        self.connection, theirs = socket.socketpair()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", WRITER_CODE, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                # A pipeline or a notebook would wait for whoever holds the caller's output.
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr or subprocess.DEVNULL,
+                cwd="/",
+                env=_environment(),
+                start_new_session=True,  # A kill sent to the caller's group must miss it.
+            )
+        except BaseException:
+            self.forget()
+            raise
+        finally:
+            theirs.close()
+
+    def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
+        assert memory.fd is not None
+        sent = socket.send_fds(self.connection, [message], [memory.fd], _NO_SIGPIPE)
+        send(self.connection, message[sent:])
+
+    def end(self) -> str:
+        """Wait for the writer to end, and return its last words."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        last_line = ""
+        if self._stderr and not self._stderr.closed:
+            self._stderr.seek(max(0, self._stderr.seek(0, 2) - 2000))
+            lines = self._stderr.read().decode(errors="replace").splitlines()
+            last_line = next((line.strip("|+- ") for line in lines[::-1] if line.strip("|+- ")), "")
+        self.forget()
+        return f"exit status {self._process.returncode} {last_line}".strip()
+
+    def forget(self) -> None:
+        self.connection.close()
+        if self._stderr:
+            self._stderr.close()
+
+
+class ThreadWriter:
+    def __init__(self) -> None:
+        from steptally.writer.main import run_thread
+
+        self.connection, self._theirs = socket.socketpair()
+        self._memories: dict[int, SharedMemory] = {}
+        self._thread = threading.Thread(
+            target=run_thread,
+            args=(self._theirs, self._memories),
+            name="steptally-writer",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
+        self._memories[run] = memory
+        send(self.connection, message)
+
+    def end(self) -> str:
+        self._thread.join(_EXIT_WAIT_S)
+        self.connection.close()
+        return "its thread ended"
+
+    def forget(self) -> None:
+        self.connection.close()
+        self._theirs.close()
+
+
+def send(connection: socket.socket, message: bytes) -> None:
+    if message:
+        connection.sendall(message, _NO_SIGPIPE)
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _environment() -> dict[str, str]:
+    """Give the writer our libraries, the standard one first, so a user's csv.py shadows nothing."""
+    standard_library = os.path.dirname(os.__file__)
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    users_own = {os.path.abspath("."), os.path.dirname(os.path.abspath(script))}
+    libraries = [entry for entry in import_path() if entry not in users_own]
+    entries = [
+        standard_library,
+        os.path.join(standard_library, "lib-dynload"),
+        *libraries,
+        str(Path(__file__).parents[2]),
+    ]
+    ours = {
+        "PYTHONPATH": os.pathsep.join(entries),
+        "PYTHONINSPECT": "",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    return os.environ | ours

@@ -1,0 +1,296 @@
+"""The caller's connection to its writer, which all its storages share.
+
+Two threads do the talking, so a request costs its caller no system call, even in a signal handler.
+One sends, and starts or restarts the writer. The other listens, and times out stalled requests.
+"""
+
+import itertools
+import os
+import queue
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+
+from steptally import errors
+from steptally.channel import messages
+from steptally.channel.memory import SharedMemory
+from steptally.channel.options import RunOptions
+from steptally.storage.launch import ProcessWriter, ThreadWriter, send
+from steptally.storage.notices import warn
+
+_MAX_FRUITLESS_RESTARTS = 8
+_DISTRUST_AFTER_RESTARTS = 3
+_MAX_FAILED_STARTS = 3
+_STEADY_S = 30.0
+_WATCH_S = 0.25
+_STALL_WARNING_S = 10.0
+
+Writer = ProcessWriter | ThreadWriter
+
+
+class Client(Protocol):
+    """What the link needs from an open run."""
+
+    options: RunOptions
+    memory: SharedMemory
+
+    def progress(self) -> tuple[int, int]: ...
+    def notice(self, kind: str, content: Any) -> None: ...
+    def write_error(self, cause: str) -> errors.WriteError: ...
+
+
+@dataclass
+class _Request:
+    run: int
+    verb: str
+    arguments: Any
+    records: int
+    future: Future[Any] = field(default_factory=Future)
+    sent_to: Writer | None = None
+    progress: object = None
+    progress_at: float = field(default_factory=time.monotonic)
+    has_warned: bool = False
+
+
+@dataclass
+class _Run:
+    client: Client
+    is_open: bool = False
+    closing: Any = None
+
+
+class Link:
+    def __init__(self, *, on_thread: bool) -> None:
+        self._on_thread = on_thread
+        self._writer: Writer | None = None
+        self._runs: dict[int, _Run] = {}
+        self._requests: dict[int, _Request] = {}
+        self._numbers = itertools.count(1)
+        self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._new_writers: queue.SimpleQueue[Writer] = queue.SimpleQueue()
+        self._wakes_due: set[int] = set()
+        self._fruitless_restarts = self._failed_starts = 0
+        self._at_last_start: tuple[float, list[object]] = (0.0, [])
+        self._is_ending = False
+        # Both start now: at exit, when a dead writer may need restarting, no thread can.
+        for name, target in (("send", self._do_chores), ("listen", self._listen)):
+            threading.Thread(target=target, name=f"steptally-{name}", daemon=True).start()
+
+    def add(self, client: Client) -> int:
+        run = next(self._numbers)
+        self._runs[run] = _Run(client)
+        return run
+
+    def request(self, run: int, verb: str, arguments: Any = None, records: int = 0) -> Future[Any]:
+        """Ask for something that is done once the first `records` records are written."""
+        number, request = next(self._numbers), _Request(run, verb, arguments, records)
+        self._requests[number] = request
+        self._chores.put(partial(self._send_request, number))
+        return request.future
+
+    def wake(self, run: int) -> None:
+        if run not in self._wakes_due:
+            self._wakes_due.add(run)
+            self._chores.put(partial(self._send_wake, run))
+
+    def end(self) -> None:
+        """Tell the writer that nothing more will come, and wait for it unless it has work left."""
+        self._is_ending = True
+        if writer := self._writer:
+            with suppress(OSError):
+                writer.connection.shutdown(socket.SHUT_WR)
+            if not self._runs:
+                writer.end()
+
+    def forget(self) -> None:
+        """In a forked child: an open socket would hide the parent's death from its writer."""
+        if self._writer:
+            self._writer.forget()
+
+    # The sending thread.
+
+    def _do_chores(self) -> None:
+        while True:
+            chore = self._chores.get()
+            try:
+                chore()
+            except ConnectionError:
+                pass  # The listener sees the writer's death too, and asks for a restart.
+            except Exception as error:
+                self._fail_all(f"the writer could not be reached ({error!r})")
+
+    def _send_request(self, number: int) -> None:
+        if (request := self._requests.get(number)) is None:
+            return
+        if (run := self._runs.get(request.run)) is None:
+            return self._settle(number)  # The run has finished, with everything written.
+        if request.verb == messages.CLOSE:
+            run.closing = request.arguments
+        if (writer := self._writer) is None:
+            return self._start_writer()
+        if request.sent_to is not writer:
+            request.sent_to = writer
+            if request.verb == messages.OPEN:
+                return self._introduce(writer, request.run, run, number)
+            message = messages.pack_message(request.verb, request.run, number, request.arguments)
+            send(writer.connection, message)
+        return None
+
+    def _send_wake(self, run: int) -> None:
+        self._wakes_due.discard(run)
+        if self._writer:
+            send(self._writer.connection, messages.pack_message(messages.WAKE, run, 0, None))
+
+    def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
+        options = run.client.options
+        arguments = {
+            "options": asdict(replace(options, workers=0) if self._on_thread else options),
+            "recover": run.is_open,
+            "distrust_sinks": (
+                self._fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread
+            ),
+        }
+        message = messages.pack_message(messages.OPEN, number, request, arguments)
+        writer.send_open(message, number, run.client.memory)
+
+    def _start_writer(self) -> None:
+        try:
+            writer: Writer = ThreadWriter() if self._on_thread else ProcessWriter()
+        except OSError as error:
+            if self._on_thread:
+                raise
+            self._fall_back(str(error))
+            writer = ThreadWriter()
+        self._writer = writer
+        self._at_last_start = time.monotonic(), self._progress()
+        self._new_writers.put(writer)
+        for number, run in list(self._runs.items()):
+            if run.is_open:
+                self._introduce(writer, number, run, 0)
+                if run.closing is not None:  # Its request may have been answered with an error.
+                    self.request(number, messages.CLOSE, run.closing)
+        for number in list(self._requests):
+            self._send_request(number)
+
+    def _replace_writer(self, had_started: bool) -> None:
+        writer, self._writer = self._writer, None
+        last_words = writer.end() if writer else ""
+        if not self._runs:
+            return
+        started_at, progress = self._at_last_start
+        if progress != self._progress() or time.monotonic() - started_at > _STEADY_S:
+            self._fruitless_restarts = 0
+        self._fruitless_restarts += 1
+        self._failed_starts = 0 if had_started else self._failed_starts + 1
+        if self._failed_starts >= _MAX_FAILED_STARTS and not self._on_thread:
+            self._fall_back(last_words)
+        elif self._fruitless_restarts > _MAX_FRUITLESS_RESTARTS:
+            return self._fail_all(f"the writer keeps dying ({last_words})")
+        return self._start_writer()
+
+    def _fall_back(self, cause: str) -> None:
+        self._on_thread = True
+        warn_of_thread_fallback(cause)
+
+    def _progress(self) -> list[object]:
+        return [run.client.progress()[0] for run in list(self._runs.values())]
+
+    def _fail_all(self, cause: str) -> None:
+        """Give up until the next request, which tries one more writer."""
+        for run in list(self._runs.values()):
+            run.client.notice(messages.FAILING, cause)
+        for number in list(self._requests):
+            self._fail(number, errors.WriteError.__name__, cause)
+
+    # The listening thread.
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                writer = self._new_writers.get(timeout=_WATCH_S if self._requests else 1.0)
+            except queue.Empty:
+                self._watch_for_stalls()
+                continue
+            had_started = self._listen_to(writer.connection)
+            if self._is_ending:
+                return
+            self._chores.put(partial(self._replace_writer, had_started))
+
+    def _listen_to(self, connection: socket.socket) -> bool:
+        """Handle messages until the writer ends. Say whether it ever spoke."""
+        received, has_spoken, watched_at = bytearray(), False, 0.0
+        with suppress(OSError, ValueError), selectors.DefaultSelector() as selector:
+            selector.register(connection, selectors.EVENT_READ)
+            while True:
+                if selector.select(_WATCH_S if self._requests else 1.0):
+                    if not (data := connection.recv(1 << 16)):
+                        break
+                    received += data
+                    for message in messages.take_messages(received):
+                        has_spoken = True
+                        self._handle(*message)
+                if time.monotonic() - watched_at >= _WATCH_S:
+                    watched_at = time.monotonic()
+                    self._watch_for_stalls()
+        return has_spoken
+
+    def _handle(self, kind: str, number: int, request: int, content: Any) -> None:
+        if (run := self._runs.get(number)) is None:
+            return
+        if kind == messages.REPLY:
+            run.is_open = True
+            self._fruitless_restarts = 0
+            self._settle(request, content)
+        elif kind == messages.ERROR:
+            self._fail(request, *content)
+        elif kind == messages.FINISHED:
+            del self._runs[number]
+            run.client.notice(kind, content)
+            for waiting, other in list(self._requests.items()):
+                if other.run == number:
+                    self._settle(waiting)
+        else:
+            run.client.notice(kind, content)
+
+    def _settle(self, number: int, result: Any = None) -> None:
+        if request := self._requests.pop(number, None):
+            request.future.set_result(result)
+
+    def _fail(self, number: int, error_name: str, text: str) -> None:
+        if request := self._requests.pop(number, None):
+            run = self._runs.get(request.run)
+            if error_name == errors.WriteError.__name__ and run:
+                request.future.set_exception(run.client.write_error(text))
+            else:
+                request.future.set_exception(getattr(errors, error_name, ValueError)(text))
+
+    def _watch_for_stalls(self) -> None:
+        now = time.monotonic()
+        for number, request in list(self._requests.items()):
+            if (run := self._runs.get(request.run)) is None:
+                continue
+            written, activity = run.client.progress()
+            if (progress := (min(written, request.records), activity)) != request.progress:
+                request.progress, request.progress_at = progress, now
+            options, stalled_s = run.client.options, now - request.progress_at
+            stall = f"{os.fsdecode(options.path)}: nothing has been written for {stalled_s:.0f} s"
+            if stalled_s >= options.stall_timeout_s:
+                self._fail(number, errors.WriteError.__name__, f"{stall} (see stall_timeout=)")
+            elif stalled_s >= _STALL_WARNING_S and not request.has_warned:
+                for other in list(self._requests.values()):
+                    other.has_warned |= other.run == request.run
+                warn(f"{stall}. The rows are queued, and the wait goes on.")
+
+
+def warn_of_thread_fallback(cause: str) -> None:
+    warn(
+        f"No writer process could be started ({cause}), so rows are written by a thread. That is "
+        'slower, and a kill loses its backlog. Pass writer="thread" to choose this and not be told.'
+    )

@@ -1,0 +1,48 @@
+"""A mark: the small JSON value that `checkpoint()` returns and `resume=` takes."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from steptally.layout import FORMAT_VERSION
+
+Mark = dict[str, Any]
+
+
+def make_mark(
+    run: str | None,
+    counters: dict[str, int],
+    totals: dict[str, dict[str, float]],
+    files: dict[str, list[int]],
+) -> Mark:
+    """In `counters` and `totals`, "" stands for the root."""
+    return {
+        "steptally": FORMAT_VERSION,
+        "run": run,
+        "iter": counters[""],
+        "streams": {name: step for name, step in counters.items() if name},
+        "totals": {name: of_one for name, of_one in totals.items() if of_one},
+        "files": files,
+    }
+
+
+def check_mark(mark: Mapping[str, Any]) -> Mark:
+    try:
+        if mark["steptally"] > FORMAT_VERSION:
+            raise ValueError("resume= is a mark from a newer steptally; upgrade to use it")
+        steps = [mark["iter"], *mark["streams"].values()]
+        extents = list(mark["files"].values())
+        totals = [total for of_one in mark["totals"].values() for total in of_one.values()]
+        is_whole = (
+            isinstance(mark["run"], str | None)
+            and all(type(step) is int and abs(step) < 2**63 for step in steps)
+            and all(
+                len(e) == 3 and all(type(n) is int and 0 <= n < 2**63 for n in e) for e in extents
+            )
+            and all(type(total) in (int, float) for total in totals)
+        )
+    except (KeyError, TypeError, AttributeError):
+        is_whole = False
+    if not is_whole:
+        raise ValueError("resume= must be a step, or a mark exactly as checkpoint() returned it")
+    return copy.deepcopy(dict(mark))

@@ -1,0 +1,204 @@
+"""The constructor's arguments, each checked before anything is opened."""
+
+import dataclasses
+import math
+import numbers
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from steptally.channel.memory import MAX_SINKS
+from steptally.channel.records import Array
+from steptally.layout import MAX_NESTING
+from steptally.paths import check_file_name
+from steptally.sinks import Csv, Jsonl, MindSpore, Sink, TensorBoard
+from steptally.sinks.base import is_custom
+from steptally.storage.intake import OnFull
+from steptally.storage.marks import Mark
+from steptally.storage.values import Snapshot, check_step
+
+_SINKS: dict[str, Callable[[], Sink]] = {
+    "jsonl": Jsonl,
+    "csv": Csv,
+    "tensorboard": TensorBoard,
+    "mindspore": MindSpore,
+}
+_MIN_PENDING_BYTES = 64 << 10
+_MAX_PENDING_BYTES = 1 << 40
+_MAX_DEFAULT_WORKERS = 4
+_MAX_CONFIG_VALUE_BYTES = 1 << 20
+
+
+class PickledSink(NamedTuple):
+    name: str
+    pickled: bytes
+    is_custom: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    start_iter: int | None
+    flush_period: float
+    sinks: tuple[PickledSink, ...]
+    config: dict[str, Any] | None
+    mark: Mark | None
+    resume_step: int | None
+    shard: str | None
+    nested: bool
+    on_full: OnFull
+    max_pending_bytes: int
+    workers: int
+    writer: str
+    console: bool | tuple[str, ...]
+    total_steps: int | None
+    monitor: bool
+    stall_timeout: float
+
+
+def check_output_dir(output_dir: object) -> str | None:
+    if output_dir is None:
+        return None
+    if not isinstance(output_dir, str | os.PathLike):
+        hint = "; pass a first step as start_iter=" if isinstance(output_dir, int) else ""
+        raise TypeError(f"output_dir must be a path or None, not {output_dir!r:.100}{hint}")
+    path = os.fsdecode(output_dir)
+    if not path or "\0" in path:
+        raise ValueError(f'output_dir={path!r} is not a path; the current directory is "."')
+    if "://" in path:
+        raise ValueError(f"output_dir={path!r} is a URL; it must be a local or mounted directory")
+    return path
+
+
+def check_seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r:.100}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be more than 0 seconds, not {value!r}")
+    return float(value)
+
+
+def check_count(value: Any, name: str, lowest: int, highest: float = math.inf) -> int:
+    if not lowest <= (count := check_step(value, name)) <= highest:
+        raise ValueError(f"{name} must be from {lowest:,} to {highest:,}, not {count:,}")
+    return count
+
+
+def check_pending_bytes(value: Any) -> int:
+    return check_count(value, "max_pending_bytes", _MIN_PENDING_BYTES, _MAX_PENDING_BYTES)
+
+
+def check_choice(value: Any, name: str, *choices: Any) -> Any:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(f"{name} must be one of {choices}, not {value!r:.100}")
+    return value
+
+
+def check_workers(workers: Any) -> int:
+    if workers is not None:
+        return check_count(workers, "workers", 0, 256)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores, _MAX_DEFAULT_WORKERS) if cores and cores > 1 else 0
+
+
+def check_shard(shard: Any) -> str | None:
+    if isinstance(shard, str) and shard == "auto":
+        name = next((name for name in ("RANK", "SLURM_PROCID") if os.environ.get(name)), None)
+        if name and not os.environ[name].isdecimal():
+            raise ValueError(f'shard="auto" needs a number in {name}, not {os.environ[name]!r}')
+        shard = int(os.environ[name]) if name else 0
+    if shard is None or isinstance(shard, str):
+        return shard if shard is None else check_file_name(shard, "shard")
+    return f"rank{check_count(shard, 'shard', 0)}"
+
+
+def check_console(console: Any) -> bool | tuple[str, ...]:
+    if console is None or isinstance(console, bool):
+        return bool(console)
+    keys = (
+        (console,) if isinstance(console, str) or not isinstance(console, Iterable) else (*console,)
+    )
+    if not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"console must be True or the keys to show, not {console!r:.100}")
+    return keys
+
+
+def check_sinks(sinks: Any, writer: str) -> tuple[PickledSink, ...]:
+    if isinstance(sinks, str | Sink) or not isinstance(sinks, Iterable):
+        sinks = [sinks]
+    checked = tuple(_pickle_sink(sink, writer) for sink in sinks)
+    names = [sink.name for sink in checked]
+    if len(set(names)) < len(names) or len(names) > MAX_SINKS:
+        raise ValueError(f"sinks must be at most {MAX_SINKS}, each with its own file, not {names}")
+    return checked
+
+
+def _pickle_sink(sink: Any, writer: str) -> PickledSink:
+    if isinstance(sink, str):
+        sink = _SINKS[check_choice(str(sink), "a sink's name", *_SINKS)]()
+    if not isinstance(sink, Sink):
+        raise TypeError(f"a sink must be a name or a Sink instance, not {sink!r:.100}")
+    kind = type(sink).__qualname__
+    name = check_file_name(getattr(sink, "name", None), f"{kind}.name, set by Sink.__init__,")
+    try:
+        pickled = pickle.dumps(sink)
+    except Exception as error:
+        raise ValueError(
+            f"The writer cannot load the sink {kind}: {error}. Define its class at the top level "
+            "of an importable module, and give it only attributes that can be pickled."
+        ) from error
+    if writer == "process" and type(sink).__module__ in ("__main__", "__mp_main__"):
+        raise ValueError(
+            f"The writer cannot import the sink {kind} from the main script, which it never runs. "
+            'Move the class to an importable module, or pass writer="thread".'
+        )
+    return PickledSink(name, pickled, is_custom(sink))
+
+
+def check_config(config: Any) -> dict[str, Any] | None:
+    if config is None:
+        return None
+    if (fields := _fields_of(config)) is None:
+        raise TypeError(
+            f"config must be a mapping, a dataclass or a namespace, not {type(config).__name__}"
+        )
+    return {_as_text(key): _describe(value, (config,)) for key, value in fields}
+
+
+def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if any(kind.__name__.endswith("Namespace") for kind in type(value).__mro__):
+        return list(vars(value).items())
+    return None
+
+
+def _describe(value: Any, outer: tuple[Any, ...]) -> Any:
+    """Return a config's value as plain data. Configs hold devices, classes and such: as text."""
+    if len(outer) >= MAX_NESTING or any(value is other for other in outer):
+        raise ValueError(f"config is nested more than {MAX_NESTING} deep, or in itself")
+    if (fields := _fields_of(value)) is not None:
+        return {_as_text(key): _describe(item, (*outer, value)) for key, item in fields}
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+        return [_describe(item, (*outer, value)) for item in value]
+    try:
+        plain = Snapshot(_MAX_CONFIG_VALUE_BYTES).take(value, "config")
+    except (TypeError, ValueError):
+        # An address would differ at each open, and look like a change.
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", _as_text(value))
+    return plain.array.tolist() if isinstance(plain, Array) else plain
+
+
+def _as_text(value: Any) -> str:
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def check_interpreter() -> None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise RuntimeError("steptally's queue relies on the GIL; start Python with PYTHON_GIL=1")

@@ -1,0 +1,213 @@
+"""Turning a logged value into plain data, or refusing it by its key. Nothing is rounded."""
+
+import dataclasses
+import datetime
+import enum
+import math
+import operator
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from steptally.channel.records import Array
+from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, RESERVED_KEYS
+
+MAX_STEP = 2**63 - 1  # Exclusive, so that the step after any step is still an int64.
+
+# Types that msgpack takes as they are. numpy's scalar types join as they are first met.
+SCALAR_TYPES: set[type] = {float, int, bool, str, type(None)}
+
+_FLOATS = frozenset({float, bool, type(None)})
+
+
+class RowTooLargeError(ValueError):
+    pass
+
+
+def check_text(text: str, what: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"{what} is not valid Unicode: {error.reason}") from None
+    return str.__str__(text)
+
+
+def check_key(key: object, prefix: str = "", *, inside: str | None = None) -> str:
+    """Return the key as it is stored. `inside` names the value whose nested key it is."""
+    where = "" if inside is None else f" in {inside!r}"
+    if not isinstance(key, str):
+        raise TypeError(f"the key {key!r:.100}{where} must be a string, not {type(key).__name__}")
+    full = prefix + check_text(key, f"the key {key[:100]!r}{where}")
+    if not key or len(full) > MAX_KEY_LENGTH:
+        raise ValueError(
+            f"the key {full[:100]!r}{where} has {len(full) if key else 0:,} characters; "
+            f"a key has 1 to {MAX_KEY_LENGTH:,}"
+        )
+    if inside is None and full in RESERVED_KEYS:
+        raise ValueError(f"the key {full!r} is reserved; use another name, or step= for a step")
+    return full
+
+
+def check_step(step: Any, what: str = "step") -> int:
+    number = step
+    if type(number) is not int and hasattr(number, "item") and _element_count(number) == 1:
+        number = number.item()
+    if isinstance(number, float):
+        if not number.is_integer():
+            raise ValueError(f"{what} must be a whole number, not {step!r}")
+        number = int(number)
+    if isinstance(number, bool) or not hasattr(number, "__index__") or hasattr(number, "shape"):
+        raise TypeError(f"{what} must be a whole number, not {step!r:.100}")
+    if not -MAX_STEP < (whole := operator.index(number)) < MAX_STEP:
+        raise ValueError(f"{what} must fit in 64 bits")
+    return whole
+
+
+def check_number(value: Any, key: str) -> float:
+    number = Snapshot(1 << 10).take(value, key) if _element_count(value) == 1 else value
+    if not isinstance(number, int | float):
+        raise TypeError(f"{key!r} needs a single number, not {type(value).__name__}")
+    return number
+
+
+def as_numpy(value: Any) -> Any:
+    """Return an array, a tensor or an image as a numpy array, with no copy where possible."""
+    import numpy as np
+
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = value.detach().cpu()
+        try:
+            value = value.numpy()
+        except TypeError:  # bfloat16 and float8, which float32 holds exactly.
+            value = value.float().numpy()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
+
+
+def is_numeric(array: Any) -> bool:
+    return bool(array.dtype.kind in "biuf" and array.dtype.itemsize <= 8)
+
+
+class Snapshot:
+    """Copies the values of one row. Arrays are only marked, unless `copy_arrays`."""
+
+    def __init__(self, max_bytes: int, *, copy_arrays: bool = False) -> None:
+        self._max_bytes = max_bytes
+        self._copy_arrays = copy_arrays
+        self._size = 0  # Never more than the packed size.
+        # A container that appears many times is walked once, so the size limit is met quickly.
+        self._seen: dict[tuple[int, int], tuple[Any, Any, int]] = {}
+
+    def take(self, value: Any, key: str, depth: int = 0) -> Any:
+        kind = type(value)
+        if kind in _FLOATS:
+            return value
+        if kind is int:
+            if not -(2**63) <= value < 2**64:
+                raise ValueError(f"{key!r}: the integer does not fit in 64 bits; log it as text")
+            return value
+        if kind is str:
+            self._grow(len(value), key)
+            return check_text(value, f"the text of {key!r}")
+        if kind is Array:  # Taken before, by `put`.
+            return value
+        if depth >= MAX_NESTING:
+            raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep, or in itself")
+        if isinstance(value, list | tuple | Mapping) or _is_dataclass_instance(value):
+            return self._take_container(value, key, depth)
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.generic | numpy.ndarray):
+            return self._take_numpy(value, key, depth, numpy)
+        simpler = _simplify(value, key)
+        return self.take(simpler, key, depth + (type(simpler) is kind))
+
+    def _take_container(self, value: Any, key: str, depth: int) -> Any:
+        if seen := self._seen.get((id(value), depth)):
+            self._grow(seen[2], key)
+            return seen[1]
+        size_before = self._size
+        copy: Any
+        if isinstance(value, list | tuple):
+            self._grow(len(value), key)
+            copy = list(value)
+            if not _FLOATS.issuperset(map(type, copy)):
+                copy = [self.take(item, key, depth + 1) for item in copy]
+        else:
+            if isinstance(value, Mapping):
+                items = list(value.items())
+            else:
+                items = [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value)]
+            self._grow(len(items), key)
+            copy = {
+                check_key(name, inside=key): self.take(item, f"{key}/{name}", depth + 1)
+                for name, item in items
+            }
+        self._seen[id(value), depth] = value, copy, self._size - size_before
+        return copy
+
+    def _take_numpy(self, value: Any, key: str, depth: int, numpy: Any) -> Any:
+        if value.dtype.kind == "M":
+            return self.take(value.astype(str).tolist(), key, depth)
+        if not is_numeric(value) and value.dtype.kind not in "UTO":
+            if value.dtype.name.startswith(("bfloat", "float8")):
+                return self.take(as_numpy(value), key, depth)
+            raise TypeError(f"{key!r}: numpy's {value.dtype} cannot be logged exactly; convert it")
+        if is_numeric(value) and type(value) is numpy.dtype(value.dtype.name).type:
+            SCALAR_TYPES.add(type(value))
+        self._grow(value.nbytes if is_numeric(value) else value.size, key)
+        if not (value.ndim and is_numeric(value)) or hasattr(value, "mask"):
+            return self.take(value.tolist(), key, depth + bool(value.dtype.kind == "O"))
+        if depth + value.ndim > MAX_NESTING:
+            raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep")
+        self._grow(0 if value.size else math.prod(filter(None, value.shape)), key)
+        return Array(numpy.array(value) if self._copy_arrays else numpy.asarray(value))
+
+    def _grow(self, size: int, key: str) -> None:
+        self._size += size
+        if self._size > self._max_bytes:
+            raise too_large(key, self._max_bytes)
+
+
+def too_large(key: str, max_bytes: int) -> RowTooLargeError:
+    return RowTooLargeError(
+        f"{key[:100]!r} takes its row past the limit of {max_bytes:,} bytes (128 MiB, or "
+        "max_pending_bytes if that is less). It was not logged; save it with put_artifact()."
+    )
+
+
+def _simplify(value: Any, key: str) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, float):
+        return float.__float__(value)
+    if isinstance(value, int):
+        return int.__int__(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if not isinstance(value, type) and callable(getattr(value, "item", None)):
+        try:
+            return value.item() if _element_count(value) == 1 else as_numpy(value)
+        except Exception as error:
+            raise TypeError(
+                f"{key!r}: its {type(value).__name__} cannot be read: {error}"
+            ) from error
+    raise TypeError(
+        f"{key!r}: a value of type {type(value).__name__} cannot be logged. Use numbers, text, "
+        "None, arrays, or lists and mappings of these; save anything else with put_artifact()."
+    )
+
+
+def _element_count(value: Any) -> int:
+    if callable(getattr(value, "numel", None)):
+        return int(value.numel())
+    return int(math.prod(getattr(value, "shape", ())))
+
+
+def _is_dataclass_instance(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)

@@ -1,0 +1,34 @@
+"""Where a writer begins: as a process of its own, or on a thread of the caller's."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import anyio
+
+from steptally.channel.memory import SharedMemory
+from steptally.writer.server import Server
+from steptally.writer.worker import collect_garbage_rarely
+
+
+def run_process() -> None:
+    import resource
+
+    # A scheduler may signal every process of a job. This one ends when its caller has, and the
+    # workers inherit that.
+    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(name, signal.SIG_IGN)
+    with suppress(OSError, ValueError):  # Hundreds of runs need more than the usual 1,024 files.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.001)  # A big batch on a thread must not keep a flush waiting.
+    collect_garbage_rarely()
+    anyio.run(Server(socket.socket(fileno=int(sys.argv[1]))).serve, os.getppid())
+    os._exit(0)  # A thread may be stuck on a dead disk.
+
+
+def run_thread(connection: socket.socket, memories: dict[int, SharedMemory]) -> None:
+    with connection:
+        anyio.run(Server(connection, memories).serve)

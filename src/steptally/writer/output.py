@@ -1,0 +1,238 @@
+"""One sink of one channel. It keeps its own pace, so a failing file holds up no other.
+
+After each append it notes, in the shared ledger, the queue position and the file size that go
+together. A restarted writer goes on from there, so no row is lost or written twice.
+"""
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Protocol
+
+import anyio
+from aiofiles.threadpool.binary import AsyncFileIO
+from anyio.abc import TaskGroup
+
+from steptally.channel.consumer import Batch
+from steptally.channel.memory import MAX_SINKS, SharedMemory
+from steptally.channel.segments import Position
+from steptally.sinks import Sink
+from steptally.sinks.csv import Table
+from steptally.writer.encoding import Chunk, OutputKey
+from steptally.writer.logfile import LogFile, fits
+from steptally.writer.rundir import Reach, RunDirectory
+from steptally.writer.threads import executor, in_thread
+
+_MAX_HELD_BYTES = 8 << 20
+_MAX_HELD_BY_ALL_BYTES = 48 << 20
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
+_COMPLAINT_INTERVAL_S = 60.0
+_FIRST_SLOT = 2
+
+
+class Host(Protocol):
+    """What an output needs from its run."""
+
+    memory: SharedMemory
+    tasks: TaskGroup
+    run_directory: RunDirectory
+    is_recovering: bool
+
+    async def encode_again(self, batch: Batch, output: "Output") -> list[Chunk]: ...
+    def batch_written(self, batch: Batch) -> None: ...
+    def health_changed(self) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass(slots=True)
+class _Entry:
+    batch: Batch
+    chunks: list[Chunk] | None  # None: encode them when their turn comes.
+    mark: Reach | None
+    size: int = 0
+
+
+class Output:
+    _held_by_all = 0
+
+    def __init__(self, host: Host, key: OutputKey, directory_name: str, sink: Sink) -> None:
+        self.key = key
+        self.directory_name = directory_name
+        self.failure: str | None = None
+        self._host = host
+        self._sink = sink
+        self._directory = host.run_directory.directory(directory_name)
+        self._slot = _FIRST_SLOT + key[0] * MAX_SINKS + key[1]
+        self._backlog: deque[_Entry] = deque()
+        self._held = 0
+        self._turn = anyio.Lock(fast_acquire=True)
+        self._is_pumping = False
+        self._next_complaint = 0.0
+        self._log: LogFile | None = None
+        self.position = Position(0, 0)
+        if host.is_recovering and (stored := host.memory.read_slot(self._slot)):
+            serial, cursor, file_name, body_bytes, columns = stored
+            self.position = Position(serial, cursor)
+            self._use_file(file_name or sink.name, (body_bytes, columns))
+
+    @property
+    def is_started(self) -> bool:
+        return self._log is not None or bool(self._backlog)
+
+    @property
+    def table(self) -> Table | None:
+        return self._log.table if self._log else None
+
+    @property
+    def has_room(self) -> bool:
+        """Say whether to keep encoded bytes for it. If not, its rows wait in the queue."""
+        return not self._backlog or (
+            self.failure is None
+            and self._held < _MAX_HELD_BYTES
+            and Output._held_by_all < _MAX_HELD_BY_ALL_BYTES
+        )
+
+    def is_behind(self, position: Position, *, durable: bool) -> bool:
+        if self._backlog and self._backlog[0].batch.start < position:
+            return True
+        return durable and self._log is not None and not (self._log.file and self._log.is_synced)
+
+    def add(self, batch: Batch, chunks: list[Chunk] | None, mark: Reach | None) -> None:
+        entry = _Entry(batch, None, mark)
+        self._hold(entry, chunks if self.has_room or chunks == [] else None)
+        self._backlog.append(entry)
+        batch.outputs_waiting += 1
+        if not self._is_pumping:
+            self._is_pumping = True
+            self._host.tasks.start_soon(self._pump)
+
+    async def open(self) -> None:
+        if self._log is None:
+            choose = self._host.run_directory.choose_file
+            self._use_file(*await in_thread(choose, self.directory_name, self._sink))
+            self._write_ledger()  # First: a restart must find this file, not choose another.
+        assert self._log
+        if self._log.file is None:
+            preamble = self._host.run_directory.preamble(self.directory_name, self._sink)
+            await in_thread(self._log.open, preamble)
+            self._directory.remember(self._log.path)
+            self._log.confirm()
+            self._write_ledger()
+
+    async def catch_up(self, position: Position, *, durable: bool) -> str | None:
+        """Try once to write everything before `position`. Return why that failed, if it did."""
+        while self.is_behind(position, durable=False):
+            if failure := await self._attempt(durable=False):
+                return failure
+        return (
+            await self._attempt(durable=True) if self.is_behind(position, durable=durable) else None
+        )
+
+    def close(self) -> None:
+        for entry in self._backlog:
+            self._hold(entry, None)
+        if self._log:
+            self._log.close()
+
+    async def _pump(self) -> None:
+        delay_s = _FIRST_RETRY_S
+        while self._backlog:
+            if await self._attempt(durable=False):
+                await anyio.sleep(delay_s)
+                delay_s = min(2 * delay_s, _LAST_RETRY_S)
+        self._is_pumping = False
+
+    async def _attempt(self, *, durable: bool) -> str | None:
+        async with self._turn:
+            if not (durable or self._backlog):
+                return None
+            failure = None
+            try:
+                await self.open()
+                assert self._log
+                await (in_thread(self._log.sync) if durable else self._append_next(self._log))
+            except Exception as error:
+                failure = describe(error, self._directory.path / self._sink.name)
+                if self._log:
+                    await in_thread(self._log.abandon)
+            if failure != self.failure:
+                self.failure = failure
+                self._host.health_changed()
+            return failure
+
+    async def _append_next(self, log: LogFile) -> None:
+        first = self._backlog[0]
+        if first.chunks is None or not _all_fit(log.table, first.chunks):
+            self._hold(first, await self._host.encode_again(first.batch, self))
+        entries, chunks = self._ready_entries(log.table)
+        if files := {name: data for chunk in chunks for name, data in chunk.files.items()}:
+            await in_thread(self._directory.store, files)
+        for table, group in groupby((c for c in chunks if c.data), attrgetter("table")):
+            await self._write(log, table, [chunk.data for chunk in group])
+        if (mark := entries[-1].mark) is not None:
+            mark[self.directory_name, self._sink.name] = log.path.name, await in_thread(log.measure)
+
+        log.confirm()
+        self.position = entries[-1].batch.end
+        self._write_ledger()
+        for entry in entries:
+            self._hold(self._backlog.popleft(), None)
+            self._host.batch_written(entry.batch)
+        self._complain(chunks)
+
+    def _ready_entries(self, table: Table | None) -> tuple[list[_Entry], list[Chunk]]:
+        """Return as much of the backlog as can go out together."""
+        entries: list[_Entry] = []
+        chunks: list[Chunk] = []
+        for entry in self._backlog:
+            if entry.chunks is None or not _all_fit(table, entry.chunks):
+                break
+            entries.append(entry)
+            chunks += entry.chunks
+            table = next((chunk.table for chunk in reversed(entry.chunks) if chunk.data), table)
+            if entry.mark is not None:
+                break
+        return entries, chunks
+
+    async def _write(self, log: LogFile, table: Table | None, parts: list[bytes]) -> None:
+        if table is not None and log.table is None:
+            parts = [log.header_for(table), *parts]
+        elif table is not None and table != log.table:
+            await in_thread(log.widen, table)
+        assert log.file
+        file = AsyncFileIO(log.file, asyncio.get_running_loop(), executor)
+        written = await file.write(b"".join(parts))
+        log.size += written
+
+    def _hold(self, entry: _Entry, chunks: list[Chunk] | None) -> None:
+        size = sum(chunk.size for chunk in chunks or ())
+        self._held += size - entry.size
+        Output._held_by_all += size - entry.size
+        entry.chunks, entry.size = chunks, size
+
+    def _use_file(self, name: str, confirmed: tuple[int, int]) -> None:
+        self._log = LogFile(self._directory.path / name, self._sink, confirmed, self._host.warn)
+
+    def _write_ledger(self) -> None:
+        assert self._log
+        name = None if self._log.path.name == self._sink.name else self._log.path.name
+        self._host.memory.write_slot(self._slot, (*self.position, name, *self._log.confirmed))
+
+    def _complain(self, chunks: list[Chunk]) -> None:
+        complaint = next((chunk.complaint for chunk in chunks if chunk.complaint), None)
+        if complaint and time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL_S
+            self._host.warn(f"{self._directory.path}: {complaint}.")
+
+
+def _all_fit(table: Table | None, chunks: list[Chunk]) -> bool:
+    return all(fits(table, chunk.table) for chunk in chunks if chunk.data)
+
+
+def describe(error: Exception, path: object) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or path}: {error.strerror}"
+    return f"{path}: {error}".rstrip(".")

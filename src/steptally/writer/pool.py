@@ -1,0 +1,152 @@
+"""The worker processes, shared by every run. They start on demand and end when idle.
+
+Not `anyio.to_process`: that moves data through the event loop 64 KB at a time and cannot say
+whether a worker is ready. Here a thread moves each batch in a few calls, without the GIL.
+"""
+
+import pickle
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from steptally.writer.encoding import Encoded, Job, encode
+from steptally.writer.threads import in_thread
+from steptally.writer.worker import receive_frame, send_frame
+
+_WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally worker"
+_ATTEMPTS = 3
+_IDLE_S = 30.0
+_RETRY_START_S = 5.0
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._connection, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _WORKER_CODE, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+            )
+        try:
+            receive_frame(self._connection)
+        except OSError:
+            self.end()
+            raise
+        self.last_used = time.monotonic()
+
+    def encode(self, job: Job, pieces: Sequence[Any]) -> Encoded:
+        send_frame(self._connection, [pickle.dumps(job)])
+        send_frame(self._connection, pieces)
+        encoded: Encoded = pickle.loads(receive_frame(self._connection))
+        self.last_used = time.monotonic()
+        return encoded
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+class Pool:
+    def __init__(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._starting = 0
+        self._no_start_before = 0.0
+        self._changed = anyio.Event()
+        self._own_turn = anyio.Lock(fast_acquire=True)
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self._workers)
+
+    def grow_to(self, size: int) -> None:
+        if time.monotonic() >= self._no_start_before:
+            for _ in range(size - len(self._workers) - self._starting):
+                self._starting += 1
+                self._tasks.start_soon(self._host_worker)
+
+    async def encode(self, job: Job, pieces: Sequence[Any], size: int) -> list[Encoded]:
+        """Encode in a worker. A batch that keeps killing workers is halved down to its cause."""
+        for _ in range(_ATTEMPTS if len(job.part) in (1, job.records) else 1):
+            if (worker := await self._take(size)) is None:
+                return [await self.encode_here(job, pieces)]
+            try:
+                encoded = await in_thread(worker.encode, job, pieces)
+            except OSError:
+                await self._retire(worker)
+            else:
+                self._offer(worker)
+                return [encoded]
+        if len(job.part) > 1:
+            half = len(job.part) // 2
+            first = await self.encode(replace(job, part=job.part[:half]), pieces, size)
+            tables = {k: c.table for done in first for k, c in done.chunks.items() if c.table}
+            rest = replace(job, part=job.part[half:], tables=job.tables | tables)
+            return first + await self.encode(rest, pieces, size)
+        if job.distrust is None:
+            return await self.encode(replace(job, distrust="custom"), pieces, size)
+        return [await self.encode_here(replace(job, distrust="all"), pieces)]
+
+    async def encode_here(self, job: Job, pieces: Sequence[Any]) -> Encoded:
+        """Encode in the writer, on a thread, so that other runs' flushes go on meanwhile."""
+        async with self._own_turn:
+            return await in_thread(encode, job, pieces)
+
+    def end(self) -> None:
+        for worker in self._workers:
+            worker.end()
+
+    async def _take(self, size: int) -> Worker | None:
+        """Return a live, idle worker, or None if none can be started."""
+        while True:
+            self.grow_to(size)
+            if self._idle:
+                if not (worker := self._idle.pop()).has_ended():
+                    return worker
+                await self._retire(worker)
+            elif self._workers or self._starting:
+                await self._changed.wait()
+            else:
+                return None
+
+    async def _host_worker(self) -> None:
+        try:
+            worker = await in_thread(Worker)
+        except OSError:
+            self._no_start_before = time.monotonic() + _RETRY_START_S
+            return
+        finally:
+            self._starting -= 1
+            self._announce()
+        self._workers.add(worker)
+        self._offer(worker)
+        while worker in self._workers:
+            await anyio.sleep(_IDLE_S / 2)
+            if worker in self._idle and time.monotonic() - worker.last_used > _IDLE_S:
+                self._idle.remove(worker)
+                await self._retire(worker)
+
+    def _offer(self, worker: Worker) -> None:
+        self._idle.append(worker)
+        self._announce()
+
+    async def _retire(self, worker: Worker) -> None:
+        self._workers.discard(worker)
+        self._announce()
+        await in_thread(worker.end)
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()

@@ -1,0 +1,242 @@
+"""The writer's end of the control socket. When the caller is gone it drains every run, and ends."""
+
+import asyncio
+import math
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from steptally.channel import messages
+from steptally.channel.memory import WRITTEN_RECORDS, SharedMemory
+from steptally.channel.options import RunOptions
+from steptally.channel.segments import Position
+from steptally.errors import SteptallyError, WriteError
+from steptally.writer.output import describe
+from steptally.writer.pool import Pool
+from steptally.writer.task import RunTask
+from steptally.writer.threads import in_thread
+
+_RETRY_S = 0.25
+_PARENT_CHECK_S = 0.5
+_LONGEST_ORPHAN_STALL_S = 3600.0
+
+_Request = tuple[str, int, Any]
+
+
+class Server:
+    """`local_memories` is given when the writer is a thread of the caller's own process."""
+
+    def __init__(
+        self, connection: socket.socket, local_memories: dict[int, SharedMemory] | None = None
+    ) -> None:
+        self._connection = connection
+        self._local_memories = local_memories
+        self._descriptors: deque[int] = deque()
+        self._runs: dict[int, _HostedRun] = {}
+
+    async def serve(self, parent: int | None = None) -> None:
+        self._connection.setblocking(False)
+        self._loop = asyncio.get_running_loop()
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        async with anyio.create_task_group() as tasks:
+            self.pool = Pool(tasks)
+            try:
+                tasks.start_soon(self._send_all)
+                self.send(messages.STARTED, 0, 0, None)
+                async with anyio.create_task_group() as runs:
+                    await self._receive_all(runs, parent)
+                    for run in list(self._runs.values()):
+                        run.orphaned.set()
+            finally:
+                self.pool.end()
+            tasks.cancel_scope.cancel()
+
+    def send(self, kind: str, run: int, request: int, content: Any) -> None:
+        """Queue a message, from any of the writer's threads."""
+        message = messages.pack_message(kind, run, request, content)
+        if asyncio._get_running_loop() is self._loop:
+            self._outbox.put_nowait(message)
+        else:
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+
+    async def _send_all(self) -> None:
+        while True:
+            message = await self._outbox.get()
+            with suppress(OSError):
+                await self._loop.sock_sendall(self._connection, message)
+
+    async def _receive_all(self, runs: TaskGroup, parent: int | None) -> None:
+        received = bytearray()
+        # A child forked outside Python keeps the caller's end open, so watch the parent too.
+        while parent is None or os.getppid() == parent:
+            with anyio.move_on_after(math.inf if parent is None else _PARENT_CHECK_S) as waiting:
+                await anyio.wait_readable(self._connection)
+            if waiting.cancelled_caught:
+                continue
+            try:
+                data = self._read()
+            except BlockingIOError:
+                continue
+            except OSError:
+                return
+            if not data:
+                return
+            received += data
+            for verb, run, request, arguments in messages.take_messages(received):
+                self._dispatch(runs, verb, run, request, arguments)
+
+    def _read(self) -> bytes:
+        if self._local_memories is not None:
+            return self._connection.recv(1 << 16)
+        data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, 64)
+        self._descriptors += descriptors
+        return data
+
+    def _dispatch(self, runs: TaskGroup, verb: str, run: int, request: int, arguments: Any) -> None:
+        if verb == messages.OPEN:
+            if self._local_memories is None:
+                memory = SharedMemory.attach(self._descriptors.popleft())
+            else:
+                memory = self._local_memories.pop(run)
+            self._runs[run] = _HostedRun(self, run, memory, RunOptions(**arguments["options"]))
+            runs.start_soon(self._host, run, request, arguments)
+        elif run in self._runs:
+            self._runs[run].submit((verb, request, arguments))
+
+    async def _host(self, run: int, request: int, arguments: Any) -> None:
+        hosted = self._runs[run]
+        await hosted.live(request, arguments["recover"], arguments["distrust_sinks"])
+        del self._runs[run]
+        if self._local_memories is None:
+            hosted.memory.close()
+        self.send(messages.FINISHED, run, 0, None)
+
+
+class _HostedRun:
+    """Answers one run's requests, from its open to its close."""
+
+    def __init__(self, server: Server, run: int, memory: SharedMemory, options: RunOptions) -> None:
+        self.memory = memory
+        self.orphaned = anyio.Event()
+        self._server = server
+        self._run = run
+        self._options = options
+        self._early: list[_Request] | None = []
+        self._totals: dict[str, dict[str, float]] | None = None
+        self._problem: str | None = None
+
+    async def live(self, request: int, recover: bool, distrust_sinks: bool) -> None:
+        refusal = None
+        async with anyio.create_task_group() as self._tasks:
+            self._task = RunTask(
+                self.memory, self._options, self._tasks, self._server.pool, self._notify
+            )
+            self._task.distrusts_sinks = distrust_sinks
+            self._tasks.start_soon(self._drain_when_orphaned)
+            if recover:
+                await self._reopen()
+            else:
+                try:
+                    self._answer(request, await self._task.open())
+                except Exception as error:
+                    refusal = error
+                    self._tasks.cancel_scope.cancel()
+            if refusal is None:
+                self._tasks.start_soon(self._task.run)
+                early, self._early = self._early or [], None
+                for waiting in early:
+                    self.submit(waiting)
+        with anyio.move_on_after(min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)):
+            await in_thread(self._task.close, self._totals)
+        if refusal is not None:
+            self._refuse(request, refusal)
+
+    def submit(self, request: _Request) -> None:
+        verb, number, arguments = request
+        if self._early is not None:
+            self._early.append(request)
+        elif verb == messages.WAKE:
+            self._task.wake()
+        elif not self._tasks.cancel_scope.cancel_called:
+            self._tasks.start_soon(self._handle, verb, number, arguments)
+
+    async def _reopen(self) -> None:
+        while True:
+            try:
+                await self._task.reopen()
+            except Exception as error:
+                problem = describe(error, self._task.run_directory.root.path)
+                if problem != self._problem:
+                    self._problem = problem
+                    self._notify(messages.FAILING, problem)
+                for _, number, _ in self._early or ():
+                    self._refuse(number, WriteError(problem))
+                self._early = [early for early in self._early or () if early[0] == messages.CLOSE]
+                await anyio.sleep(_RETRY_S)
+            else:
+                if self._problem:
+                    self._notify(messages.FAILING, None)
+                return
+
+    async def _handle(self, verb: str, request: int, arguments: Any) -> None:
+        position = Position(*arguments["position"])
+        artifacts = [Path(os.fsdecode(path)) for path in arguments["artifacts"]]
+        try:
+            if verb == messages.CHECKPOINT:
+                self._answer(request, await self._task.checkpoint(position, artifacts))
+                return
+            await self._task.flush(position, arguments["durable"], artifacts)
+        except WriteError as error:
+            self._refuse(request, error)
+            if verb != messages.CLOSE:
+                return
+            await self._keep_trying(partial(self._task.flush, position, True, []))
+        if verb == messages.CLOSE:
+            self._totals = arguments["totals"]
+            self._tasks.cancel_scope.cancel()  # FINISHED is the answer, once the locks are free.
+        else:
+            self._answer(request, None)
+
+    async def _keep_trying(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            with suppress(WriteError):
+                return await attempt()
+            await anyio.sleep(_RETRY_S)
+
+    async def _drain_when_orphaned(self) -> None:
+        await self.orphaned.wait()
+        self._tasks.start_soon(self._give_up_when_stalled)
+        while self._early is not None:
+            await anyio.sleep(0.01)
+        await self._keep_trying(partial(self._task.flush, self._task.final_position(), True, []))
+        self._tasks.cancel_scope.cancel()
+
+    async def _give_up_when_stalled(self) -> None:
+        """Nobody is left to hear of a dead disk, and a process must not stay behind for ever."""
+        timeout_s = min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)
+        written, since = -1, 0.0
+        while written < 0 or time.monotonic() - since < timeout_s:
+            if written != (written := self.memory.words[WRITTEN_RECORDS]):
+                since = time.monotonic()
+            await anyio.sleep(_RETRY_S)
+        self._tasks.cancel_scope.cancel()
+
+    def _notify(self, kind: str, content: Any) -> None:
+        self._server.send(kind, self._run, 0, content)
+
+    def _answer(self, request: int, content: Any) -> None:
+        self._server.send(messages.REPLY, self._run, request, content)
+
+    def _refuse(self, request: int, error: Exception) -> None:
+        if not isinstance(error, SteptallyError | ValueError):
+            error = WriteError(describe(error, self._task.run_directory.root.path))
+        self._server.send(messages.ERROR, self._run, request, (type(error).__name__, str(error)))

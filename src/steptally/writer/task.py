@@ -1,0 +1,241 @@
+"""The writer task of one run: on each tick it cuts batches, has them encoded, and hands them on.
+
+Several batches are encoded at once, and they reach the outputs in the order they were cut.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from steptally.channel import messages
+from steptally.channel.consumer import Batch, Consumer
+from steptally.channel.memory import ACTIVITY, SharedMemory
+from steptally.channel.options import RunOptions
+from steptally.channel.segments import Position
+from steptally.errors import WriteError
+from steptally.writer.channels import Channels
+from steptally.writer.directory import Context
+from steptally.writer.encoding import Chunk, Encoded, Job, encode
+from steptally.writer.output import Output, describe
+from steptally.writer.pool import Pool
+from steptally.writer.rundir import Reach, RunDirectory
+from steptally.writer.threads import in_thread
+
+_BATCH_BYTES = 512 << 10
+_BIG_BATCH_BYTES = 128 << 10  # Below this, a trip to a worker costs about what it saves.
+_HUGE_BATCH_BYTES = 8 << 20  # Worth waiting for a worker: the writer would keep the memory.
+
+
+@dataclass
+class _InFlight:
+    batch: Batch
+    results: list[Encoded] | None = None
+
+
+@dataclass
+class _Signal:
+    """Wakes every task that waits, each time it is sent."""
+
+    event: anyio.Event = field(default_factory=anyio.Event)
+
+    def send(self) -> None:
+        self.event.set()
+        self.event = anyio.Event()
+
+
+class RunTask:
+    def __init__(
+        self,
+        memory: SharedMemory,
+        options: RunOptions,
+        tasks: TaskGroup,
+        pool: Pool,
+        notify: Callable[[str, Any], None],
+    ) -> None:
+        self.memory = memory
+        self.tasks = tasks
+        self.options = options
+        context = Context(self.warn, self._show_progress, frozenset(options.sink_classes))
+        self.run_directory = RunDirectory(options, context)
+        self.distrusts_sinks = self.is_recovering = False
+        self._pool = pool
+        self._notify = notify
+        self._queue = Consumer(memory)
+        self._channels = Channels(self)
+        self._woken = anyio.Event()
+        self._delivery = _Signal()
+        self._delivered = self._queue.position
+        self._stops: list[Position] = []
+        self._in_flight: deque[_InFlight] = deque()
+        self._unreleased: deque[Batch] = deque()
+        self._marks: dict[Position, Reach] = {}
+        self._failure: str | None = None
+
+    async def open(self) -> dict[str, Any]:
+        await self._channels.refresh()
+        found = await in_thread(self.run_directory.open, self._channels.root_sinks)
+        for output in self._channels.outputs[0]:
+            await output.open()
+        return found
+
+    async def reopen(self) -> None:
+        self.is_recovering = True
+        await self._channels.refresh()
+        await in_thread(self.run_directory.reopen)
+        # Batches must end where the dead writer's did, so that each output skips whole ones.
+        self._stops = sorted({output.position for output in self._channels.all_outputs()})
+
+    async def run(self) -> None:
+        while True:
+            self._woken = anyio.Event()
+            await self._cut_batches()
+            with anyio.move_on_after(self.options.flush_period_s):
+                await self._woken.wait()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def final_position(self) -> Position:
+        """Return the end of the queue, once nothing more can be added to it."""
+        scout = Consumer(self.memory)
+        while scout.cut(1 << 62):
+            pass
+        return scout.position
+
+    async def flush(self, position: Position, durable: bool, artifacts: list[Path]) -> None:
+        """Return once everything before `position` is in every file, or raise WriteError."""
+        self.wake()
+        while self._delivered < position:
+            await self._delivery.event.wait()
+        failures: list[str | None] = []
+
+        async def catch_up(output: Output) -> None:
+            failures.append(await output.catch_up(position, durable=durable))
+
+        async with anyio.create_task_group() as waiting:
+            for output in self._channels.all_outputs():
+                if output.is_behind(position, durable=durable):
+                    waiting.start_soon(catch_up, output)
+        for path in artifacts:
+            self.run_directory.root.remember(path)
+        for directory in list(self.run_directory.directories.values()) if durable else ():
+            try:
+                if not directory.is_synced:
+                    await in_thread(directory.sync)
+            except OSError as error:
+                failures.append(describe(error, directory.path))
+        if failure := next(filter(None, failures), None):
+            raise WriteError(failure)
+
+    async def checkpoint(self, position: Position, artifacts: list[Path]) -> dict[str, Any] | None:
+        """Flush, and return how far each file reached at `position`, unless a restart lost it."""
+        try:
+            await self.flush(position, True, artifacts)
+        finally:
+            mark = self._marks.pop(position, None)
+        if mark is None:
+            return None
+        return {
+            Path(directory, name).as_posix(): list(extent)
+            for (directory, _), (name, extent) in mark.items()
+        }
+
+    def close(self, totals: dict[str, dict[str, float]] | None) -> None:
+        """Let go of the files and locks. It blocks."""
+        for output in self._channels.all_outputs():
+            output.close()
+        self.run_directory.close(totals)
+
+    async def encode_again(self, batch: Batch, output: Output) -> list[Chunk]:
+        results = await self._encode(batch, self._channels.job(batch.records, [output]))
+        return [done.chunks[output.key] for done in results if output.key in done.chunks]
+
+    def batch_written(self, batch: Batch) -> None:
+        batch.outputs_waiting -= 1
+        while self._unreleased and not self._unreleased[0].outputs_waiting:
+            self._queue.release(self._unreleased.popleft())
+
+    def health_changed(self) -> None:
+        failures = (output.failure for output in self._channels.all_outputs())
+        if (failure := next(filter(None, failures), None)) != self._failure:
+            self._failure = failure
+            self._notify(messages.FAILING, failure)
+
+    def warn(self, text: str) -> None:
+        self._notify(messages.WARNING, text)
+
+    def _show_progress(self) -> None:
+        self.memory.words[ACTIVITY] += 1
+
+    async def _cut_batches(self) -> None:
+        while True:
+            while len(self._in_flight) > self.options.workers:
+                await self._delivery.event.wait()
+            if (batch := self._queue.cut(_BATCH_BYTES, self._stops)) is None:
+                return
+            if self._channels.has_news():
+                await self._channels.refresh()
+            flight = _InFlight(batch)
+            self._in_flight.append(flight)
+            self.tasks.start_soon(self._encode_and_deliver, flight)
+            if batch.size < _BATCH_BYTES and not (batch.ends_at_mark or batch.end in self._stops):
+                return  # What came since waits for the next tick, and makes a bigger batch.
+
+    async def _encode_and_deliver(self, flight: _InFlight) -> None:
+        outputs = [output for output in self._channels.all_outputs() if output.has_room]
+        job = self._channels.job(
+            flight.batch.records, outputs, want_latest=self.options.want_latest
+        )
+        flight.results = await self._encode(flight.batch, job)
+        while self._in_flight and (results := self._in_flight[0].results) is not None:
+            self._deliver(self._in_flight.popleft().batch, results)
+
+    async def _encode(self, batch: Batch, job: Job) -> list[Encoded]:
+        pieces = self._queue.read(batch)
+        workers, is_big = self.options.workers, batch.size >= _BIG_BATCH_BYTES
+        if self.distrusts_sinks and batch.records:
+            return await self._pool.encode(job, pieces, max(workers, 1))
+        if workers and is_big:
+            self._pool.grow_to(workers)
+            if self._pool.is_ready or batch.size >= _HUGE_BATCH_BYTES:
+                return await self._pool.encode(job, pieces, workers)
+        if is_big:
+            return [await self._pool.encode_here(job, pieces)]
+        if self._channels.has_custom_sinks:  # One that hangs must not take other runs with it.
+            return [await in_thread(encode, job, pieces)]
+        return [encode(job, pieces)]
+
+    def _deliver(self, batch: Batch, results: list[Encoded]) -> None:
+        present = set()
+        for done in results:
+            for channel, step in done.highest_steps.items():
+                present.add(channel)
+                self.run_directory.directory(self._channels.directory_names[channel]).note_step(
+                    step
+                )
+            for channel, values in done.latest.items():
+                self._notify(messages.LATEST, (self._channels.directory_names[channel], values))
+
+        outputs = [output for channel in present for output in self._channels.outputs[channel]]
+        mark = None
+        if batch.ends_at_mark and batch.end > max(self._stops, default=Position(0, 0)):
+            mark = self._marks[batch.end] = dict(self.run_directory.reach_at_open)
+            outputs = [
+                o for o in self._channels.all_outputs() if o.key[0] in present or o.is_started
+            ]
+
+        batch.outputs_waiting = 1  # Ours, until every output has been offered it.
+        self._unreleased.append(batch)
+        for output in outputs:
+            if output.position < batch.end:
+                chunks = [done.chunks[output.key] for done in results if output.key in done.chunks]
+                was_left_out = output.key[0] in present and not chunks
+                output.add(batch, None if was_left_out else chunks, mark)
+        self._delivered = batch.end
+        self.batch_written(batch)
+        self._delivery.send()

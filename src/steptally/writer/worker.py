@@ -1,0 +1,50 @@
+"""A process of the pool: it encodes one batch at a time, and ends when its socket closes."""
+
+import gc
+import pickle
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from steptally.writer.encoding import encode
+
+_LENGTH = struct.Struct("<Q")
+
+
+def send_frame(connection: socket.socket, pieces: Sequence[Any]) -> None:
+    connection.sendall(_LENGTH.pack(sum(map(len, pieces))))
+    for piece in pieces:
+        connection.sendall(piece)
+
+
+def receive_frame(connection: socket.socket) -> bytes:
+    (length,) = _LENGTH.unpack(_receive_exactly(connection, _LENGTH.size))
+    return _receive_exactly(connection, length)
+
+
+def _receive_exactly(connection: socket.socket, length: int) -> bytes:
+    received = b""
+    while len(received) < length:
+        if not (more := connection.recv(length - len(received), socket.MSG_WAITALL)):
+            raise ConnectionResetError("the other process has ended")
+        received += more
+    return received
+
+
+def collect_garbage_rarely() -> None:
+    """A batch is thousands of short-lived containers, which collections would walk for nothing."""
+    gc.freeze()
+    gc.set_threshold(200_000)
+
+
+def main() -> None:
+    collect_garbage_rarely()
+    with socket.socket(fileno=int(sys.argv[1])) as connection, suppress(ConnectionError):
+        send_frame(connection, [])  # Ready.
+        while True:
+            job = pickle.loads(receive_frame(connection))
+            encoded = encode(job, [receive_frame(connection)])
+            send_frame(connection, [pickle.dumps(encoded, pickle.HIGHEST_PROTOCOL)])
