@@ -9,13 +9,20 @@ from steptally.reading.cursor import BLOCK_BYTES, MAX_RECORD_BYTES, Cursor
 from steptally.reading.records import Records, Row
 from steptally.reading.summaries import Summaries
 from steptally.sinks import proto
+from steptally.sinks.events import (
+    ROOT_STEP_FIELD,
+    STEP_FIELD,
+    SUMMARY_FIELD,
+    VERSION_FIELD,
+    WALL_TIME_FIELD,
+)
 from steptally.sinks.framing import FOOTER, HEADER, header_for, masked_crc
 
-_WALL_TIME, _STEP, _VERSION, _SUMMARY, _ROOT_STEP = 1, 2, 3, 5, 1000
 _DOUBLE = struct.Struct("<d")
 # How nearly every event begins: its time, its step, and the length of its summary.
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _USUAL_START = re.compile(rb"\x09(.{8})(?:\x10(%b))?\x2a(%b)" % (_VARINT, _VARINT), re.DOTALL)
+_USUAL_END = re.compile(re.escape(proto.tag(ROOT_STEP_FIELD, proto.VARINT)) + b"(%b)" % _VARINT)
 # A length under 4 GiB ends in four zero bytes, one to four bytes after the header's start.
 _LENGTH_END = re.compile(rb"[^\0]\0{4}")
 _FRAME_BYTES = HEADER.size + FOOTER.size
@@ -88,23 +95,28 @@ class Events:
         return Records(rows, places), position
 
     def _parse_event(self, payload: bytes) -> Row | None:
+        row: Row
         if usual := _USUAL_START.match(payload):
             time, step, length = usual.groups()
-            if _SMALL_VARINTS[length] == len(payload) - usual.end():
-                row: Row = {}
-                row[STEP], row[TIME] = _SMALL_VARINTS[step], _DOUBLE.unpack(time)[0]
-                return row if self.summaries.add_values(payload[usual.end() :], row) else None
+            start = usual.end()
+            end = start + _VARINTS[length]
+            row = {STEP: _VARINTS[step], TIME: _DOUBLE.unpack(time)[0]}
+            is_usual = end == len(payload)
+            if start <= end < len(payload) and (root := _USUAL_END.fullmatch(payload, end)):
+                row[ROOT_STEP], is_usual = _VARINTS[root[1]], True
+            if is_usual:
+                return row if self.summaries.add_values(payload[start:end], row) else None
         row = {STEP: 0}
         has_values = False
         for number, wire_type, value in proto.read_fields(payload):
             if isinstance(value, int):
-                if number in (_STEP, _ROOT_STEP):
-                    row[STEP if number == _STEP else ROOT_STEP] = proto.signed(value)
-            elif number == _WALL_TIME and wire_type == proto.FIXED64:
+                if number in (STEP_FIELD, ROOT_STEP_FIELD):
+                    row[STEP if number == STEP_FIELD else ROOT_STEP] = proto.signed(value)
+            elif number == WALL_TIME_FIELD and wire_type == proto.FIXED64:
                 row[TIME] = _DOUBLE.unpack(value)[0]
-            elif number == _VERSION:
+            elif number == VERSION_FIELD:
                 self.summaries = Summaries(is_mindspore=value.startswith(b"MindSpore"))
-            elif number == _SUMMARY:
+            elif number == SUMMARY_FIELD:
                 has_values |= self.summaries.add_values(value, row)
         return row if has_values else None
 
@@ -143,4 +155,4 @@ class _VarintCache(dict[bytes | None, int]):
         return value
 
 
-_SMALL_VARINTS = _VarintCache()
+_VARINTS = _VarintCache()

@@ -146,21 +146,21 @@ class _Folder:
         """Our own files under other names, when no manifest names them."""
         if self.manifest:
             return []
-        own = [log for log in self._candidates() if {STEP, TIME} <= set(log.first_row() or ())]
-        if len({repr((log.first_row() or {}).get(TIME)) for log in own}) > 1:
+        own = [log for log in self._candidates() if {STEP, TIME} <= set(log.first_counters() or ())]
+        if len({repr((log.first_counters() or {}).get(TIME)) for log in own}) > 1:
             raise SeveralLogsError(self.path, [log.path for log in own])
         return sorted(own, key=lambda log: "json" not in log.path.suffix)
 
     def _earlier_than(self, main: LogFile, others: list[LogFile]) -> list[LogFile]:
         """A format that was turned on late lacks the rows before it, which another may have."""
-        start = (main.first_row() or {}).get(TIME)
+        start = (main.first_counters() or {}).get(TIME)
         if not isinstance(start, float):
             return []
         # Less a margin, in case a format rounds the time.
         before = start - 1e-5
         for group in [*([log] for log in others), self._events()]:
             earlier = [replace(log, before=before) for log in group]
-            row = earlier[0].first_row() if earlier else None
+            row = earlier[0].first_counters() if earlier else None
             if row and (TIME in row or _was_continued(earlier[0])):
                 return earlier
         return []
@@ -273,7 +273,7 @@ def _head(path: Path, count: int) -> bytes:
 
 
 def _is_summary(log: LogFile) -> bool:
-    return _head(log.path, 8).strip() == b"{" and log.first_row() is None
+    return _head(log.path, 8).strip() == b"{" and log.first_counters() is None
 
 
 def _was_continued(log: LogFile) -> bool:
@@ -282,7 +282,7 @@ def _was_continued(log: LogFile) -> bool:
 
 def _has_steps(log: LogFile) -> bool:
     is_config = log.path.name.startswith(("config", "params", "args", "hparams"))
-    return not is_config and any(step_rank(key) is not None for key in log.first_row() or ())
+    return not is_config and any(step_rank(key) is not None for key in log.first_counters() or ())
 
 
 def _is_stream(directory: Path) -> bool:
@@ -301,4 +301,4 @@ def _holds_stream_rows(directory: Path) -> bool:
         logs = _Folder(directory).logs()
     except ReadError:
         return False
-    return any(ROOT_STEP in (log.first_row() or ()) for log in logs[-1:])
+    return any(ROOT_STEP in (log.first_counters() or ()) for log in logs[-1:])

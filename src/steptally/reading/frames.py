@@ -29,9 +29,14 @@ def merge_steps(rows: Iterable[Row]) -> Columns:
     return to_columns([merged[place] for place in sorted(merged)])
 
 
-def to_columns(rows: list[Row]) -> Columns:
-    keys = dict.fromkeys([STEP, *(key for row in rows for key in row)])
-    return {key: [row.get(key) for row in rows] for key in keys}
+def to_columns(rows: Iterable[Row]) -> Columns:
+    columns: Columns = {STEP: []}
+    for count, row in enumerate(rows):
+        if not row.keys() <= columns.keys():
+            columns |= {key: [None] * count for key in row if key not in columns}
+        for key, values in columns.items():
+            values.append(row.get(key))
+    return columns
 
 
 def with_one_type(values: list[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Parse JSON lines, and JSON documents that hold a list of rows."""
 
+import gc
 import json
 import re
 from collections.abc import Iterator
@@ -63,8 +64,8 @@ class JsonLines:
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
-            # On bytes this splits at CR and LF only, never at a raw U+2028.
-            lines = block.splitlines()
+            # On bytes neither splits at a raw U+2028. The second is several times faster.
+            lines = block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]
             numbers = range(self._next_line, self._next_line + len(lines))
             self._next_line = numbers.stop
             records = self._parse_clean(lines, numbers) or self._parse_each(lines, numbers)
@@ -87,8 +88,8 @@ class JsonLines:
             return None
         if set(map(type, rows)) != {dict}:
             return None
-        if max(map(len, lines)) > 2 * MAX_DEPTH:
-            # Nothing is nested deeply unless the block has many more brackets than rows.
+        # The collector tracks every dict that holds a container: a free test for nesting.
+        if any(map(gc.is_tracked, rows)) and max(map(len, lines)) > 2 * MAX_DEPTH:
             for line, row, number in zip(lines, rows, numbers, strict=True):
                 if line.count(b"{") + line.count(b"[") > MAX_DEPTH and is_too_deep(row):
                     raise _too_deep(self._cursor, number)

@@ -1,20 +1,22 @@
 """Tell a file's format by its content, and read it as batches of rows with their steps."""
 
+import os
 import re
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
-from steptally.layout import STEP, TIME
-from steptally.reading.cursor import Cursor
+from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.reading.cursor import BLOCK_BYTES, Cursor
 from steptally.reading.events import Events, is_event_file_name, starts_with_record
 from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
 from steptally.reading.records import Parser, Records, Row
-from steptally.reading.steps import Batch, StepFinder
+from steptally.reading.steps import Batch, StepFinder, step_rank
 from steptally.reading.table import Table
 from steptally.reading.text import decode_document
 
@@ -39,13 +41,29 @@ class LogFile:
     # Only the rows older than this time belong to the run: another file has the rest.
     before: float | None = None
 
-    def first_row(self) -> Row | None:
-        """Return the first row as stored, or None if there is none or the file is unreadable."""
+    def first_counters(self) -> Row | None:
+        """Return the first row's steps and time, or None if there is no row or no reading it."""
         try:
-            with closing(FileReader(self, quiet=True).records(final=True)) as batches:
-                return next((records.rows[0] for records in batches if records.rows), None)
-        except ReadError:
+            with self.path.open("rb") as file:
+                status, head = os.fstat(file.fileno()), file.read(_HEAD_BYTES)
+        except OSError:
             return None
+        # A follower asks on every poll, and appending to a long file does not change its start.
+        is_long = status.st_size > BLOCK_BYTES and head.count(b"\n") > 1
+        version = status.st_ino, hash(head), is_long or (status.st_size, status.st_mtime_ns)
+        return _first_counters(self, version)
+
+
+@lru_cache(maxsize=1024)
+def _first_counters(log: LogFile, version: object) -> Row | None:
+    try:
+        with closing(FileReader(log, key=ROOT_STEP, quiet=True).records(final=True)) as batches:
+            row = next((records.rows[0] for records in batches if records.rows), None)
+    except ReadError:
+        return None
+    if row is None:
+        return None
+    return {k: v for k, v in row.items() if k in (TIME, ROOT_STEP) or step_rank(k) is not None}
 
 
 class FileReader:

@@ -3,7 +3,7 @@
 import difflib
 import heapq
 import os
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from steptally.layout import RESERVED_KEYS, TIME
 from steptally.reading import frames
 from steptally.reading.config import read_config
 from steptally.reading.folders import Place, SeveralLogsError, find_runs
-from steptally.reading.follow import Writers, follow
+from steptally.reading.follow import Writers, follow, poll
 from steptally.reading.jsonl import JsonLines
 from steptally.reading.logfile import FileReader
 from steptally.reading.records import SHARD, Row, column
@@ -71,8 +71,7 @@ class Run:
         """Return what one shard wrote."""
         if name not in (names := self.shards):
             raise self._unknown("shard", name, names)
-        place = self._find_writers()[name]
-        return Run(place.path, lambda: {None: place}, self._step_key)
+        return self._only(self._find_writers()[name])
 
     def keys(self) -> list[str]:
         """Return the keys that have a value, in order of appearance; nested ones joined by "/"."""
@@ -98,8 +97,7 @@ class Run:
 
         Shards are interleaved by time, and their rows have the shard's name under `_shard`.
         """
-        each = [self._rows(shard, place) for shard, place in self._find_writers().items()]
-        return heapq.merge(*each, key=lambda row: _seconds(row.get(TIME)))
+        return self._rows(lambda byte_count: None)
 
     def to_pandas(self) -> Any:
         """Return a `pandas.DataFrame` with a line for each step (and shard), in step order."""
@@ -116,9 +114,30 @@ class Run:
         """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
         return follow(self._find_writers, self._step_key)
 
-    def _rows(self, shard: str | None, place: Place) -> Iterator[Row]:
+    # Of the private methods, `_only`, `_files`, `_poll`, `_rows` and `_series` serve the command.
+
+    def _only(self, place: Place) -> "Run":
+        return Run(place.path, lambda: {None: place}, self._step_key)
+
+    def _files(self) -> list[Path]:
+        return [log.path for place in self._find_writers().values() for log in place.logs()]
+
+    def _poll(self) -> Iterator[list[Row] | None]:
+        return poll(self._find_writers, self._step_key)
+
+    def _rows(self, advance: Callable[[int], None]) -> Iterator[Row]:
+        """`advance` is told how many more bytes of the files have been read."""
+        writers = self._find_writers().items()
+        return by_time([self._rows_of(shard, place, advance) for shard, place in writers])
+
+    def _rows_of(
+        self, shard: str | None, place: Place, advance: Callable[[int], None]
+    ) -> Iterator[Row]:
         for log in place.logs():
-            for batch in FileReader(log, self._step_key).batches(final=True):
+            reader, reported = FileReader(log, self._step_key), 0
+            for batch in reader.batches(final=True):
+                advance(reader.cursor.offset - reported)
+                reported = reader.cursor.offset
                 for row in batch.flat_rows():
                     if shard is not None:
                         row[SHARD] = shard
@@ -184,6 +203,10 @@ def read_lined_json(path: StrPath) -> Iterator[dict[str, Any]]:
     with cursor.opened():
         for records in JsonLines(cursor).read(final=True):
             yield from records.rows
+
+
+def by_time(shards: Iterable[Iterable[Row]]) -> Iterator[Row]:
+    return iter(heapq.merge(*shards, key=lambda row: _seconds(row.get(TIME))))
 
 
 def suggest(name: str, names: list[str]) -> str:

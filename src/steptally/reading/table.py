@@ -1,38 +1,22 @@
 """Parse CSV and its relatives into rows."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.layout import EXTRA, STEP, TIME
 from steptally.reading import table_layouts
 from steptally.reading.cursor import MAX_RECORD_BYTES, Cursor
-from steptally.reading.jsonl import is_too_deep, parse_json
-from steptally.reading.records import Records, Row
-from steptally.reading.steps import step_rank
-from steptally.reading.table_cells import (
-    AmbiguousNumberError,
-    Quoted,
-    foreign_value,
-    is_number,
-    is_plain_number,
-    own_value,
-)
+from steptally.reading.records import Records
+from steptally.reading.table_rows import RowMaker
 from steptally.reading.table_shape import (
     SAMPLE_LINES,
     Shape,
-    filled_width,
     find_shape,
-    is_blank,
     is_own_header,
-    names_a_step,
 )
-from steptally.reading.table_split import Line, Splitter
-from steptally.reading.text import BOM, Lines
-from steptally.sinks.cells import restore_nonfinite, unescape_formula
+from steptally.reading.table_split import Line
+from steptally.reading.text import Lines
 
 
 class Table:
@@ -49,7 +33,7 @@ class Table:
         self._lines = Lines(cursor)
         self._next_line = 1
         self._sample: list[Line] = []
-        self._rows: _RowMaker | None = None
+        self._rows: RowMaker | None = None
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
@@ -72,7 +56,7 @@ class Table:
             shape = self._find_shape([*self._sample, *tail], final=final)
             if shape is None:
                 return Records([], [])
-            self._rows = _RowMaker(self._cursor, shape, self._settings, self._wanted)
+            self._rows = RowMaker(self._cursor, shape, self._settings, self._wanted)
             self._sample = [line for line in self._sample if line.number > shape.header_line]
         lines, self._sample = self._sample, []
         splitter = self._rows.splitter
@@ -87,16 +71,16 @@ class Table:
         path, settings = self._cursor.path, self._settings
         sample = table_layouts.with_borrowed_header(path, sample)
         shape = find_shape(sample, settings.get("delimiter"), settings.get("quotechar") or '"')
-        if not final and not (shape and shape.has_rows and shape.is_regular):
+        if not final and not (shape and shape.has_rows and (shape.is_regular or settings)):
             return None  # The next lines may settle it.
         if shape is None:
-            if settings and not self._sample[1:]:
+            if settings and not self._sample:
                 return None  # Our own header, half written.
             raise ReadError(
                 f"{path} has no header: no line above the numbers names the columns. "
                 "Add one, such as 'step,loss'."
             )
-        if not shape.is_regular and not is_own_header(shape.header):
+        if not (shape.is_regular or settings or is_own_header(shape.header)):
             raise ReadError(
                 f"{path} is not a table of numbers: most rows do not have the {len(shape.header)} "
                 f"cell(s) of the header on line {shape.header_line}, or hold no number. Cells "
@@ -124,138 +108,3 @@ class Table:
                 yield rows.make(last, unended_line=place)
         if is_torn:
             self._cursor.warn_of_tail(f"line {place}")
-
-
-class _RowMaker:
-    """Pairs cells with the header's names."""
-
-    def __init__(
-        self,
-        cursor: Cursor,
-        shape: Shape,
-        settings: Mapping[str, Any],
-        wanted: frozenset[str] | None,
-    ) -> None:
-        self.shape = shape
-        self.splitter = Splitter(shape.delimiter, shape.quote)
-        self._cursor = cursor
-        self._wanted = wanted
-        self._escaped = settings.get("escape_formulas", True)
-        self._own_value = partial(own_value, style=shape.style, escaped=self._escaped)
-        self._foreign_value = partial(foreign_value, style=shape.style)
-        self._has_reported_short_rows = False
-        self._previous: list[str] = []
-        self._use_header(shape.header, shape.header_line)
-
-    def make(
-        self, records: Iterable[tuple[int, list[str] | None]], unended_line: int | None = None
-    ) -> Records:
-        rows, places = [], []
-        for number, cells in records:
-            if cells is None:
-                self._cursor.warn(f"line {number}", "a line with bad quotes or bytes was left out")
-            elif number == unended_line and self._is_cut(cells):
-                self._cursor.warn_of_tail(f"line {number}")
-            elif self._is_row(cells, number):
-                rows.append(self._convert(cells, number))
-                places.append(number)
-                self._previous = cells
-        return Records(rows, places)
-
-    def _use_header(self, cells: list[str], number: int) -> None:
-        self.is_own = is_own_header(cells)
-        names = [self._name(cell, index) for index, cell in enumerate(cells)]
-        name, count = Counter(names).most_common(1)[0]
-        if count > 1:
-            raise ReadError(
-                f"{self._cursor.path}, line {number}: {count} columns are named {name!r}. "
-                "Give each a name of its own."
-            )
-        self._header = [cell.strip() for cell in cells]
-        self._width = len(cells) if self.is_own else filled_width(cells)
-        self._time_index = names.index(TIME) if self.is_own else None
-        self._layout = table_layouts.layout_for(names)
-        wanted = None if self._layout else self._wanted
-        self._columns = [
-            (index, name)
-            for index, name in enumerate(names)
-            if wanted is None or name in wanted or name == EXTRA or step_rank(name) is not None
-        ]
-
-    def _name(self, cell: str, index: int) -> str:
-        if self.is_own:
-            return unescape_formula(str(cell)) if self._escaped else str(cell)
-        return cell.lstrip(BOM).strip() or f"column {index + 1}"
-
-    def _is_row(self, cells: list[str], number: int) -> bool:
-        if not is_number(cells[0]):
-            if is_blank(cells) or [cell.lstrip(BOM).strip() for cell in cells] == self._header:
-                return False
-            if self._is_new_header(cells):
-                self._use_header(cells, number)
-                return False
-            if type(cells[0]) is str and cells[0].startswith("#") and len(cells) != self._width:
-                return False
-        if any("\0" in cell for cell in cells if type(cell) is str):
-            problem = "a line with zero bytes was left out"
-        elif len(cells) >= self._width and filled_width(cells) <= len(self._header):
-            return True
-        elif len(cells) < self._width and self.shape.is_ragged:
-            if not self._has_reported_short_rows:
-                self._has_reported_short_rows = True
-                self._cursor.warn(
-                    f"line {number}",
-                    "this row and others are shorter than the header. Their last columns were "
-                    "read as not logged",
-                )
-            return True
-        else:
-            problem = f"a row of {len(cells)} cell(s) under a header of {self._width} was left out"
-        self._cursor.warn(f"line {number}", problem)
-        return False
-
-    def _is_new_header(self, cells: list[str]) -> bool:
-        """A second session may have appended other columns, or the same in another order."""
-        if any(map(is_number, cells)) or filled_width(cells) < min(2, self._width):
-            return False
-        return names_a_step(cells) or set(self._header) <= {cell.strip() for cell in cells}
-
-    def _is_cut(self, cells: list[str]) -> bool:
-        """Editors drop the last line end too, so only a visibly short row counts as torn."""
-        if len(cells) < self._width:
-            return not self.shape.is_ragged
-        follows_number = bool(self._previous) and is_number(self._previous[-1])
-        last = cells[-1].strip()
-        return follows_number and bool(last) and not is_number(last) and is_number(last + "0")
-
-    def _convert(self, cells: list[str], number: int) -> Row:
-        cells += [""] * (len(self._header) - len(cells))
-        index = self._time_index
-        is_own = index is not None and is_plain_number(cells[index])
-        convert: Callable[[str], Any] = self._own_value if is_own else self._foreign_value
-        try:
-            row = {
-                name: value
-                for index, name in self._columns
-                if (cells[index] or type(cells[index]) is Quoted)
-                and (value := convert(cells[index])) is not None
-            }
-        except AmbiguousNumberError as error:
-            raise ReadError(
-                f"{self._cursor.path}, line {number}: {error} may be a fraction or a number of "
-                "thousands, and the other numbers do not settle which. Save the file with "
-                "decimal points and no thousands separators."
-            ) from None
-        if self.is_own and EXTRA in row and STEP in row:
-            self._unpack_extra(row, number)
-        return self._layout(row, cells) if self._layout else row
-
-    def _unpack_extra(self, row: Row, number: int) -> None:
-        try:
-            extra = parse_json(str(row.pop(EXTRA)))
-        except (ValueError, RecursionError):
-            extra = None
-        if isinstance(extra, dict) and not is_too_deep(extra):
-            row.update(restore_nonfinite(extra))
-        else:
-            self._cursor.warn(f"line {number}", f"the damaged {EXTRA} cell was left out")

@@ -1,9 +1,13 @@
 """Read one cell of a table: a number in any common spelling, a boolean, a list or text."""
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+import orjson
 
 from steptally.reading.jsonl import is_too_deep, parse_json
 from steptally.sinks.cells import unescape_formula
@@ -82,7 +86,7 @@ def is_number(cell: str) -> bool:
 
 
 def is_plain_number(cell: str) -> bool:
-    return type(cell) is str and _PLAIN.fullmatch(cell) is not None
+    return _PLAIN.fullmatch(cell) is not None
 
 
 def foreign_value(cell: str, style: NumberStyle) -> Any:
@@ -97,15 +101,26 @@ def foreign_value(cell: str, style: NumberStyle) -> Any:
     return _json_or_text(str(cell) if type(cell) is Quoted else cell.strip())
 
 
-def own_value(cell: str, style: NumberStyle, *, escaped: bool) -> Any:
-    """In our rows, text is always quoted and numbers never."""
-    if type(cell) is Quoted:
-        value = _json_or_text(str(cell))
-    elif _PLAIN.fullmatch(cell):
+def own_value(cell: str, style: NumberStyle, *, escaped: bool, all_quoted: bool) -> Any:
+    """In our rows, text is always quoted and numbers never, unless the dialect quotes all."""
+    is_quoted = type(cell) is Quoted
+    if (all_quoted or not is_quoted) and _PLAIN.fullmatch(cell):
         return int(cell) if _INTEGER.fullmatch(cell) else float(cell)
-    else:
-        value = foreign_value(cell, style)
+    if all_quoted and cell in ("True", "False", ""):
+        return _WORDS.get(cell.lower())
+    value = _own_json_or_text(str(cell)) if is_quoted else foreign_value(cell, style)
     return unescape_formula(value) if escaped and isinstance(value, str) else value
+
+
+def _own_json_or_text(text: str) -> Any:
+    """Only what is spelled exactly as we spell a list is one: "[1, 2]" was logged as text."""
+    value = _json_or_text(text)
+    if isinstance(value, str):
+        return text
+    with suppress(TypeError):
+        if orjson.dumps(value) == text.encode():
+            return value
+    return value if json.dumps(value, ensure_ascii=False, separators=(",", ":")) == text else text
 
 
 def _json_or_text(text: str) -> Any:

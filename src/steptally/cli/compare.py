@@ -1,0 +1,141 @@
+"""`steptally compare`: runs side by side."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from steptally.cli.output import format_value, note, print_json, print_table, print_text
+from steptally.cli.selection import (
+    PATH,
+    Part,
+    json_option,
+    key_option,
+    no_such_key,
+    open_runs,
+    parts_of,
+    step_key_option,
+)
+from steptally.cli.summary import KeySummary, summarise
+from steptally.errors import ReadError
+from steptally.reading import Run
+from steptally.sinks.cells import flatten
+
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|r?mse|mae|mape|wer|cer|fid|kl|cost|regret)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
+@key_option
+@click.option("--min", "minimise", metavar="KEY", multiple=True, help="Lower is better here.")
+@click.option("--max", "maximise", metavar="KEY", multiple=True, help="Higher is better here.")
+@step_key_option
+@json_option
+def compare(
+    paths: tuple[Path, ...],
+    patterns: tuple[str, ...],
+    minimise: tuple[str, ...],
+    maximise: tuple[str, ...],
+    step_key: str | None,
+    as_json: bool,
+) -> None:
+    """Compare runs: last and best values, and config differences.
+
+    The best value is the lowest for a key named like a loss or an error, and otherwise the
+    highest. The table says which; --min and --max change it.
+
+    \b
+    Examples:
+      steptally compare runs/a runs/b
+      steptally compare runs --key 'eval/*' --min eval/latency
+    """
+    runs = open_runs(paths, step_key)
+    found = [
+        (run, part, key, summary)
+        for run in runs
+        for part in parts_of(run)
+        for key, summary in summarise(part.run).items()
+        if summary.is_numeric
+    ]
+    for pattern in (*patterns, *minimise, *maximise):
+        if not any(part.matches(key, pattern) for _, part, key, _ in found):
+            raise no_such_key(pattern, (part.label(key) for _, part, key, _ in found))
+    metrics: dict[str, dict[str, Any]] = {}
+    for run, part, key, summary in found:
+        if not patterns or any(part.matches(key, pattern) for pattern in patterns):
+            goal = _goal(part, key, minimise, maximise)
+            metric = metrics.setdefault(part.label(key), {"goal": goal, "runs": {}})
+            metric["runs"][str(run.path)] = _result(summary, goal)
+    names = [str(run.path) for run in runs]
+    differences = _config_differences(dict(zip(names, map(_flat_config, runs), strict=True)))
+    if as_json:
+        print_json({"runs": names, "metrics": metrics, "config": differences})
+    else:
+        _print(names, metrics, differences)
+
+
+def _goal(part: Part, key: str, minimise: tuple[str, ...], maximise: tuple[str, ...]) -> str:
+    for goal, patterns in (("min", minimise), ("max", maximise)):
+        if any(part.matches(key, pattern) for pattern in patterns):
+            return goal
+    return "min" if _LOWER_IS_BETTER.search(key) else "max"
+
+
+def _result(summary: KeySummary, goal: str) -> dict[str, Any]:
+    best, step = (summary.lowest if goal == "min" else summary.highest) or (None, None)
+    return {"last": summary.last, "last_step": summary.last_step, "best": best, "best_step": step}
+
+
+def _flat_config(run: Run) -> dict[str, Any]:
+    try:
+        return flatten(run.config)
+    except ReadError as error:
+        note(f"warning: {error}")
+        return {}
+
+
+def _config_differences(configs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    differences = {}
+    for key in dict.fromkeys(key for config in configs.values() for key in config):
+        values = {name: config[key] for name, config in configs.items() if key in config}
+        # As text, NaN equals NaN, and True differs from 1.
+        spellings = {json.dumps(value, sort_keys=True) for value in values.values()}
+        if len(values) < len(configs) or len(spellings) > 1:
+            differences[key] = values
+    return differences
+
+
+def _print(
+    names: list[str], metrics: dict[str, dict[str, Any]], differences: dict[str, dict[str, Any]]
+) -> None:
+    rows = [
+        (f"{label} ({metric['goal']})", name, *map(_cell, result.values()))
+        for label, metric in metrics.items()
+        for name, result in metric["runs"].items()
+    ]
+    print_table(("key (best is)", "run", "last", "at step", "best", "at step"), rows, labels=2)
+    print_text()
+    if not differences:
+        print_text("The configs do not differ.")
+        return
+    settings = [
+        (key, name, _setting(values[name]) if name in values else "(not set)")
+        for key, values in differences.items()
+        for name in names
+    ]
+    print_table(("config", "run", "value"), settings, labels=3)
+
+
+def _cell(value: Any) -> str:
+    return "-" if value is None else format_value(value)
+
+
+def _setting(value: Any) -> str:
+    """In full: two settings that differ must not look the same."""
+    return json.dumps(value, ensure_ascii=False)

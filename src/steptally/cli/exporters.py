@@ -1,0 +1,103 @@
+"""Write rows in each export format, with the encoders that a live run uses."""
+
+import time
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from steptally.cli.output import note
+from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.reading import frames
+from steptally.reading.records import Row
+from steptally.reading.run import NOT_METRICS
+from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
+from steptally.sinks.events import EventSink
+
+# Starts a pass over the rows, under a label for the progress bar.
+ReadRows = Callable[[str], Iterator[Row]]
+
+_BATCH_ROWS = 1000
+
+
+def write_jsonl(read: ReadRows, path: Path) -> int:
+    count, sink = 0, Jsonl()
+    with path.open("xb") as file:
+        for batch in _batches(read("Writing")):
+            file.write(sink.encode(batch))
+            count += len(batch)
+    return count
+
+
+def write_csv(read: ReadRows, path: Path) -> int:
+    """Read twice, since the header needs every key and the rows may not fit in memory."""
+    count, sink = 0, Csv()
+    keys: Row = {STEP: None, TIME: None}
+    for row in read("Finding the columns"):
+        count += 1
+        if not row.keys() <= keys.keys():
+            keys |= dict.fromkeys(row)
+    _, table = sink._encode_into(sink._empty_table(), [dict.fromkeys(keys, 0)])
+    with path.open("xb") as file:
+        file.write(sink._header_cells(table.columns) + table.line_end)
+        for batch in _batches(islice(read("Writing"), count)):  # A live run has grown since.
+            body, needed = sink._encode_into(table, batch)
+            if needed != table:
+                raise ValueError("the run gained a key while it was read; try again")
+            file.write(body)
+    return count
+
+
+def write_parquet(read: ReadRows, path: Path) -> int:
+    pyarrow = frames.require("pyarrow", "Exporting to Parquet")
+    parquet = frames.require("pyarrow.parquet", "Exporting to Parquet")
+    columns = frames.to_columns(read("Reading"))
+    table = pyarrow.table({key: frames.with_one_type(values) for key, values in columns.items()})
+    with path.open("xb") as file:
+        parquet.write_table(table, file)
+    return int(table.num_rows)
+
+
+def write_events(read: ReadRows, directory: Path, sink: EventSink) -> int:
+    count, now = 0, time.time()
+    left_out: set[str] = set()
+    events = filter(None, (_as_event(row, now, left_out) for row in read("Writing")))
+    if first := next(events, None):
+        directory.mkdir(parents=True, exist_ok=True)
+        with (directory / sink._next_file_name([], now)).open("xb") as file:
+            file.write(sink._preamble(first[TIME], None, None))
+            for batch in _batches(chain([first], events)):
+                file.write(sink.encode(batch))
+                count += len(batch)
+    if left_out:
+        names = ", ".join(sorted(left_out)[:5]) + (", ..." if len(left_out) > 5 else "")
+        note(f"warning: only numbers are exported to event files; left out values of {names}.")
+    return count
+
+
+def _as_event(row: Row, now: float, left_out: set[str]) -> Row | None:
+    step = row[STEP]
+    if not isinstance(step, int) or not -(1 << 63) <= step < 1 << 63:
+        raise ValueError(f"step {step} is not a whole number of 64 bits")
+    event = {}
+    for key, value in row.items():
+        if key not in NOT_METRICS and value is not None:
+            if isinstance(value, int | float):
+                event[key] = float(value)
+            else:
+                left_out.add(key)
+    if not event:
+        return None
+    root = {ROOT_STEP: row[ROOT_STEP]} if isinstance(row.get(ROOT_STEP), int) else {}
+    has_time = isinstance(row.get(TIME), int | float)
+    return {STEP: step, TIME: row[TIME] if has_time else now, **root, **event}
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    return iter(lambda: list(islice(rows, _BATCH_ROWS)), [])
+
+
+FILE_WRITERS = {"csv": write_csv, "jsonl": write_jsonl, "parquet": write_parquet}
+EVENT_SINKS: dict[str, Callable[[], EventSink]] = {
+    "tensorboard": TensorBoard,
+    "mindspore": MindSpore,
+}

@@ -1,0 +1,94 @@
+"""`steptally ls`: the runs below a path, and what each holds."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from steptally.cli.output import format_value, note, print_json, print_table, print_text
+from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_option
+from steptally.cli.summary import summarise
+from steptally.errors import ReadError
+from steptally.reading import Run, open_run
+from steptally.reading.folders import find_runs
+
+_AGE_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+@click.command()
+@click.argument("path", type=PATH)
+@step_key_option
+@json_option
+def ls(path: Path, step_key: str | None, as_json: bool) -> None:
+    """List runs, with their keys, counts and last values.
+
+    PATH is a log file, a run, or a folder with runs below it.
+
+    \b
+    Examples:
+      steptally ls runs
+      steptally ls lightning_logs/version_0/metrics.csv --json
+    """
+    listings: list[dict[str, Any]] = []
+    has_failed = False
+    for found in list(find_runs(path)) or [path]:
+        try:
+            listing = _describe(open_run(found, step_key))
+        except ReadError as error:  # One unreadable run must not hide the others.
+            note(f"error: {error}")
+            has_failed = True
+            continue
+        if not as_json:
+            _print(listing, is_first=not listings)
+        listings.append(listing)
+    if as_json:
+        print_json(listings)
+    if has_failed:
+        click.get_current_context().exit(1)
+
+
+def _describe(run: Run) -> dict[str, Any]:
+    parts = list(parts_of(run))
+    times = [path.stat().st_mtime for part in parts for path in part.run._files()]
+    return {
+        "path": str(run.path),
+        "age_seconds": max(0.0, time.time() - max(times)) if times else None,
+        "streams": run.streams,
+        "shards": run.shards,
+        "keys": [entry for part in parts for entry in _describe_keys(part)],
+    }
+
+
+def _describe_keys(part: Part) -> list[dict[str, Any]]:
+    return [
+        {"key": key, "stream": part.stream, "count": s.count, "step": s.last_step, "last": s.last}
+        for key, s in summarise(part.run).items()
+    ]
+
+
+def _print(listing: dict[str, Any], *, is_first: bool) -> None:
+    if not is_first:
+        print_text()
+    facts = [_age(listing["age_seconds"])]
+    if listing["shards"]:
+        facts.append(f"shards: {', '.join(listing['shards'])}")
+    print_text(f"{listing['path']}  ({'; '.join(facts)})", "bold")
+    rows = [
+        (
+            entry["key"] if entry["stream"] is None else f"{entry['stream']}:{entry['key']}",
+            f"{entry['count']:,}",
+            format_value(entry["step"]),
+            format_value(entry["last"]),
+        )
+        for entry in listing["keys"]
+    ]
+    if rows:
+        print_table(("key", "count", "step", "last"), rows)
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return "nothing written yet"
+    unit, size = next(((u, size) for u, size in _AGE_UNITS if seconds >= 2 * size), ("s", 1))
+    return f"written {seconds // size:.0f} {unit} ago"

@@ -1,0 +1,152 @@
+"""`steptally plot`: a panel for each key, with a curve for each run or shard."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from steptally.cli.output import note, print_text
+from steptally.cli.selection import (
+    PATH,
+    Part,
+    key_option,
+    no_such_key,
+    open_runs,
+    parts_of,
+    step_key_option,
+)
+from steptally.cli.summary import summarise
+from steptally.layout import HEALTH_STREAM
+from steptally.reading import Run
+
+if TYPE_CHECKING:
+    from steptally.cli.curves import Curve
+
+_DEFAULT_PANELS = 6
+_MAX_PANELS = 48
+# Ray Tune adds these to every row.
+_BOOKKEEPING = frozenset(
+    {"timestamp", "time_this_iter_s", "time_total_s", "time_since_restore", "done", "pid"}
+    | {"iterations_since_restore", "timesteps_since_restore"}
+)
+
+# For each panel's title: the run's name, the part that holds the key, and the key.
+Choice = dict[str, list[tuple[str, Part, str]]]
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
+@key_option
+@click.option("--output", "-o", type=PATH, metavar="FILE", help="Write a .png or .svg file.")
+@click.option(
+    "--smooth",
+    metavar="WEIGHT",
+    type=float,
+    default=0.0,
+    help="A moving average, from 0 (none) to just under 1. Try 0.9.",
+)
+@click.option("--log", is_flag=True, help="Use a log scale for the values.")
+@click.option("--last-run", is_flag=True, help="Drop the points that a restart went back over.")
+@step_key_option
+def plot(
+    paths: tuple[Path, ...],
+    patterns: tuple[str, ...],
+    output: Path | None,
+    smooth: float,
+    log: bool,
+    last_run: bool,
+    step_key: str | None,
+) -> None:
+    """Plot runs in the terminal, or to a PNG or SVG file.
+
+    Each key gets a panel, in which the runs are overlaid. A key is looked for in a run and in its
+    streams; 'episodes:return' names one stream's.
+
+    \b
+    Examples:
+      steptally plot runs/cartpole
+      steptally plot runs/a runs/b --key loss --smooth 0.9 --log
+      steptally plot runs --key 'eval/*' -o eval.png
+    """
+    if not 0 <= smooth < 1:
+        raise click.UsageError(f"--smooth must be from 0 to just under 1, not {smooth:g}.")
+    if output and output.suffix.lower() not in (".png", ".svg"):
+        raise click.UsageError(f"{output} must end in .png or .svg.")
+    # Imported here, so that the other commands start without numpy.
+    from steptally.cli import image_plot, terminal_plot
+
+    runs = open_runs(paths, step_key)
+    panels = _load(runs, patterns, smooth, log=log, last_run=last_run)
+    if output:
+        image_plot.save(panels, output, log=log)
+        return
+    for index, (title, curves) in enumerate(panels.items()):
+        if index:
+            print_text()
+        terminal_plot.draw(title, curves, log=log)
+
+
+def _load(
+    runs: list[Run], patterns: tuple[str, ...], smooth: float, *, log: bool, last_run: bool
+) -> dict[str, list["Curve"]]:
+    from steptally.cli.curves import make_curve
+
+    parts = [(str(run.path), part) for run in runs for part in parts_of(run)]
+    suffix = f" (smoothed {smooth:g})" if smooth else ""
+    colours: dict[str, int] = {}
+    panels: dict[str, list[Curve]] = {}
+    for pattern in patterns or [None]:
+        is_found = False
+        for title, members in _choose(parts, pattern).items():
+            curves = [
+                make_curve(name, colours.setdefault(name, len(colours)), series, smooth, log=log)
+                for run_name, part, key in members
+                for name, series in _series_by_shard(run_name, part.run, key, last_run)
+            ]
+            if curves:
+                panels[title + suffix], is_found = curves, True
+        if not is_found:
+            raise no_such_key(pattern or "*", _numeric_keys(parts)[0])
+    return panels
+
+
+def _choose(parts: list[tuple[str, Part]], pattern: str | None) -> Choice:
+    if pattern is not None and not set(pattern) & set("*?["):
+        choice: Choice = {}  # No need to scan for the keys: only this one is read.
+        for name, part in parts:
+            key = pattern.removeprefix(part.label(""))
+            choice.setdefault(part.label(key), []).append((name, part, key))
+        return choice
+    choice, dull = _numeric_keys(parts)
+    if pattern is None:
+        titles = [title for title in choice if title not in dull] or list(choice)
+    else:
+        titles = [t for t, [(_, part, key), *_] in choice.items() if part.matches(key, pattern)]
+    limit = _DEFAULT_PANELS if pattern is None else _MAX_PANELS
+    if (total := len(choice if pattern is None else titles)) > len(titles[:limit]):
+        note(f"showing {len(titles[:limit])} of {total} keys; choose others with --key.")
+    return {title: choice[title] for title in titles[:limit]}
+
+
+def _numeric_keys(parts: list[tuple[str, Part]]) -> tuple[Choice, set[str]]:
+    """Return every key that has numbers, and those of them that nobody plots unasked."""
+    choice: Choice = {}
+    lively = set()
+    for name, part in parts:
+        for key, summary in summarise(part.run).items():
+            if summary.is_numeric:
+                choice.setdefault(part.label(key), []).append((name, part, key))
+                is_routine = key in _BOOKKEEPING or part.stream == HEALTH_STREAM
+                if summary.lowest != summary.highest and not is_routine:
+                    lively.add(part.label(key))
+    return choice, choice.keys() - lively
+
+
+def _series_by_shard(
+    name: str, run: Run, key: str, last_run: bool
+) -> Iterator[tuple[str, tuple[list[Any], list[Any]]]]:
+    for shard, place in run._find_writers().items():
+        steps, values = run._only(place)._series(key, last_run)
+        if any(isinstance(value, int | float) for value in values):
+            yield name if shard is None else f"{name} [{shard}]", (steps, values)

@@ -1,0 +1,74 @@
+"""Turn the command line's paths and key patterns into runs and keys."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from steptally.reading import Run, open_run
+from steptally.reading.folders import find_runs
+from steptally.reading.run import suggest
+
+PATH = click.Path(path_type=Path)
+
+step_key_option = click.option(
+    "--step-key", metavar="KEY", help="The column to use as the step, if not the one found."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+stream_option = click.option("--stream", metavar="NAME", help="Read this stream of the run.")
+key_option = click.option(
+    "--key",
+    "-k",
+    "patterns",
+    metavar="KEY",
+    multiple=True,
+    help="A key, or a pattern such as 'eval/*'. May be repeated.",
+)
+
+
+class Part(NamedTuple):
+    """A run's own rows, or one of its streams, whose keys are shown as `stream:key`."""
+
+    stream: str | None
+    run: Run
+
+    def label(self, key: str) -> str:
+        return key if self.stream is None else f"{self.stream}:{key}"
+
+    def matches(self, key: str, pattern: str) -> bool:
+        return matches(key, pattern) or matches(self.label(key), pattern)
+
+
+def open_runs(paths: Sequence[Path], step_key: str | None) -> list[Run]:
+    """A folder of runs stands for all of them. A run does not stand for those nested in it."""
+    found: list[Path] = []
+    for path in paths:
+        below = find_runs(path)
+        first = next(below, path)
+        found += [path] if first == path else [first, *below]
+    return [open_run(path, step_key) for path in dict.fromkeys(found)]
+
+
+def open_stream(path: Path, stream: str | None, step_key: str | None) -> Run:
+    run = open_run(path, step_key)
+    try:
+        return run if stream is None else run.stream(stream)
+    except KeyError as error:
+        raise click.ClickException(error.args[0]) from None
+
+
+def parts_of(run: Run) -> Iterator[Part]:
+    yield Part(None, run)
+    for name in run.streams:
+        yield Part(name, run.stream(name))
+
+
+def matches(key: str, pattern: str) -> bool:
+    return key == pattern or fnmatchcase(key, pattern)
+
+
+def no_such_key(pattern: str, labels: Iterable[str]) -> click.ClickException:
+    hint = suggest(pattern, list(dict.fromkeys(labels)))
+    return click.ClickException(f"no numbers were logged under {pattern!r}. {hint}")

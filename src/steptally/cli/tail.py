@@ -1,0 +1,101 @@
+"""`steptally tail`: the last rows of a run, and the new ones as they come."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import click
+
+from steptally.cli.output import format_value, note, print_json, printable
+from steptally.cli.selection import (
+    PATH,
+    json_option,
+    key_option,
+    matches,
+    open_stream,
+    step_key_option,
+    stream_option,
+)
+from steptally.layout import STEP
+from steptally.reading import Run
+from steptally.reading.follow import POLL_SECONDS
+from steptally.reading.records import SHARD, Row
+from steptally.reading.run import NOT_METRICS, by_time
+
+
+@click.command()
+@click.argument("path", type=PATH)
+@click.option("--follow", "-f", is_flag=True, help="Go on printing new rows, until Ctrl-C.")
+@click.option(
+    "--lines",
+    "-n",
+    type=click.IntRange(0, 1 << 31),
+    metavar="N",
+    default=10,
+    help="How many rows (10).",
+)
+@key_option
+@stream_option
+@step_key_option
+@json_option
+def tail(
+    path: Path,
+    follow: bool,
+    lines: int,
+    patterns: tuple[str, ...],
+    stream: str | None,
+    step_key: str | None,
+    as_json: bool,
+) -> None:
+    """Print the last rows of a run.
+
+    \b
+    Examples:
+      steptally tail runs/cartpole -n 3
+      steptally tail runs/cartpole -f --stream episodes --key return
+    """
+    run = open_stream(path, stream, step_key)
+    rows: Iterator[Row] | deque[Row]
+    if follow:
+        rows = _follow(run, lines, patterns)
+    else:
+        rows = deque(_select(run.rows(), patterns), lines)
+        if lines and not rows:
+            streams = f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
+            note(f"{run.path} has no rows{' with such a key' if patterns else ''}.{streams}")
+    for row in rows:
+        if as_json:
+            print_json(row, indent=None)
+        else:
+            click.echo(_format(row))
+
+
+def _follow(run: Run, lines: int, patterns: tuple[str, ...]) -> Iterator[Row]:
+    batches = run._poll()
+    latest: defaultdict[object, deque[Row]] = defaultdict(lambda: deque(maxlen=lines))
+    for row in _select(chain.from_iterable(iter(batches.__next__, None)), patterns):
+        latest[str(row.get(SHARD))].append(row)
+    yield from deque(by_time(latest.values()), lines)
+    for batch in batches:
+        if batch is None:
+            time.sleep(POLL_SECONDS)
+        else:
+            yield from _select(iter(batch), patterns)
+
+
+def _select(rows: Iterator[Row], patterns: tuple[str, ...]) -> Iterator[Row]:
+    if not patterns:
+        yield from rows
+        return
+    for row in rows:
+        chosen = {key for key in row if any(matches(key, pattern) for pattern in patterns)}
+        if chosen - NOT_METRICS:
+            yield {key: row[key] for key in row if key in chosen or key in NOT_METRICS}
+
+
+def _format(row: Row) -> str:
+    shard = [f"[{row[SHARD]}]"] if SHARD in row else []
+    values = [f"{key}={format_value(row[key])}" for key in row if key not in NOT_METRICS]
+    return printable("  ".join([f"step {row[STEP]}", *shard, *values]))
