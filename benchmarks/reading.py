@@ -87,7 +87,7 @@ def timed(read: Callable[[], Series], repeats: int) -> tuple[float, Series]:
 
 def race(title: str, path: Path, peer_name: str, peer: Callable[[Path], Series]) -> float:
     our_seconds, our_series = timed(partial(ours, path), 3)
-    peer_seconds, peer_series = timed(partial(peer, path), 2)
+    peer_seconds, peer_series = timed(partial(peer, path), 2 if our_seconds < 1 else 1)
     if our_series != peer_series:
         raise SystemExit(f"{title}: the two readers disagree")
     cells = f"{our_seconds:.2f} s", peer_name, f"{peer_seconds:.2f} s"
@@ -113,7 +113,7 @@ def main(directory: Path) -> None:
     jsonl = race("JSON lines, 1,000,000 rows of 10 floats", large, "`json.loads` loop", json_loop)
     table = write(directory / "rows.csv", Csv(), 100_000, 10)
     race("CSV, 100,000 rows of 10 floats", table, "`csv.DictReader` loop", csv_loop)
-    for rows, keys in ((50_000, 1), (20_000, 10)):
+    for rows, keys in ((100_000, 1), (50_000, 10)):
         path = write(directory / f"{keys}.tfevents", TensorBoard(), rows, keys)
         title = f"Events, {rows:,} of {keys} scalar{'s' * (keys > 1)}"
         race(title, path, "TensorBoard's Python loader", tensorboard_loader)

@@ -56,7 +56,10 @@ def _draw(axes: Any, title: str, curves: list[Curve], *, log: bool) -> None:
         axes.set_yscale("log")
         # The default labels are formulas, which are turned off.
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_minor_formatter(LogFormatter())
+        sparse = LogFormatter()  # It knows which minor ticks have room for a label.
+        axes.yaxis.set_minor_formatter(sparse)
+        sparse.set_locs()
+        axes.yaxis.set_minor_formatter(FuncFormatter(lambda at, _: sparse(at) and f"{at:g}"))
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
     axes.set_title(printable(title), loc="left", fontweight="bold")
     axes.set_xlabel("step")

@@ -11,7 +11,7 @@ from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_
 from steptally.cli.summary import summarise
 from steptally.errors import ReadError
 from steptally.reading import Run, open_run
-from steptally.reading.folders import find_runs
+from steptally.reading.search import find_runs
 
 _AGE_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import click
 
 from steptally.reading import Run, open_run
-from steptally.reading.folders import find_runs
 from steptally.reading.run import suggest
+from steptally.reading.search import find_runs
 
 PATH = click.Path(path_type=Path)
 
@@ -61,8 +61,12 @@ def open_stream(path: Path, stream: str | None, step_key: str | None) -> Run:
 
 def parts_of(run: Run) -> Iterator[Part]:
     yield Part(None, run)
+    own_files = set(run._files())
     for name in run.streams:
-        yield Part(name, run.stream(name))
+        stream = run.stream(name)
+        # drytorch's models are streams, and their files are the run's own as well.
+        if own_files.isdisjoint(stream._files()):
+            yield Part(name, stream)
 
 
 def matches(key: str, pattern: str) -> bool:

@@ -29,7 +29,7 @@ def read_config(place: Place) -> Row:
             for _ in reader.records(final=True):
                 pass
             if isinstance(reader.parser, Events):
-                hparams |= reader.parser.summaries.hparams
+                hparams |= reader.parser.schema.summaries.hparams
     return hparams
 
 

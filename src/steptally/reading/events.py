@@ -1,31 +1,21 @@
 """Parse TensorBoard and MindSpore event files, going on past damage."""
 
 import re
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.layout import STEP, TIME
 from steptally.reading.cursor import BLOCK_BYTES, MAX_RECORD_BYTES, Cursor
-from steptally.reading.records import Records, Row
-from steptally.reading.summaries import Summaries
-from steptally.sinks import proto
-from steptally.sinks.events import (
-    ROOT_STEP_FIELD,
-    STEP_FIELD,
-    SUMMARY_FIELD,
-    VERSION_FIELD,
-    WALL_TIME_FIELD,
-)
+from steptally.reading.event_schema import EventSchema
+from steptally.reading.records import Points, Records
 from steptally.sinks.framing import FOOTER, HEADER, header_for, masked_crc
 
-_DOUBLE = struct.Struct("<d")
-# How nearly every event begins: its time, its step, and the length of its summary.
-_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
-_USUAL_START = re.compile(rb"\x09(.{8})(?:\x10(%b))?\x2a(%b)" % (_VARINT, _VARINT), re.DOTALL)
-_USUAL_END = re.compile(re.escape(proto.tag(ROOT_STEP_FIELD, proto.VARINT)) + b"(%b)" % _VARINT)
 # A length under 4 GiB ends in four zero bytes, one to four bytes after the header's start.
 _LENGTH_END = re.compile(rb"[^\0]\0{4}")
 _FRAME_BYTES = HEADER.size + FOOTER.size
+_FIRST_BLOCK_BYTES = 32 << 10
+
+T = TypeVar("T")
 
 
 def starts_with_record(data: bytes, position: int = 0) -> bool:
@@ -34,11 +24,14 @@ def starts_with_record(data: bytes, position: int = 0) -> bool:
 
 
 def is_event_file_name(name: str) -> bool:
-    return "tfevents" in name or is_mindspore_name(name)
+    # A rewind sets files aside as tf-events and summary-, which the viewers do not pick up.
+    return "tfevents" in name or ".tf-events." in name or is_mindspore_name(name)
 
 
 def is_mindspore_name(name: str) -> bool:
-    return bool(re.search(r"summary\.\d+", name)) and not name.endswith("_lineage")
+    return bool(re.search(r"summary\.\d+|\.events\.summary-\d+", name)) and not name.endswith(
+        "_lineage"
+    )
 
 
 class Events:
@@ -46,11 +39,33 @@ class Events:
 
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
-        self.summaries = Summaries(is_mindspore=is_mindspore_name(cursor.path.name))
+        self._scan_from = 1  # The first block names the schema, and is often the whole file.
+        self.schema = EventSchema(is_mindspore=is_mindspore_name(cursor.path.name))
 
     def read(self, *, final: bool) -> Iterator[Records]:
+        return self._read(self._parse_block, final=final)
+
+    def read_points(self, key: str) -> Iterator[Points]:
+        """Several times faster than `read`, since it makes no rows."""
+        return self._read(lambda data: self._scan_block(data, key), final=True)
+
+    def _scan_block(self, data: bytes, key: str) -> tuple[Points, int]:
+        if self._cursor.offset >= self._scan_from:
+            from steptally.reading.event_scan import scan  # Small files do without numpy.
+
+            summaries = self.schema.summaries
+            try:
+                return scan(data, key, self.schema)
+            except ValueError:
+                self.schema.summaries = summaries
+                self._scan_from = self._cursor.offset + len(data)
+        records, end = self._parse_block(data)
+        rows = [row for row in records.rows if key in row]
+        return Points(*([row.get(name, 0.0) for row in rows] for name in (STEP, key, TIME))), end
+
+    def _read(self, parse: Callable[[bytes], tuple[T, int]], *, final: bool) -> Iterator[T]:
         cursor = self._cursor
-        while data := cursor.peek(BLOCK_BYTES):
+        while data := cursor.peek(4 * BLOCK_BYTES if cursor.offset else _FIRST_BLOCK_BYTES):
             if starts_with_record(data):
                 length = HEADER.unpack_from(data)[0]
                 if length > MAX_RECORD_BYTES:
@@ -60,10 +75,10 @@ class Events:
                         return  # Probably still being written.
                 elif length + _FRAME_BYTES > len(data):
                     data = cursor.peek(length + _FRAME_BYTES)
-            records, end = self._parse_block(data)
+            parsed, end = parse(data)
             if end:
                 cursor.consume(data[:end])
-                yield records
+                yield parsed
             elif not self._skip_damage():
                 if final and not cursor.stale:
                     cursor.warn_of_tail(f"byte {cursor.offset}")
@@ -83,8 +98,8 @@ class Events:
             if FOOTER.unpack_from(data, end)[0] != masked_crc(payload):
                 break
             try:
-                row = self._parse_event(payload)
-            except (ValueError, struct.error):
+                row = self.schema.parse(payload)
+            except ValueError:
                 place = f"byte {self._cursor.offset + position}"
                 self._cursor.warn(place, "a record that is not an event was left out")
             else:
@@ -93,32 +108,6 @@ class Events:
                     places.append(self._cursor.offset + position)
             position = end + FOOTER.size
         return Records(rows, places), position
-
-    def _parse_event(self, payload: bytes) -> Row | None:
-        row: Row
-        if usual := _USUAL_START.match(payload):
-            time, step, length = usual.groups()
-            start = usual.end()
-            end = start + _VARINTS[length]
-            row = {STEP: _VARINTS[step], TIME: _DOUBLE.unpack(time)[0]}
-            is_usual = end == len(payload)
-            if start <= end < len(payload) and (root := _USUAL_END.fullmatch(payload, end)):
-                row[ROOT_STEP], is_usual = _VARINTS[root[1]], True
-            if is_usual:
-                return row if self.summaries.add_values(payload[start:end], row) else None
-        row = {STEP: 0}
-        has_values = False
-        for number, wire_type, value in proto.read_fields(payload):
-            if isinstance(value, int):
-                if number in (STEP_FIELD, ROOT_STEP_FIELD):
-                    row[STEP if number == STEP_FIELD else ROOT_STEP] = proto.signed(value)
-            elif number == WALL_TIME_FIELD and wire_type == proto.FIXED64:
-                row[TIME] = _DOUBLE.unpack(value)[0]
-            elif number == VERSION_FIELD:
-                self.summaries = Summaries(is_mindspore=value.startswith(b"MindSpore"))
-            elif number == SUMMARY_FIELD:
-                has_values |= self.summaries.add_values(value, row)
-        return row if has_values else None
 
     def _skip_damage(self) -> bool:
         """Move to the next record header, if there is one."""
@@ -145,14 +134,3 @@ class Events:
                 place, f"a bad checksum; {count:,} bytes up to the next record were left out"
             )
         return cursor.offset == offset
-
-
-class _VarintCache(dict[bytes | None, int]):
-    def __missing__(self, encoded: bytes | None) -> int:
-        if len(self) > 4096:
-            self.clear()
-        value = self[encoded] = proto.signed(proto.read_varint(encoded, 0)[0]) if encoded else 0
-        return value
-
-
-_VARINTS = _VarintCache()

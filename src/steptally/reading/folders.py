@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,7 +23,6 @@ _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 # Most files that end like these are not logs, so they count only if they have a step column.
 _VAGUE_SUFFIXES = (".json", ".log", ".txt")
 _MAX_VAGUE_FILES = 20
-_MAX_SEARCH_DEPTH = 8
 _MONITOR = "monitor"
 _SHARD_NAME = re.compile(r"rank[-_]?\d+")
 
@@ -54,55 +53,46 @@ class Place:
         """Return the files to read, one after another. No two of them hold the same rows."""
         if self.path.is_file():
             return [self.as_file()]
-        folder = _Folder(self.path)
+        folder = Folder(self.path)
         return folder.monitors() if self.only_monitors else folder.logs()
 
     def streams(self) -> dict[str, "Place"]:
-        return {} if self.only_monitors else _Folder(self.path).streams()
+        return {} if self.only_monitors else Folder(self.path).streams()
 
     def shards(self) -> dict[str, "Place"]:
-        return {} if self.only_monitors else _Folder(self.path).shards()
-
-    def is_run(self) -> bool:
-        folder = _Folder(self.path)
-        return bool(folder.manifest or folder.logs() or folder.shards() or folder.streams())
+        return {} if self.only_monitors else Folder(self.path).shards()
 
 
-def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH) -> Iterator[Path]:
-    """Yield the runs at or below a path. Streams and shards count as parts of their run."""
-    if path.is_file():
-        yield path
-        return
-    parts: set[Path] = set()
-    try:
-        place = Place(path)
-        if place.is_run():
-            parts = {log.path.parent for log in place.logs()}
-            parts |= {part.path for part in (place.streams() | place.shards()).values()}
-            yield path
-    except SeveralLogsError as several:
-        yield from several.paths
-    for child in _list(path)[1] if depth else ():
-        if child not in parts and not _is_stream(child):
-            yield from find_runs(child, depth - 1)
-
-
-class _Folder:
+class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _manifest(path)
         self.names, self.children = _list(path)
 
     def logs(self) -> list[LogFile]:
+        if (known := self.known_logs()) or self.manifest:
+            return known
+        if renamed := self._renamed():
+            return renamed[:1]
+        loose = self._candidates()
+        if len(loose) > 1:
+            raise SeveralLogsError(self.path, [log.path for log in loose])
+        return loose
+
+    def known_logs(self) -> list[LogFile]:
+        """Return the logs that mark this directory as a run, unlike a table lying about."""
         if drytorch := self._drytorch():
             return drytorch
         named = self._named()
-        filled = [log for log in named if _size(log.path)] or self._renamed()
+        filled = [log for log in named if _size(log.path)]
+        if not filled and self._events():
+            with suppress(SeveralLogsError):
+                filled = self._renamed()
         if filled:
             return [*self._earlier_than(filled[0], filled[1:]), filled[0]]
         if named and self.manifest and self.manifest.closed is None:
             return named[:1]  # Its first rows are on their way, and the events hold no others.
-        return self._events() or self.monitors() or named[:1] or self._plain()
+        return self._events() or self.monitors() or named[:1]
 
     def monitors(self) -> list[LogFile]:
         return [self._file(name) for name in self.names if name.endswith("monitor.csv")]
@@ -119,7 +109,7 @@ class _Folder:
             for path in (*listed, *found)
             if path.is_dir()
         }
-        if (monitors := self.monitors()) and self.logs() != monitors:
+        if (monitors := self.monitors()) and self.known_logs() != monitors:
             streams.setdefault(_MONITOR, Place(self.path, only_monitors=True))
         return streams
 
@@ -193,15 +183,9 @@ class _Folder:
         maybe = [self._file(name) for name in vague] if len(vague) <= _MAX_VAGUE_FILES else []
         return [self._file(name) for name in tables] + [log for log in maybe if _has_steps(log)]
 
-    def _plain(self) -> list[LogFile]:
-        logs = [] if self.manifest else self._candidates()
-        if len(logs) > 1:
-            raise SeveralLogsError(self.path, [log.path for log in logs])
-        return logs
-
 
 def _list(directory: Path) -> tuple[list[str], list[Path]]:
-    """Return the names of the files, and the subdirectories, less hidden ones."""
+    """Return the names of the files, and the subdirectories, less hidden and closed ones."""
     try:
         with os.scandir(directory) as scan:
             entries = sorted(scan, key=lambda entry: _natural_order(entry.name))
@@ -211,7 +195,8 @@ def _list(directory: Path) -> tuple[list[str], list[Path]]:
         return [], []
     except OSError as error:
         raise unreadable(directory, error) from error
-    return files, [directory / name for name in folders if not name.startswith(".")]
+    children = [directory / name for name in folders if not name.startswith(".")]
+    return files, [child for child in children if os.access(child, os.R_OK | os.X_OK)]
 
 
 def _natural_order(name: str) -> list[str | int]:
@@ -298,7 +283,7 @@ def _is_shard(directory: Path) -> bool:
 
 def _holds_stream_rows(directory: Path) -> bool:
     try:
-        logs = _Folder(directory).logs()
+        logs = Folder(directory).logs()
     except ReadError:
         return False
     return any(ROOT_STEP in (log.first_counters() or ()) for log in logs[-1:])

@@ -6,16 +6,16 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import takewhile
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
-from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import BLOCK_BYTES, Cursor
 from steptally.reading.events import Events, is_event_file_name, starts_with_record
 from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
-from steptally.reading.records import Parser, Records, Row
+from steptally.reading.records import Parser, Points, Records, Row, column
 from steptally.reading.steps import Batch, StepFinder, step_rank
 from steptally.reading.table import Table
 from steptally.reading.text import decode_document
@@ -84,8 +84,29 @@ class FileReader:
         self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
         self._steps: StepFinder | None = None
 
+    def records(self, *, final: bool) -> Generator[Records, None, None]:
+        with self.cursor.opened():
+            yield from self._records(final=final)
+
     def batches(self, *, final: bool) -> Generator[Batch, None, None]:
-        for records in self.records(final=final):
+        with self.cursor.opened():
+            yield from self._batches(final=final)
+
+    def points(self, key: str, *, with_times: bool) -> Iterator[Points]:
+        with self.cursor.opened():
+            self.parser = self._choose_parser(final=True)
+            is_plain = self._step_key is None and self._log.before is None
+            if isinstance(self.parser, Events) and is_plain and key not in RESERVED_KEYS:
+                yield from self.parser.read_points(key)
+                return
+            for steps, rows, _ in self._batches(final=True):
+                values = column(rows, key)
+                is_logged = [value is not None for value in values]
+                parts = (steps, values, column(rows, TIME) if with_times else [])
+                yield Points(*(list(compress(part, is_logged)) for part in parts))
+
+    def _batches(self, *, final: bool) -> Iterator[Batch]:
+        for records in self._records(final=final):
             if self.parser and records.rows:
                 if self._steps is None:
                     self._steps = StepFinder(self.cursor, self._step_key, self.parser.place_unit)
@@ -93,13 +114,12 @@ class FileReader:
         if self._steps:
             self._steps.report(final=final)
 
-    def records(self, *, final: bool) -> Generator[Records, None, None]:
-        with self.cursor.opened():
-            self.parser = self.parser or self._choose_parser(final=final)
-            if self.parser:
-                batches = self.parser.read(final=final)
-                before = self._log.before
-                yield from batches if before is None else _older(batches, before)
+    def _records(self, *, final: bool) -> Iterator[Records]:
+        self.parser = self.parser or self._choose_parser(final=final)
+        if self.parser:
+            batches = self.parser.read(final=final)
+            before = self._log.before
+            yield from batches if before is None else _older(batches, before)
 
     def _choose_parser(self, *, final: bool) -> Parser | None:
         cursor, settings = self.cursor, self._log.settings
@@ -133,6 +153,8 @@ def detect_format(path: Path, head: bytes) -> Format:
         return "json"
     if text.startswith("{"):
         return "json" if len(lines) == 1 and LOG_HISTORY.search(text) else "jsonl"
+    if "{" in lines[:20] and LOG_HISTORY.search(text):
+        return "json"
     if 2 * objects >= len(lines):
         return "jsonl"
     if is_binary and STEP not in lines[0]:

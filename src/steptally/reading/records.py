@@ -20,6 +20,14 @@ class Records(NamedTuple):
     places: Sequence[int]
 
 
+class Points(NamedTuple):
+    """Part of one series. The times may be left empty where nobody asked for them."""
+
+    steps: list[Any]
+    values: list[Any]
+    times: list[Any]
+
+
 class Parser(Protocol):
     place_unit: str
 

@@ -4,28 +4,23 @@ import difflib
 import heapq
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from itertools import compress, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from steptally.errors import ReadError
 from steptally.layout import RESERVED_KEYS, TIME
 from steptally.reading import frames
 from steptally.reading.config import read_config
-from steptally.reading.folders import Place, SeveralLogsError, find_runs
+from steptally.reading.folders import Place, SeveralLogsError
 from steptally.reading.follow import Writers, follow, poll
 from steptally.reading.jsonl import JsonLines
 from steptally.reading.logfile import FileReader
-from steptally.reading.records import SHARD, Row, column
+from steptally.reading.records import SHARD, Points, Row
+from steptally.reading.search import find_runs
 
 StrPath = str | os.PathLike[str]
 NOT_METRICS = RESERVED_KEYS | {SHARD}
-
-
-class _Points(NamedTuple):
-    steps: list[Any]
-    values: list[Any]
-    times: list[float]
 
 
 class Run:
@@ -154,16 +149,14 @@ class Run:
         merged = list(heapq.merge(*(zip(*p, strict=True) for p in each), key=lambda p: p[2]))
         return [point[0] for point in merged], [point[1] for point in merged]
 
-    def _points(self, place: Place, key: str, *, with_times: bool) -> _Points:
-        points = _Points([], [], [])
+    def _points(self, place: Place, key: str, *, with_times: bool) -> Points:
+        points = Points([], [], [])
         for log in place.logs():
-            for steps, rows, _ in FileReader(log, self._step_key, key=key).batches(final=True):
-                values = column(rows, key)
-                is_logged = [value is not None for value in values]
-                points.steps.extend(compress(steps, is_logged))
-                points.values.extend(compress(values, is_logged))
+            for more in FileReader(log, self._step_key, key=key).points(key, with_times=with_times):
+                points.steps.extend(more.steps)
+                points.values.extend(more.values)
                 if with_times:
-                    points.times.extend(map(_seconds, compress(column(rows, TIME), is_logged)))
+                    points.times.extend(map(_seconds, more.times))
         return points
 
     def _unknown(self, kind: str, name: str, names: list[str]) -> KeyError:
@@ -231,10 +224,10 @@ def _seconds(time: Any) -> float:
     return time if isinstance(time, int | float) else 0.0
 
 
-def _last_run(points: _Points) -> _Points:
+def _last_run(points: Points) -> Points:
     kept: list[int] = []
     for index, step in enumerate(points.steps):
         while kept and points.steps[kept[-1]] >= step:
             kept.pop()
         kept.append(index)
-    return _Points(*([part[index] for index in kept] if part else [] for part in points))
+    return Points(*([part[index] for index in kept] if part else [] for part in points))

@@ -4,6 +4,7 @@ A run repeats a few summaries with other numbers in them. Each is parsed field b
 later copies are recognised by the bytes around the numbers, and unpacked in one call.
 """
 
+import re
 import struct
 from typing import Any, NamedTuple
 
@@ -70,6 +71,17 @@ class Summaries:
             self._patterns_left -= 1
             self._learn(summary, found)
         return bool(found)
+
+    def slots(self, summary: bytes) -> list[tuple[str, int, str]]:
+        """Return each number's tag, offset and struct code, if the summary has been learned."""
+        for codes, (layout, patterns) in self._layouts.get(len(summary), {}).items():
+            if tags := patterns.get(layout.unpack(summary)[::2]):
+                slots, offset = [], 0
+                for tag, (gap, code) in zip(tags, re.findall(r"(\d+)s(\D)", codes), strict=True):
+                    slots.append((tag, offset + int(gap), code))
+                    offset += int(gap) + struct.calcsize("<" + code)
+                return slots
+        return []
 
     def _learn(self, summary: bytes, found: list[tuple[bytes, str, _Packed]]) -> None:
         codes, probe, position = "<", bytearray(summary), 0

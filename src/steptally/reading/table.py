@@ -37,6 +37,10 @@ class Table:
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
+            if self._rows and (records := self._rows.make_plain(block, self._next_line)):
+                self._next_line += len(records.rows)
+                yield records
+                continue
             self._sample += self._number(block)
             if self._rows or len(self._sample) >= SAMPLE_LINES:
                 yield self._parse(final=True)

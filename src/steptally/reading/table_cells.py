@@ -26,6 +26,8 @@ _GROUPED = re.compile(
 )
 # 1,234 and 1.234 are each a whole number in one country and a fraction in another.
 _EITHER_WAY = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+# The typographic minus, and the full-width forms that East Asian keyboards give.
+_TO_ASCII = {0x2212: "-"} | {ord(char) + 0xFEE0: char for char in "0123456789+-.,eE"}
 _WORDS = {"true": True, "false": False}
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"})
 
@@ -44,18 +46,26 @@ class AmbiguousNumberError(ValueError):
 class NumberStyle:
     """How many cells of a file can only have a decimal point, and how many only a comma."""
 
-    points: int = 0
-    commas: int = 0
+    points: int
+    commas: int
+    delimiter: str
+
+    @property
+    def points_are_decimal(self) -> bool:
+        """Can 1.234 only be a fraction? Semicolons come from lands where it is a thousand."""
+        if self.delimiter == ",":
+            return self.points > self.commas or not self.commas
+        return not self.commas and (self.points > 0 or self.delimiter != ";")
 
     @classmethod
-    def of(cls, cells: Iterable[str]) -> "NumberStyle":
+    def of(cls, cells: Iterable[str], delimiter: str) -> "NumberStyle":
         marks = [_decimal_mark(_tidy(cell)) for cell in cells]
-        return cls(marks.count("."), marks.count(","))
+        return cls(marks.count("."), marks.count(","), delimiter)
 
     def parse(self, text: str) -> int | float | None:
         if _INTEGER.fullmatch(text):
             return int(text)
-        if (self.commas or "," in text) and _EITHER_WAY.fullmatch(text):
+        if ("," in text or not self.points_are_decimal) and _EITHER_WAY.fullmatch(text):
             return self._parse_either_way(text)
         if _PLAIN.fullmatch(text):
             return float(text)
@@ -71,8 +81,6 @@ class NumberStyle:
         return grouped["group"] == "." and not grouped["mark"] and self.points > self.commas
 
     def _parse_either_way(self, text: str) -> int | float:
-        if "." in text and self.points > self.commas:
-            return float(text)
         if bool(self.points) == bool(self.commas):
             raise AmbiguousNumberError(text)
         if ("." if self.points else ",") in text:
@@ -83,6 +91,10 @@ class NumberStyle:
 def is_number(cell: str) -> bool:
     text = _tidy(cell)
     return any(form.fullmatch(text) for form in (_PLAIN, _WITH_COMMA, _GROUPED))
+
+
+def is_integer(cell: str) -> bool:
+    return _INTEGER.fullmatch(cell) is not None
 
 
 def is_plain_number(cell: str) -> bool:
@@ -134,7 +146,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _tidy(cell: str) -> str:
-    return cell.strip().replace("\u2212", "-")
+    return cell.strip() if cell.isascii() else cell.strip().translate(_TO_ASCII)
 
 
 def _decimal_mark(text: str) -> str | None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import orjson
+
 from steptally.errors import ReadError
 from steptally.layout import EXTRA, STEP, TIME
 from steptally.reading import table_layouts
@@ -16,6 +18,7 @@ from steptally.reading.table_cells import (
     AmbiguousNumberError,
     Quoted,
     foreign_value,
+    is_integer,
     is_number,
     is_plain_number,
     own_value,
@@ -55,6 +58,9 @@ class RowMaker:
         self._foreign_value = partial(foreign_value, style=shape.style)
         self._has_reported_short_rows = False
         self._previous: list[str] = []
+        self._numeric_keys: set[str] = set()
+        self._text_keys: dict[str, tuple[int, str]] = {}
+        self._reported_keys: set[str] = set()
         self._use_header(shape.header, shape.header_line)
 
     def make(
@@ -71,6 +77,33 @@ class RowMaker:
                 places.append(number)
                 self._previous = cells
         return Records(rows, places)
+
+    def make_plain(self, block: bytes, first_line: int) -> Records | None:
+        """The fast path, for full-width rows without quotes whose wanted cells are all numbers."""
+        if self._layout or self.splitter.unfinished or not self.shape.style.points_are_decimal:
+            return None
+        if not block.isascii() or self.shape.quote.encode() in block or b"\0" in block:
+            return None
+        delimiter = self.shape.delimiter.encode()
+        lines = [line.split(delimiter) for line in block.splitlines()]
+        if set(map(len, lines)) != {len(self._header)}:
+            return None
+        rows: list[Row] = [{} for _ in lines]
+        for index, name in self._columns:
+            try:
+                values = orjson.loads(b"[%b]" % b",".join([c[index] or b"null" for c in lines]))
+            except ValueError:
+                return None
+            if len(values) != len(rows) or not set(map(type, values)) <= {int, float, type(None)}:
+                return None
+            for row, value in zip(rows, values, strict=True):
+                if value is not None:
+                    row[name] = value
+        if not all(rows):
+            return None
+        self._previous = [cell.decode() for cell in lines[-1]]
+        self._numeric_keys.update(rows[0], rows[-1])
+        return Records(rows, range(first_line, first_line + len(rows)))
 
     def _use_header(self, cells: list[str], number: int) -> None:
         self.is_own = self._is_listed or is_own_header(cells)
@@ -93,8 +126,8 @@ class RowMaker:
         ]
 
     def _name(self, cell: str, index: int) -> str:
-        # We quote a name that has spaces, and the only one we leave empty is the key "".
-        if self.is_own and (self._is_listed or type(cell) is Quoted or cell == cell.strip()):
+        # We quote a name that has spaces, so bare ones are another tool's padding.
+        if self.is_own and cell and (type(cell) is Quoted or cell == cell.strip(" ")):
             return unescape_formula(str(cell)) if self._escaped else str(cell)
         return cell.lstrip(BOM).strip() or f"column {index + 1}"
 
@@ -155,16 +188,33 @@ class RowMaker:
                 "thousands, and the other numbers do not settle which. Save the file with "
                 "decimal points and no thousands separators."
             ) from None
+        if convert is self._foreign_value:
+            self._report_text_among_numbers(row, number)
         if self.is_own and EXTRA in row:
             self._unpack_extra(row, number)
         return self._layout(row, cells) if self._layout else row
+
+    def _report_text_among_numbers(self, row: Row, number: int) -> None:
+        """Such as #DIV/0! or (1.5): it stays text, which a caller who expects numbers must know."""
+        for key, value in row.items():
+            if type(value) is float:
+                self._numeric_keys.add(key)
+            elif type(value) is str:
+                self._text_keys.setdefault(key, (number, value[:40]))
+        for key in sorted((self._numeric_keys & self._text_keys.keys()) - self._reported_keys):
+            self._reported_keys.add(key)
+            line, text = self._text_keys[key]
+            self._cursor.warn(
+                f"line {line}",
+                f"{text!r} stands among the numbers of {key!r}, and was read as text",
+            )
 
     def _converter(self, cells: list[str]) -> Callable[[str], Any]:
         if not self._counters:
             return self._own_values[False] if self.is_own else self._foreign_value
         # Other rows are those of a tool whose file we continued, or a spreadsheet respelled them.
         step, time = cells[self._counters[0]], cells[self._counters[1]]
-        if is_plain_number(step) and (not time or is_plain_number(time)):
+        if is_integer(step) and (not time or is_plain_number(time)):
             return self._own_values[type(step) is Quoted]
         return self._foreign_value
 

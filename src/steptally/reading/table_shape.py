@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from steptally.layout import STEP, TIME
 from steptally.reading.steps import step_rank
-from steptally.reading.table_cells import NumberStyle, is_number
+from steptally.reading.table_cells import NumberStyle, Quoted, is_number
 from steptally.reading.table_split import Line, Splitter
 from steptally.reading.text import BOM
 
@@ -38,7 +39,7 @@ def find_shape(sample: list[Line], delimiter: str | None, quote: str) -> Shape |
     if delimiter is None and (own := _OWN_HEADER.match(sample[0].text or "")):
         delimiter, quote = own[2], own[1] or quote
     shapes = [_shape_with(sample, candidate, quote) for candidate in delimiter or _DELIMITERS]
-    return max(filter(None, shapes), key=_merit, default=None)
+    return max(filter(_is_plausible, filter(None, shapes)), key=_merit, default=None)
 
 
 def is_own_header(cells: list[str]) -> bool:
@@ -58,6 +59,12 @@ def filled_width(cells: list[str]) -> int:
     while width and not cells[width - 1].strip():
         width -= 1
     return width
+
+
+def _is_plausible(shape: Shape) -> bool:
+    """A lone name with a separator in it is a row that was split by the wrong one."""
+    name, *others = shape.header
+    return bool(others) or type(name) is Quoted or not set(name) & set(_DELIMITERS)
 
 
 def _merit(shape: Shape) -> tuple[bool, bool, bool, int]:
@@ -88,11 +95,15 @@ def _shape_with(sample: list[Line], delimiter: str, quote: str) -> Shape | None:
         quote,
         header,
         header_line,
-        NumberStyle.of(cell for cells in fitting for cell in cells),
+        NumberStyle.of(_telling_cells(fitting), delimiter),
         has_rows=bool(rows),
         is_regular=2 * sum(any(map(is_number, cells)) for cells in fitting) >= len(rows),
-        is_ragged=is_ragged,
+        is_ragged=is_ragged and not is_own_header(header),
     )
+
+
+def _telling_cells(rows: list[list[str]]) -> Iterator[str]:
+    return islice((cell for cells in rows for cell in cells if "." in cell or "," in cell), 2000)
 
 
 def _find_header(records: list[Numbered]) -> int | None:

@@ -1,0 +1,37 @@
+"""Find the runs in a tree of directories."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from steptally.reading.folders import Folder, SeveralLogsError
+
+_MAX_SEARCH_DEPTH = 8
+
+
+def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) -> Iterator[Path]:
+    """Yield the runs at or below a path. Streams and shards count as parts of their run.
+
+    A table under an unknown name is a run only where it cannot be an artifact or a summary of
+    other runs: not inside a run, and not above one.
+    """
+    if path.is_file():
+        yield path
+        return
+    folder = Folder(path)
+    parts = {part.path for part in (*folder.streams().values(), *folder.shards().values())}
+    parts |= {log.path.parent for log in folder.known_logs()}
+    if has_found := bool(folder.manifest or parts):
+        in_run = True
+        yield path
+    for child in folder.children if depth else ():
+        # A link to a folder above would list the same runs again and again.
+        if child not in parts and not path.resolve().is_relative_to(child.resolve()):
+            for run in find_runs(child, depth - 1, in_run):
+                has_found = True
+                yield run
+    if not has_found and not in_run:
+        try:
+            loose = [path] if folder.logs() else []
+        except SeveralLogsError as several:
+            loose = several.paths
+        yield from loose

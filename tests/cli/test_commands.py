@@ -1,0 +1,229 @@
+"""The commands, through their real entry point."""
+
+import json
+import math
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from steptally import EventStorage, open_run
+from steptally.cli import main
+from steptally.cli.curves import smooth, thin
+
+COMMAND = [sys.executable, "-m", "steptally"]
+HOSTILE = "_$x^$ [red]\x1b[2J<b>"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    for name, scale in (("a", 1), ("b", 2)):
+        with EventStorage(root / name, config={"lr": scale / 10, "seed": 0}) as storage:
+            for step in range(20):
+                storage.log({"loss": scale / (step + 1), "eval": {"acc": step % 7}})
+            storage.log({"loss": math.nan, "note": "=1+1", "id": "123", HOSTILE: 1})
+            storage.stream("episodes").log({"return": 9.5})
+    return root
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["steptally", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        printed = capsys.readouterr()
+        assert ending.value.code == status, printed.err
+        assert "\x1b[2J" not in printed.out + printed.err
+        return printed
+
+    return call
+
+
+@pytest.mark.parametrize("command", [[], ["ls"], ["tail"], ["plot"], ["compare"], ["export"]])
+def test_help_has_examples(cli, command):
+    assert "Examples:" in cli(*command, "--help").out
+
+
+def test_ls(cli, runs):
+    first, second = json.loads(cli("ls", runs, "--json").out)
+    assert (first["path"], second["streams"]) == (str(runs / "a"), ["episodes"])
+    loss = {"key": "loss", "stream": None, "count": 21, "step": 20, "last": "nan"}
+    assert first["keys"][0] == loss
+    assert first["age_seconds"] >= 0
+    table = cli("ls", runs / "a").out
+    assert "episodes:return" in table
+    assert r"[red]\x1b[2J" in table
+
+
+def test_ls_goes_on_past_a_bad_file_and_warns_once(cli, tmp_path):
+    (tmp_path / "bad.csv").write_text("1,2\n3,4\n")
+    (tmp_path / "torn.jsonl").write_text('{"step": 1, "kept": 2}\n{"st')
+    printed = cli("ls", tmp_path, status=1)
+    assert "kept" in printed.out
+    assert [line.split()[1] for line in printed.err.splitlines()] == ["error:", "warning:"]
+
+
+def test_tail(cli, runs):
+    assert cli("tail", runs / "a", "-n", 1, "-k", "eval/*").out == "step 19  eval/acc=5\n"
+    assert len(cli("tail", runs / "a").out.splitlines()) == 10
+    assert (
+        json.loads(cli("tail", runs / "a", "--stream", "episodes", "--json").out)["return"] == 9.5
+    )
+
+
+def test_tail_follows_until_interrupted(run):
+    with EventStorage(run) as storage:
+        storage.log({"x": 0})
+        storage.log({"x": 1})
+        storage.flush_history()
+        arguments = [*COMMAND, "tail", "-f", "-n", "1", run]
+        with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as tail:
+            try:
+                assert tail.stdout.readline() == b"step 1  x=1\n"
+                storage.log({"x": 2})
+                storage.flush_history()
+                assert tail.stdout.readline() == b"step 2  x=2\n"
+            finally:
+                # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+                is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+                tail.send_signal(signal.SIGTERM if is_ignored else signal.SIGINT)
+            assert not tail.stderr.read().strip()
+
+
+@pytest.mark.parametrize("command", ["ls", "tail"])
+def test_quiet_on_a_closed_pipe(runs, command):
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    arguments = [*COMMAND, command, runs / "a"]
+    result = subprocess.run(arguments, stdout=writing_end, stderr=subprocess.PIPE)
+    os.close(writing_end)
+    assert result.stderr == b""
+
+
+def test_compare(cli, runs):
+    report = json.loads(cli("compare", runs, "--json", "--min", "return").out)
+    a, b = report["runs"]
+    assert report["config"] == {"lr": {a: 0.1, b: 0.2}}
+    loss = {"last": "nan", "last_step": 20, "best": 0.1, "best_step": 19}
+    assert report["metrics"]["loss"]["runs"][b] == loss
+    assert report["metrics"]["eval/acc"]["runs"][a]["best_step"] == 6
+    assert report["metrics"]["episodes:return"]["goal"] == "min"
+    assert "loss (min)" in cli("compare", runs / "a", runs / "b").out
+
+
+def test_terminal_plot(cli, runs):
+    overlaid = cli("plot", runs, "--key", "loss", "--smooth", 0.5, "--log").out
+    assert f"oo {runs / 'b'} (1 not drawn)" in overlaid
+    assert any("\u2801" <= char <= "\u28ff" for char in cli("plot", runs / "a").out)
+    assert "episodes:return" in cli("plot", runs / "a", "-k", "return", "-k", "*").out
+
+
+@pytest.mark.parametrize("log", [[], ["--log"]])
+@pytest.mark.parametrize(
+    "values",
+    ["0", "nan", "5 5", "-1 -2", "1e-320 2e-320", "-9e299 9e299", "1 1.0000000001", "1e-9 1e299"],
+)
+def test_awkward_ranges_are_drawn(cli, tmp_path, values, log):
+    (tmp_path / "a.csv").write_text("\n".join(["x", *values.split(), ""]))
+    assert cli("plot", tmp_path, *log).out.startswith("x\n")
+
+
+def test_image_plots_keep_keys_as_text(cli, runs, tmp_path):
+    cli("plot", runs, "-k", "loss", "--log", "--smooth", 0.9, "-o", tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        assert len(image.getcolors(1 << 24)) > 50
+    cli("plot", runs, "-k", HOSTILE, "-o", tmp_path / "a.svg")
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+
+
+def test_thinning_keeps_spikes_and_smoothing_keeps_a_level():
+    steps, values = np.arange(100_000.0), np.zeros(100_000)
+    values[[12_345, 12_346]] = 9, -9
+    kept_steps, kept = thin(steps, values, 100)
+    assert len(kept) <= 400
+    assert kept_steps[[0, kept.argmax(), kept.argmin(), -1]].tolist() == [0, 12_345, 12_346, 99_999]
+    assert smooth(np.full(5, 3.0), 0.9) == pytest.approx(3)
+
+
+@pytest.mark.parametrize("target", ["csv", "jsonl"])
+def test_export_to_text_keeps_every_row(cli, runs, tmp_path, target):
+    cli("export", runs / "a", "--to", target, "-o", tmp_path / "out")
+    assert repr(list(open_run(tmp_path / "out").rows())) == repr(list(open_run(runs / "a").rows()))
+    if target == "csv":
+        assert pd.read_csv(tmp_path / "out")["note"].iloc[-1] == "'=1+1"
+
+
+def test_export_to_parquet(cli, runs, tmp_path):
+    cli("export", runs / "a", "--to", "parquet", "-o", tmp_path / "out")
+    table = pd.read_parquet(tmp_path / "out")
+    assert table["_time"].tolist() == open_run(runs / "a").series("_time")[1]
+    assert (table["loss"][1], table["id"][20]) == (0.5, "123")
+
+
+@pytest.mark.parametrize("target", ["tensorboard", "mindspore"])
+def test_export_to_events(cli, runs, tmp_path, target):
+    arguments = ("export", runs / "a", "--to", target, "-o", tmp_path / "out")
+    assert "left out values of id, note" in cli(*arguments).err
+    cli(*arguments, status=1)
+    cli(*arguments, "--force")
+    exported = open_run(tmp_path / "out")
+    assert exported.series("eval/acc") == open_run(runs / "a").series("eval/acc")
+    assert exported.stream("episodes").series("return") == ([0], [9.5])
+    if target == "tensorboard":
+        first = EventAccumulator(str(tmp_path / "out")).Reload().Scalars("loss")[0]
+        assert first.wall_time == next(open_run(runs / "a").rows())["_time"]
+
+
+def test_export_overwrites_nothing_unasked(cli, runs, tmp_path):
+    out = tmp_path / "out.csv"
+    out.write_text("mine")
+    assert "--force" in cli("export", runs / "a", "--to", "csv", "-o", out, status=1).err
+    assert out.read_text() == "mine"
+    cli("export", runs / "a", "--to", "csv", "-o", out, "--force")
+    cli("export", out, "--to", "jsonl", "-o", out, "--force", status=1)
+    cli("export", out, "--to", "tensorboard", "-o", runs / "b", "--force", status=1)
+    cli("export", out, "--to", "mindspore", "-o", tmp_path / "x", "--step-key", "_time", status=1)
+    assert os.listdir(tmp_path) == ["out.csv"]
+
+
+def test_export_shows_progress_on_a_terminal(runs, tmp_path):
+    screen, terminal = pty.openpty()
+    arguments = [*COMMAND, "export", runs / "a", "--to", "jsonl", "-o", tmp_path / "out"]
+    subprocess.run(arguments, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True)
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert b"Writing" in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        ("ls absent", 1, "does not exist"),
+        ("tail .", 1, "several runs"),
+        ("tail a --stream episode", 1, "Did you mean 'episodes'"),
+        ("plot a -k los", 1, "Did you mean 'loss'"),
+        ("plot a -k note", 1, "no numbers"),
+        ("plot a -o a.gif", 2, ".png or .svg"),
+        ("plot a -o absent/a.png", 1, "No such file"),
+        ("plot a --smooth nan", 2, "--smooth"),
+        ("compare a -k los", 1, "Did you mean"),
+        ("export a -o out", 2, "--to"),
+    ],
+)
+def test_an_error_is_one_line(cli, runs, monkeypatch, arguments, status, cause):
+    monkeypatch.chdir(runs)
+    (line,) = [x for x in cli(*arguments.split(), status=status).err.splitlines() if "error" in x]
+    assert cause in line
+    assert sorted(Path().iterdir()) == [Path("a"), Path("b")]

@@ -1,0 +1,154 @@
+"""Damage costs only the damaged records, and a warning says where it is."""
+
+import random
+import tracemalloc
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from steptally import EventStorage, ReadError, SteptallyWarning, open_run
+from steptally.sinks import Csv, Jsonl, TensorBoard
+from steptally.sinks.framing import frame, header_for, whole_payloads
+
+GOLDEN = Path(__file__).parents[1] / "fixtures" / "golden"
+ROWS = [{"iter": step, "_time": 1.5, "loss": step + 0.125} for step in range(6)]
+SINKS = {"log.jsonl": Jsonl(), "log.csv": Csv(), "log.tfevents": TensorBoard()}
+
+each_format = pytest.mark.parametrize("name", SINKS)
+
+
+def encoded(name, count=6):
+    return SINKS[name].encode(ROWS[:count])
+
+
+def steps_in(path, data):
+    path.write_bytes(data)
+    steps, values = open_run(path).series("loss")
+    assert values == [step + 0.125 for step in steps]
+    return steps
+
+
+@each_format
+def test_a_tail_torn_at_any_byte_and_then_completed(tmp_path, name):
+    whole = encoded(name)
+    for size in range(len(encoded(name, 5)) + 1, len(whole) - 1):
+        with pytest.warns(SteptallyWarning, match=rf"{name}, (line|byte) \d+: .* unfinished"):
+            assert steps_in(tmp_path / name, whole[:size]) == [0, 1, 2, 3, 4]
+    assert steps_in(tmp_path / name, whole) == [0, 1, 2, 3, 4, 5]
+
+
+@each_format
+@pytest.mark.parametrize("zeros", [1, 300, 3 << 20])
+def test_a_zero_filled_tail(tmp_path, name, zeros):
+    with pytest.warns(SteptallyWarning, match="zero bytes"):
+        assert len(steps_in(tmp_path / name, encoded(name) + bytes(zeros))) == 6
+
+
+@each_format
+def test_a_bad_record_in_the_middle(tmp_path, name):
+    data = bytearray(encoded(name))
+    start = len(encoded(name, 2))
+    data[start : start + 6] = b'"\x81"x"y'
+    place = {"log.jsonl": "line 3", "log.csv": "line 4"}.get(name, f"byte {start}")
+    with pytest.warns(SteptallyWarning, match=place):
+        assert steps_in(tmp_path / name, data) == [0, 1, 3, 4, 5]
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "log.tfevents"])
+@pytest.mark.parametrize("gap", [b"", bytes(100)], ids=["glued", "zeros"])
+def test_rows_appended_after_a_torn_one(tmp_path, name, gap):
+    data = encoded(name, 3)[:-5] + gap + SINKS[name].encode(ROWS[3:])
+    with pytest.warns(SteptallyWarning):
+        assert steps_in(tmp_path / name, data) == [0, 1, 3, 4, 5]
+
+
+def test_a_stray_quote_costs_one_line(tmp_path):
+    with pytest.warns(SteptallyWarning, match="line 3"):
+        assert steps_in(tmp_path / "a.csv", b'step,loss\n0,0.125\n1,"1\n2,2.125\n') == [0, 2]
+
+
+def test_one_flipped_bit_deep_in_a_long_event_file(tmp_path):
+    rows = [{"iter": step, "_time": 1.5, "loss": step + 0.125} for step in range(5000)]
+    data = bytearray(TensorBoard().encode(rows))
+    data[len(TensorBoard().encode(rows[:4001])) - 6] ^= 1
+    with pytest.warns(SteptallyWarning, match="bad checksum"):
+        assert steps_in(tmp_path / "a.tfevents", data) == [*range(4000), *range(4001, 5000)]
+
+
+def test_a_torn_line_is_normal_on_a_live_run(run):
+    with EventStorage(run, sinks=["jsonl"]) as storage:
+        storage.log({"loss": 1})
+        storage.flush_history()
+        with (run / "history.json").open("ab") as file:
+            file.write(b'{"iter":1,"lo')
+        assert open_run(run).series("loss") == ([0], [1])
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.tfevents", header_for(1 << 40)), ("a.jsonl", b'{"a":1}\n{"b":"')]
+)
+def test_an_oversized_record_is_refused_without_holding_it(tmp_path, name, start):
+    with (tmp_path / name).open("wb") as file:
+        file.write(start)
+        file.seek((1 << 30) + 100)  # A hole: it takes no space.
+        file.write(b'"}\n')
+    tracemalloc.start()
+    try:
+        with pytest.raises(ReadError, match="over the limit of 1 GiB"):
+            open_run(tmp_path / name).keys()
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+
+
+PIECES = [
+    *(bytes([byte]) for byte in b'\0\n\r",;\t[]{}:.-e#\xff\x80\x7f\x01'),
+    *(b"step", b"iter", b"_time", b"_extra", b"_nonfinite", b"NaN", b"null", b"9" * 5000),
+    *(b"\xff\xfe", b"\xef\xbb\xbf", b"\\ud800", b"1,234", b"1e999", b"\xff" * 9 + b"\x01"),
+]
+
+
+def mutate(data, generator):
+    data = bytearray(data)
+    for _ in range(generator.choice([1, 1, 2, 8])):
+        start = generator.randrange(len(data) + 1) >> generator.choice([0, 0, 4])
+        end = start + generator.choice([0, 1, 1, 5, 50, len(data)])
+        copied = data[generator.randrange(len(data) + 1) :][:40]
+        data[start:end] = generator.choice([generator.choice(PIECES), b"", copied])
+    return bytes(data)
+
+
+def fuzz(source, directory, rounds, seed=0):
+    generator = random.Random(seed)
+    original, path = source.read_bytes(), directory / source.name
+    with source.open("rb") as file:
+        payloads = list(whole_payloads(file)) if source.name.startswith("events") else []
+    for _ in range(rounds):
+        if payloads and generator.random() < 0.7:
+            # With good checksums, so that the damage reaches the message parser.
+            chosen = [mutate(p, generator) if generator.random() < 0.3 else p for p in payloads]
+            path.write_bytes(b"".join(map(frame, chosen)))
+        else:
+            path.write_bytes(mutate(original, generator))
+        with warnings.catch_warnings(), suppress(ReadError):
+            warnings.simplefilter("ignore", SteptallyWarning)
+            run = open_run(path)
+            rows = list(run.rows())
+            for key in run.keys()[:2]:
+                logged = [row[key] for row in rows if row.get(key) is not None]
+                assert repr(run.series(key)[1]) == repr(logged)
+            assert isinstance(run.config, dict)
+
+
+FUZZ_SOURCES = [
+    path
+    for pattern in ("events*", "*.csv", "history.json", "result.json", "trainer_state.json")
+    for path in sorted(GOLDEN.rglob(pattern))
+]
+
+
+@pytest.mark.parametrize("source", FUZZ_SOURCES, ids=lambda path: str(path.relative_to(GOLDEN)))
+def test_fuzzed_files_give_rows_or_a_read_error(source, tmp_path):
+    fuzz(source, tmp_path, rounds=40)

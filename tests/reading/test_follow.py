@@ -1,0 +1,65 @@
+"""`follow()` gives each row once, under asyncio and trio."""
+
+import os
+
+import anyio
+import pytest
+from blockbuster import blockbuster_ctx
+
+from steptally import EventStorage, open_run
+from steptally.sinks import Jsonl
+
+
+async def take(rows, count):
+    with anyio.fail_after(60):
+        return [(row["iter"], row["x"]) for row in [await anext(rows) for _ in range(count)]]
+
+
+@pytest.mark.parametrize(
+    ("sink", "backend"),
+    [("jsonl", "asyncio"), ("csv", "trio"), ("tensorboard", "trio"), ("mindspore", "asyncio")],
+)
+def test_through_a_rewrite_a_reopen_and_a_rewind(run, sink, backend):
+    async def main():
+        async with EventStorage(run, sinks=[sink]) as storage:
+            rows = open_run(run).follow()
+            storage.log({"x": 1})
+            await storage.flush(durable=False)
+            assert await take(rows, 1) == [(0, 1)]
+            storage.log({"x": 2, "late": 0})
+        assert await take(rows, 1) == [(1, 2)]
+        async with EventStorage(run, sinks=[sink]) as storage:
+            storage.log({"x": 3})
+        assert await take(rows, 1) == [(2, 3)]
+        async with EventStorage(run, sinks=[sink], resume=1) as storage:
+            for x in (2, 5, 6):
+                storage.log({"x": x})
+        assert await take(rows, 3) == [(1, 2), (2, 5), (3, 6)]
+        await rows.aclose()
+
+    anyio.run(main, backend=backend)
+
+
+async def test_a_file_that_is_torn_cut_back_and_written_again(tmp_path):
+    lines = [Jsonl().encode([{"iter": step, "x": 0}]) for step in range(4)]
+    path = tmp_path / "log.jsonl"
+    path.write_bytes(lines[0] + lines[1] + lines[2][:5])
+    rows = open_run(path).follow()
+    assert await take(rows, 2) == [(0, 0), (1, 0)]
+    os.truncate(path, len(lines[0]))
+    with path.open("ab") as file:
+        file.write(lines[3] + lines[1] + lines[1])
+    assert await take(rows, 2) == [(3, 0), (1, 0)]
+    await rows.aclose()
+
+
+async def test_a_shard_that_appears_later_and_no_blocking_call(run):
+    async with EventStorage(run, shard="a") as storage:
+        storage.log({"x": 1})
+    rows = open_run(run).follow()
+    assert (await anext(rows))["_shard"] == "a"
+    async with EventStorage(run, shard="b") as storage:
+        storage.log({"x": 2})
+    with blockbuster_ctx():
+        assert (await anext(rows))["_shard"] == "b"
+    await rows.aclose()

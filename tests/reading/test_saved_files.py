@@ -1,0 +1,136 @@
+"""A file as people save it gives the clean file's rows, or an error that names the cause."""
+
+import json
+import math
+
+import pytest
+
+from steptally import ReadError, SteptallyWarning, open_run, read_lined_json
+
+CLEAN = "step,loss,größe\n0,1.5,café\n1000,0.25,b\n2000,-1234.125,c\n"
+ROWS = [
+    {"iter": 0, "loss": 1.5, "größe": "café"},
+    {"iter": 1000, "loss": 0.25, "größe": "b"},
+    {"iter": 2000, "loss": -1234.125, "größe": "c"},
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, encoding="utf-8", **options):
+        path = tmp_path / "log.txt"
+        path.write_bytes(text.encode(encoding))
+        return open_run(path, **options)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(CLEAN.replace(",", separator) for separator in (",", ";", "\t", "|", " , ")),
+        GERMAN,
+        GERMAN.replace("1000", "1.000").replace("2000", "2.000").replace("1234", "1.234"),
+        CLEAN.replace("1000", '"1,000"').replace("-1234.125", '"-1,234.125"'),
+        CLEAN.replace("1.5", '"1,5"').replace("0.25", '"0,25"').replace("4.125", "4125e-3"),
+        CLEAN.replace("step", "  STEP "),
+        CLEAN.replace("step", "Global Step"),
+        CLEAN.replace("step", "# step"),
+        CLEAN.replace("\n", "\n\n,,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("-", "\u2212"),
+        CLEAN.rstrip(),
+        "My run, of May\nseed,42\n\n" + CLEAN,
+        "Results,,\n" + CLEAN,
+        "sep=;\n" + GERMAN,
+        CLEAN.replace("1000", "\ufeffstep,loss,größe\n1000"),
+        CLEAN.replace("2000,-1234.125,c", "größe,step,loss\nc,2000,-1234.125"),
+        "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
+        LINES.rstrip(),
+        LINES.replace("\n", "\n \n"),
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        json.dumps({"log_history": ROWS}),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    ],
+)
+def test_spellings(saved, text):
+    assert list(saved(text).rows()) == ROWS
+
+
+@pytest.mark.parametrize("text", [CLEAN, LINES], ids=["csv", "jsonl"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_encodings_and_line_ends(saved, text, line_end, encoding):
+    assert list(saved(text.replace("\n", line_end), encoding).rows()) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("step;loss\n1;1,234\n2;2,345\n", "line 2: 1,234 may be a fraction or"),
+        ("step;count\n1.000;5\n2.000;6\n", "1.000 may be a fraction or"),
+        ("step;a;b\n1.000;0.5;0,5\n", "1.000 may be a fraction or"),
+        ("step,loss\n1,0,5\n2,0,25\n", "decimal comma"),
+        ("1,0.5\n2,0.25\n", "no header"),
+        ("step,loss,loss\n1,2,3\n", "2 columns are named 'loss'"),
+        ("Dear reader,\nthis is no log\nat all\n", "not a table"),
+        ('{\n "lr": 0.1\n}\n', "not a log"),
+        ("PK\x03\x04 a workbook", "save it as CSV"),
+        ('{"a":' * 200 + "1" + "}" * 200 + "\n", "nested over the limit"),
+        ('{"a":' + "[" * 100_000 + "\n", "nested over the limit"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_refusals(saved, text, cause):
+    with pytest.raises(ReadError, match=cause):
+        list(saved(text).rows())
+
+
+def test_a_header_repeated_by_each_of_three_sessions(saved):
+    text = "".join(f"epoch,loss,val_loss\n{n},0.5,NA\n{n + 1},0.25,0.5\n" for n in (0, 2, 4))
+    assert saved(text).series("loss")[0] == [0, 1, 2, 3, 4, 5]
+    assert saved(text).series("val_loss")[0] == [1, 3, 5]
+
+
+@pytest.mark.parametrize("text", ["loss\n0.5\n0.25\n", "loss\n0,5\n0,25\n", "a,loss\nx,.5\ny,.25"])
+def test_rows_are_numbered_without_a_step_column(saved, text):
+    assert saved(text).series("loss") == ([0, 1], [0.5, 0.25])
+
+
+def test_step_key(saved):
+    text = "step,seconds,loss\n1,0.5,3\n2,1.5,4\n"
+    assert saved(text, step_key="seconds").series("loss") == ([0.5, 1.5], [3, 4])
+    with pytest.raises(ReadError, match="no row has a number under 'absent'"):
+        saved(text, step_key="absent").series("loss")
+
+
+def test_text_that_python_would_take_for_a_number(saved):
+    row = next(saved("step,id,ip,loss\n1,123_000,192.168.100.200,0.5\n").rows())
+    assert (row["id"], row["ip"]) == ("123_000", "192.168.100.200")
+
+
+def test_text_among_numbers_is_reported(saved):
+    with pytest.warns(SteptallyWarning, match="line 2: '#DIV/0!' stands among the numbers"):
+        assert saved("step,loss\n1,#DIV/0!\n2,0.5\n").series("loss")[1] == ["#DIV/0!", 0.5]
+
+
+def test_bare_nan_and_nested_rows(saved):
+    run = saved('{"step": 1, "a": {"b": NaN, "c": "x\u2028y"}, "d": -Infinity}\n')
+    assert math.isnan(run.series("a/b")[1][0])
+    assert run.series("d") == ([1], [-math.inf])
+    assert next(read_lined_json(run.path))["a"]["c"] == "x\u2028y"
+
+
+def test_a_long_table_reads_alike_by_the_fast_and_the_careful_path(saved):
+    cells = ["0.5", "", "7", "1e-3"]
+    lines = [f"{n},{cells[n % 4]},{n / 3}" for n in range(12_000)]
+    lines[11_000] = "11000,inf,0"
+    run = saved("step,a,b\n" + "\n".join(lines) + "\n")
+    expected = [(n, float(line.split(",")[1])) for n, line in enumerate(lines) if n % 4 != 1]
+    assert list(zip(*run.series("a"), strict=True)) == expected
+    assert [(row["iter"], row["a"]) for row in run.rows() if "a" in row] == expected
