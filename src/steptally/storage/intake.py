@@ -41,6 +41,7 @@ class Intake(ABC):
         step: int | None,
         advance: int,
         policy: Policy | None = None,
+        at_time: float | None = None,
     ) -> None:
         """Accept a record at `step`, or else at the counter, and move the counter on."""
 
@@ -70,11 +71,13 @@ class NoIntake(Intake):
         step: int | None,
         advance: int,
         policy: Policy | None = None,
+        at_time: float | None = None,
     ) -> None:
         self.check_open()
+        now = time() if at_time is None else at_time
         at = counter.iter if step is None else step
         counter.iter = (counter.iter if counter.iter > at else at) + advance
-        counter.last_record = keepsake + records.pack_ending(at, time(), root_counter.iter)
+        counter.last_record = keepsake + records.pack_ending(at, now, root_counter.iter)
         self.accepted += 1
 
 
@@ -109,8 +112,9 @@ class QueueIntake(Intake):
         step: int | None,
         advance: int,
         policy: Policy | None = None,
+        at_time: float | None = None,
     ) -> None:
-        queue, now = self._queue, time()
+        queue, now = self._queue, time() if at_time is None else at_time
         size = records.size_of(body) + records.MAX_ENDING_BYTES
         whole = records.join(body) if size <= _JOIN_BYTES or len(body) == 1 else None
         draft: Segment | None = None
