@@ -1,0 +1,34 @@
+"""Sinks that write other tools' files. The writer imports this module, so it imports no tool.
+
+Each row holds the tool's own record under `RECORD`, and only that reaches the file.
+"""
+
+import csv
+from collections.abc import Sequence
+
+from steptally.sinks import Csv, Jsonl
+from steptally.sinks.base import Row
+from steptally.sinks.csv import Table, _json_text
+
+RECORD = "record"
+
+
+class RecordJsonl(Jsonl):
+    """NaN and infinities are spelled out, as Ray's readers expect."""
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        return b"".join([_json_text(row[RECORD]) + b"\n" for row in rows])
+
+
+class RecordCsv(Csv):
+    def __init__(self, name: str, dialect: str | csv.Dialect | type[csv.Dialect] = "excel") -> None:
+        # The tools' own readers would keep the escape as part of the text.
+        super().__init__(name, dialect, escape_formulas=False)
+
+    def _encode_into(self, table: Table, rows: Sequence[Row]) -> tuple[bytes, Table]:
+        return super()._encode_into(table, [row[RECORD] for row in rows])
+
+
+class DrytorchCsv(RecordCsv):
+    _step_keys = ("Epoch",)
+    _blank = _nan = b"nan"  # drytorch reads every metric cell as a float.

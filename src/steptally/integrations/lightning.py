@@ -1,0 +1,118 @@
+"""A logger for Lightning's `Trainer` and `Fabric`."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from steptally.integrations._extras import needs
+from steptally.integrations._lease import Lease, absolute, check_options
+from steptally.integrations._lenient import Lenient
+from steptally.integrations._media import put_hparams
+from steptally.storage.event_storage import EventStorage
+from steptally.storage.settings import check_config
+
+with needs("lightning", "lightning"):
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.utilities import rank_zero_only
+
+__all__ = ["SteptallyLogger"]
+
+
+class SteptallyLogger(Logger):
+    """Logs to `<save_dir>/<name>/version_<n>` from rank 0. `options` go to `EventStorage`."""
+
+    def __init__(
+        self,
+        save_dir: str | os.PathLike[str],
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._save_dir = absolute(save_dir)
+        self._name = name or ""
+        self._version = version
+        self._options = check_options(options)
+        self._lenient = Lenient()
+        self._hparams: dict[str, Any] = {}
+        self._has_new_hparams = False
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def version(self) -> int | str:
+        if self._version is None:
+            names = [path.name for path in Path(self.root_dir).glob("version_*")]
+            taken = [int(found[1]) for n in names if (found := re.fullmatch(r"version_(\d+)", n))]
+            self._version = max(taken, default=-1) + 1
+        return self._version
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._save_dir)
+
+    @property
+    def root_dir(self) -> str:
+        return str(self._save_dir / self._name)
+
+    @property
+    def log_dir(self) -> str:
+        folder = self.version if isinstance(self.version, str) else f"version_{self.version}"
+        return os.path.join(self.root_dir, folder)
+
+    @property
+    def experiment(self) -> EventStorage:
+        """The open storage, for media and streams. On other ranks, one that writes nothing."""
+        return self._lease.storage if _is_rank_zero() else _nowhere()
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if _is_rank_zero():
+            self._send_hparams()
+            self._lease.use(lambda storage: self._lenient.log(storage, metrics, step))
+
+    def log_hyperparams(
+        self, params: Mapping[str, Any] | Namespace | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        # This opens no storage: the process that calls it may be about to fork the real rank 0.
+        if not _is_rank_zero():
+            return
+        with self._lenient.skipping("hparams"):
+            self._hparams |= check_config(params) or {}
+            self._has_new_hparams = bool(self._hparams)
+        self._lease.directory.mkdir(parents=True, exist_ok=True)
+        (self._lease.directory / "hparams.yaml").write_text(yaml.safe_dump(self._hparams))
+
+    def save(self) -> None:
+        """Do nothing: Lightning calls this after every row, and the writer needs no prompting."""
+
+    def finalize(self, status: str) -> None:
+        """Write everything and release the directory. Logging again opens it again."""
+        if _is_rank_zero():
+            self._send_hparams()
+            self._lease.close()
+
+    def _send_hparams(self) -> None:
+        if self._has_new_hparams:
+            self._has_new_hparams = False
+            self._lease.use(lambda storage: put_hparams(storage, self._hparams))
+
+    @cached_property
+    def _lease(self) -> Lease:
+        return Lease(self.log_dir, self._options)
+
+
+@cache
+def _nowhere() -> EventStorage:
+    return EventStorage(None).open()
+
+
+def _is_rank_zero() -> bool:
+    return bool(rank_zero_only.rank == 0)

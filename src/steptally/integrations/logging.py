@@ -1,0 +1,51 @@
+"""A `logging` handler that keeps a program's log records beside its metrics."""
+
+import logging
+
+from steptally.errors import StorageClosedError
+from steptally.integrations._lenient import Lenient
+from steptally.storage.event_storage import EventStorage
+
+__all__ = ["SteptallyHandler"]
+
+_STANDARD_ATTRIBUTES = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
+
+
+class SteptallyHandler(logging.Handler):
+    """Logs each record as a row of a JSON lines stream of `storage`, which must be open."""
+
+    def __init__(
+        self, storage: EventStorage, level: int | str = logging.NOTSET, *, stream: str = "logs"
+    ) -> None:
+        if not isinstance(storage, EventStorage):
+            raise TypeError(f"storage must be an open EventStorage, not {type(storage).__name__}")
+        self._stream = storage.stream(stream, sinks=["jsonl"])
+        self._lenient = Lenient()
+        super().__init__(level)
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # No lock: a storage needs none, and a thread that waits for room in the queue would
+        # hold it against the thread whose warning, once captured, comes through here.
+        verdict: object = self.filter(record)
+        if verdict:
+            self.emit(verdict if isinstance(verdict, logging.LogRecord) else record)
+        return bool(verdict)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            row: dict[str, object] = {
+                "level": record.levelname,
+                "logger": record.name,
+                "message": self.format(record),
+            }
+            if extra := {k: v for k, v in vars(record).items() if k not in _STANDARD_ATTRIBUTES}:
+                row["extra"] = extra
+            self._lenient.log(self._stream, row, None)
+        except StorageClosedError:
+            self._lenient.warn_once(
+                "\0closed",
+                f"{self._stream.output_dir} is not open in this process, so log records no "
+                "longer go there. Remove its SteptallyHandler before closing the storage.",
+            )
+        except Exception:
+            self.handleError(record)

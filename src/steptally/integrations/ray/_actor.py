@@ -1,0 +1,117 @@
+"""The collector's actor. It answers a batch only once that is on disk, and in its ledger.
+
+The ledger holds a checkpoint of the run, and how many rows of each sender that covers. A restarted
+actor rewinds to it. So an unanswered batch can always be sent again: no row is written twice.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from steptally.errors import SteptallyError, WriteError
+from steptally.integrations._packed import log_packed
+from steptally.layout import PRIVATE_DIR
+from steptally.storage.event_storage import EventStorage
+from steptally.storage.settings import check_shard
+
+
+class Batch(NamedTuple):
+    sender: str
+    stream: str | None
+    rows_before: int  # How many rows this sender has had answered.
+    rows: list[bytes]
+
+
+@dataclass
+class _Waiting:
+    batch: Batch
+    is_settled: bool = False
+    error: Exception | None = None
+
+
+class CollectorActor:
+    """Its methods return their errors, which Ray would otherwise wrap and reword."""
+
+    def __init__(self, identity: str, directory: Path, options: dict[str, Any]) -> None:
+        self._identity = identity
+        self._directory = directory
+        self._options = options
+        shard = check_shard(options.get("shard")) or ""
+        self._ledger = directory / shard / PRIVATE_DIR / "collector.json"
+        self._storage: EventStorage | None = None
+        self._received: dict[str, int] = {}
+        self._inbox: list[_Waiting] = []
+        self._turn = asyncio.Lock()
+
+    async def receive(self, batch: Batch) -> Exception | None:
+        """Write the batch. Those that arrive during one commit share the next."""
+        waiting = _Waiting(batch)
+        self._inbox.append(waiting)
+        async with self._turn:
+            if not waiting.is_settled:
+                group, self._inbox = self._inbox, []
+                await asyncio.to_thread(self._commit, group)
+        return waiting.error
+
+    async def close(self) -> Exception | None:
+        async with self._turn:
+            try:
+                storage = await asyncio.to_thread(self._open)
+                await storage.aclose()
+            except SteptallyError as error:
+                return error
+        return None
+
+    def _commit(self, group: list[_Waiting]) -> None:
+        failure = None
+        try:
+            storage = self._open()
+            for waiting in group:
+                waiting.error = self._log(storage, waiting.batch)
+            self._save_ledger(storage)
+        except Exception as error:
+            failure = error
+        for waiting in group:
+            waiting.is_settled, waiting.error = True, waiting.error or failure
+
+    def _log(self, root: EventStorage, batch: Batch) -> ValueError | None:
+        try:
+            storage = root if batch.stream is None else root.stream(batch.stream)
+        except ValueError as error:
+            return error
+        for row in batch.rows[self._received.get(batch.sender, 0) - batch.rows_before :]:
+            log_packed(storage, row)
+            self._received[batch.sender] = self._received.get(batch.sender, 0) + 1
+        return None
+
+    def _open(self) -> EventStorage:
+        if self._storage is None:
+            options, received = self._options, {}
+            if ledger := self._own_ledger():
+                options = options | {"resume": ledger["mark"], "start_iter": None}
+                received = ledger["received"]
+            storage = EventStorage(self._directory, **options).open()
+            self._storage, self._received = storage, received
+        return self._storage
+
+    def _own_ledger(self) -> dict[str, Any] | None:
+        try:
+            ledger: dict[str, Any] = orjson.loads(self._ledger.read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            return None  # A power loss can tear it, but that ends its collector too.
+        return ledger if ledger["collector"] == self._identity else None
+
+    def _save_ledger(self, storage: EventStorage) -> None:
+        mark = storage.checkpoint_sync()
+        ledger = {"collector": self._identity, "mark": mark, "received": self._received}
+        draft = self._ledger.with_suffix(".tmp")
+        try:
+            draft.write_bytes(orjson.dumps(ledger))
+            draft.replace(self._ledger)
+        except OSError as error:
+            raise WriteError(
+                f"{self._ledger}: {error.strerror}. The rows are kept; mend that and flush again."
+            ) from None

@@ -1,0 +1,127 @@
+"""Starting and ending the actor that owns a run."""
+
+import os
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from steptally.errors import SteptallyError, StorageClosedError
+from steptally.integrations._extras import needs
+from steptally.integrations._lease import absolute
+from steptally.integrations.ray._actor import Batch, CollectorActor
+from steptally.integrations.ray._handle import CollectorHandle, senders
+from steptally.integrations.ray._sender import Route, ask
+from steptally.layout import MAX_ROW_BYTES
+from steptally.paths import check_relative_path
+from steptally.storage import settings as checks
+from steptally.storage.event_storage import EventStorage
+from steptally.storage.intake import OnFull
+from steptally.storage.notices import warn
+
+with needs("ray", "ray[tune]"):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_MAX_RESTARTS = 8
+_MAX_WAITING_BATCHES = 4096
+
+
+class Collector:
+    """Starts a Ray actor on this node that owns the run in `output_dir`, and waits until it does.
+
+    `actor_options` go to Ray's `options()`, and other keyword `options` to `EventStorage`.
+    """
+
+    def __init__(
+        self,
+        output_dir: str | os.PathLike[str],
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.output_dir = absolute(output_dir)
+        if "on_full" in options:
+            raise TypeError("a collector never drops rows; pass on_full= to its handle()")
+        self._settings = EventStorage(None, **options)._settings
+        if not ray.is_initialized():
+            raise RuntimeError("Call ray.init() before starting a Collector.")
+        self._identity = uuid.uuid4().hex
+        self._is_closed = False
+        this_node = ray.get_runtime_context().get_node_id()
+        defaults = {
+            "num_cpus": 0,
+            # A restart must find the files, so it may not move to another node.
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(this_node, soft=False),
+            "max_restarts": _MAX_RESTARTS,
+            "max_task_retries": -1,
+            "max_concurrency": _MAX_WAITING_BATCHES,
+        }
+        actor_class = ray.remote(CollectorActor).options(**{**defaults, **(actor_options or {})})
+        options["config"] = self._settings.config  # As plain data, which is sure to pickle.
+        self._actor = actor_class.remote(self._identity, self.output_dir, options)
+        try:
+            self._prepare(None)
+        except BaseException:
+            ray.kill(self._actor)
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, users_error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except SteptallyError as error:
+            if users_error is None:
+                raise
+            warn(str(error))
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Collector cannot be sent to another process. Send collector.handle().")
+
+    def handle(
+        self,
+        stream: str | None = None,
+        *,
+        max_pending_bytes: int = 16 << 20,
+        on_full: OnFull = "wait",
+    ) -> CollectorHandle:
+        """Return a picklable handle that logs to the run, or to one of its streams."""
+        if self._is_closed:
+            raise StorageClosedError(f"The collector of {self.output_dir} has been closed.")
+        cap = checks.check_pending_bytes(max_pending_bytes)
+        route = Route(
+            collector=self._identity,
+            directory=str(self.output_dir),
+            stream=None if stream is None else check_relative_path(stream, "the stream"),
+            flush_period_s=min(self._settings.flush_period, 86_400),
+            stall_timeout_s=self._settings.stall_timeout,
+            max_pending_bytes=cap,
+            max_row_bytes=min(cap, self._settings.max_pending_bytes, MAX_ROW_BYTES),
+            on_full=checks.check_choice(on_full, "on_full", "wait", "drop", "raise"),
+        )
+        if stream is not None and route not in senders:
+            self._prepare(stream)
+        return CollectorHandle(self._actor, route)
+
+    def close(self) -> None:
+        """Close the run and end the actor. Other processes must have flushed their handles."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        own = [senders.pop(route) for route in list(senders) if route.collector == self._identity]
+        try:
+            errors = [flushed.exception() for flushed in [sender.flush() for sender in own]]
+            errors.append(ask(self._actor.close.remote(), str(self.output_dir)))
+        finally:
+            with suppress(Exception):  # Ray may be gone already.
+                ray.kill(self._actor)
+        if error := next(filter(None, errors), None):
+            raise error
+
+    def _prepare(self, stream: str | None) -> None:
+        """Send no rows, so that what is wrong with the directory is raised here."""
+        call = self._actor.receive.remote(Batch("", stream, 0, []))
+        if error := ask(call, str(self.output_dir)):
+            raise error

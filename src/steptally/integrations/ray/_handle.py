@@ -1,0 +1,48 @@
+"""What a remote actor logs through. Its copies in one process share one queue."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from steptally.background import wait
+from steptally.integrations._packed import pack_row
+from steptally.integrations.ray._sender import Route, Sender
+from steptally.storage.session import Stats
+
+senders: dict[Route, Sender] = {}
+
+
+class CollectorHandle:
+    """Logs to a `Collector` from any process of the cluster. Get one from `Collector.handle()`."""
+
+    def __init__(self, actor: Any, route: Route) -> None:
+        self._actor = actor
+        self._route = route
+        self._sender = senders.get(route) or senders.setdefault(route, Sender(actor, route))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._actor, self._route)
+
+    def __repr__(self) -> str:
+        return f"<CollectorHandle {self._route.directory!r}, stream={self._route.stream!r}>"
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Queue one row. Without a step, it gets the run's next one when it arrives."""
+        self._sender.add(pack_row(values, step, time.time(), self._route.max_row_bytes))
+
+    async def flush(self, durable: bool = True) -> None:
+        """Wait until the rows logged here so far are in the collector's files, always fsynced."""
+        await wait(self._sender.flush())
+
+    def flush_history(self, durable: bool = False) -> None:
+        """Like `flush`, but blocking."""
+        self._sender.flush().result()
+
+    async def drain(self) -> None:
+        """Return at once, unless the backlog is high: then wait for room."""
+        if 2 * self.stats().pending_bytes > self._route.max_pending_bytes:
+            await self.flush()
+
+    def stats(self) -> Stats:
+        """Return the counts of the rows that this process has logged."""
+        return self._sender.stats()

@@ -1,0 +1,72 @@
+"""A callback for the `Trainer` of Hugging Face Transformers."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from steptally.integrations._extras import needs
+from steptally.integrations._lease import Lease, absolute, check_options
+from steptally.integrations._lenient import Lenient, as_file_name, as_text
+
+with needs("transformers", "transformers[torch]"):
+    from transformers import TrainerCallback
+
+__all__ = ["SteptallyCallback"]
+
+
+class SteptallyCallback(TrainerCallback):
+    """Logs from the main process, by default to `<args.output_dir>/steptally`.
+
+    `options` go to `EventStorage`.
+    """
+
+    def __init__(self, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        self._output_dir = None if output_dir is None else absolute(output_dir)
+        self._options = check_options(options)
+        self._lenient = Lenient()
+        self._lease: Lease | None = None
+        self._is_training = False
+        self._trials = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_training = True
+        self._trials += bool(state.is_hyper_param_search)
+
+    def on_log(
+        self,
+        args: Any,
+        state: Any,
+        control: Any,
+        logs: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not (state.is_world_process_zero and logs):
+            return
+        row = {_chart_name(key): value for key, value in logs.items()}
+        lease = self._lease_for(args, state)
+        lease.use(lambda storage: self._lenient.log(storage, row, state.global_step))
+        if not self._is_training:  # `evaluate()` and `log()` have no hook that ends them.
+            lease.close()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_training = False
+        if self._lease:
+            self._lease.close()
+
+    def _lease_for(self, args: Any, state: Any) -> Lease:
+        # Not `args.output_dir` itself: a model saved there has a config.json too.
+        directory = self._output_dir or Path(args.output_dir, "steptally").absolute()
+        if state.is_hyper_param_search:
+            directory /= as_file_name(state.trial_name or f"trial{self._trials - 1}")
+        if self._lease is None or self._lease.directory != directory:
+            if self._lease:
+                self._lease.close()  # A pruned trial gets no `on_train_end`.
+            self._lease = Lease(directory, {"config": args.to_dict()} | self._options)
+        return self._lease
+
+
+def _chart_name(key: object) -> str:
+    """Return the name that Transformers gives the key in TensorBoard."""
+    stage, _, rest = (text := as_text(key)).partition("_")
+    return f"{stage}/{rest}" if rest and stage in ("eval", "test") else f"train/{text}"
