@@ -4,7 +4,7 @@ import difflib
 import heapq
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +157,12 @@ class Run:
                 points.values.extend(more.values)
                 if with_times:
                     points.times.extend(map(_seconds, more.times))
+        if dict in map(type, points.values):
+            # A mapping's values belong to the keys below it, as in CSV. It is given whole only
+            # where the key has nothing else, as with a histogram.
+            is_leaf = [type(value) is not dict or not value for value in points.values]
+            if any(is_leaf):
+                return Points(*(list(compress(part, is_leaf)) for part in points))
         return points
 
     def _unknown(self, kind: str, name: str, names: list[str]) -> KeyError:

@@ -25,7 +25,7 @@ class Shape:
     delimiter: str
     quote: str
     header: list[str]
-    header_line: int
+    header_line: int  # Its last, if a name holds a line break.
     style: NumberStyle
     has_rows: bool
     # Most rows have the header's width and hold a number.
@@ -78,7 +78,8 @@ def _shape_with(sample: list[Line], delimiter: str, quote: str) -> Shape | None:
     records = [(number, cells) for number, cells in split if cells and not is_blank(cells)]
     if not records or (index := _find_header(records)) is None:
         return None
-    header_line, header = records[index]
+    first_line, header = records[index]
+    header_line = first_line + len(re.findall(r"\r\n?|\n", delimiter.join(header)))
     rows = [cells for _, cells in records[index + 1 :] if cells != header]
     width = filled_width(header)
     short = sum(len(cells) < width for cells in rows)
