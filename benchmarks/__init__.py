@@ -1,0 +1,1 @@
+"""steptally beside other ways to log. Run `python -m benchmarks`; see docs/benchmarks.md."""

@@ -1,0 +1,92 @@
+"""Measure steptally beside other ways to log, and write a table and a chart."""
+
+import argparse
+import asyncio
+import json
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import chart, report
+from benchmarks.harness import ROOT, Bench
+from benchmarks.results import Results
+from benchmarks.sections import actors, calls, flush, footprint, growth, loop, throughput
+
+SECTIONS = {
+    "calls": calls.run,
+    "loop": loop.run,
+    "stall": loop.run_stalled,
+    "throughput": throughput.run,
+    "flush": flush.run,
+    "actors": actors.run,
+    "footprint": footprint.run,
+    "growth": growth.run,
+}
+_ROUNDS = 3
+_SMOKE_SCALE = 0.03
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default all")
+    add("--smoke", action="store_true", help="one tiny round, to see that everything runs")
+    add("--rounds", type=int, help=f"how often to repeat each trial (default {_ROUNDS})")
+    add("--output", type=Path, default=Path("runs/bench"), help="default %(default)s")
+    add("--simulate-stall", action="store_true", help="mount and freeze nothing, even as root")
+    add("--publish", action="store_true", help="also put the results in docs/benchmarks.md")
+    options = parser.parse_args()
+    if options.rounds is None:
+        options.rounds = 1 if options.smoke else _ROUNDS
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.publish and (options.smoke or options.sections or options.rounds < _ROUNDS):
+        parser.error(f"--publish needs a full run of at least {_ROUNDS} rounds")
+    return options
+
+
+async def measure(options: argparse.Namespace) -> Results:
+    # Beside the output, since the system's temporary directory may be in memory.
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=options.output.resolve()) as scratch:
+        scale = _SMOKE_SCALE if options.smoke else 1.0
+        bench = Bench(Path(scratch), options.rounds, scale, options.simulate_stall)
+        for name in dict.fromkeys(options.sections or SECTIONS):
+            print(f"{name}...", end=" ", file=sys.stderr, flush=True)
+            start = time.monotonic()
+            await SECTIONS[name](bench)
+            print(f"{time.monotonic() - start:.0f} s", file=sys.stderr)
+    return bench.results
+
+
+def main() -> None:
+    options = parse_options()
+    output = options.output
+    output.mkdir(parents=True, exist_ok=True)
+    machine = report.describe_machine(output.resolve())
+    results = asyncio.run(measure(options))
+
+    smoke_warning = "**A smoke run: these figures mean nothing.** " if options.smoke else ""
+    preamble = f"{smoke_warning}{machine} Rounds: {options.rounds}."
+    picture = output / "benchmark.png"
+    picture.unlink(missing_ok=True)
+    link = picture.name if chart.draw(results, picture) else None
+    (output / "results.md").write_text(report.render(results, preamble, link), encoding="utf-8")
+    samples = {table.title: rows for table, rows in results.tables.items()}
+    (output / "samples.json").write_text(json.dumps(samples))
+    print(f"\n{report.render_targets(results)}\n\n{smoke_warning}All tables: {output}/results.md")
+
+    if options.publish:
+        docs = ROOT / "docs"
+        (docs / "images").mkdir(exist_ok=True)
+        shutil.copyfile(picture, docs / "images" / picture.name)
+        text = report.render(results, preamble, f"images/{picture.name}")
+        report.publish(docs / "benchmarks.md", text)
+        print("Published in docs/benchmarks.md.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""A figure counts only if the files hold every row. None of steptally's code reads them here."""
+
+import csv
+import json
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from tensorboardX.proto.event_pb2 import Event
+
+from benchmarks.workloads import Row
+
+
+class MissingRowsError(Exception):
+    pass
+
+
+@dataclass
+class Logged:
+    """What the files must hold."""
+
+    rows: int = 0
+    values: int = 0
+    last_row: Row = field(default_factory=dict)
+
+    def add(self, rows: list[Row]) -> None:
+        self.rows += len(rows)
+        self.values += sum(map(len, rows))
+        self.last_row = rows[-1]
+
+
+def check_files(directory: Path, formats: tuple[str, ...], logged: Logged) -> None:
+    checkers = {"jsonl": _check_jsonl, "csv": _check_csv, "tensorboard": _check_events}
+    for name in formats:
+        checkers[name](directory, logged)
+
+
+def _check_jsonl(directory: Path, logged: Logged) -> None:
+    path = directory / "history.json"
+    lines = path.read_bytes().splitlines()
+    steps = [int(line[len(b'{"iter":') : line.index(b",")]) for line in lines]
+    _check_steps(path, steps, logged)
+    _check_last_row(path, json.loads(lines[steps.index(logged.rows - 1)]), logged)
+
+
+def _check_csv(directory: Path, logged: Logged) -> None:
+    path = directory / "progress.csv"
+    header, *lines = path.read_text().splitlines()
+    _check_steps(path, [int(line[: line.index(",")]) for line in lines], logged)
+    _check_last_row(path, next(csv.DictReader([header, lines[-1]])), logged)
+
+
+def _check_events(directory: Path, logged: Logged) -> None:
+    (path,) = directory.glob("events.out.tfevents.*")
+    content, offset, steps, values = path.read_bytes(), 0, set(), 0
+    while offset < len(content):
+        (size,) = struct.unpack_from("<Q", content, offset)
+        event = Event.FromString(content[offset + 12 : offset + 12 + size])
+        offset += size + 16
+        if count := len(event.summary.value):
+            steps.add(event.step)
+            values += count
+    _check_steps(path, list(steps), logged)
+    if values != logged.values:
+        raise MissingRowsError(f"{path} holds {values:,} values, not {logged.values:,}")
+
+
+def _check_steps(path: Path, steps: list[int], logged: Logged) -> None:
+    # Sorted, because aiologger does not promise an order.
+    if sorted(steps) != list(range(logged.rows)):
+        raise MissingRowsError(
+            f"{path} holds {len(steps):,} rows, not each of the {logged.rows:,} logged once"
+        )
+
+
+def _check_last_row(path: Path, found: Row, logged: Logged) -> None:
+    for key, value in logged.last_row.items():
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+            is_there = (path.parent / found[key]).is_file()  # An image's cell is its path.
+        else:
+            is_there = np.allclose(np.asarray(found[key], float), value, rtol=1e-6, atol=0)
+        if not is_there or not float(found["_time"]):
+            raise MissingRowsError(f"{path}: the last row's {key!r} is not what was logged")

@@ -1,0 +1,138 @@
+"""What every contender offers, and steptally in its variants."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter, perf_counter_ns
+from typing import Any, ClassVar
+
+from benchmarks.checks import Logged
+from benchmarks.workloads import Row, Workload
+from steptally import EventStorage
+
+
+class Contender(ABC):
+    """`log(row)` records the next step, the time and the values, and leaves the row unchanged."""
+
+    name: ClassVar[str]
+    formats: tuple[str, ...] = ("jsonl",)
+    kinds: ClassVar[tuple[str, ...]] = ("scalars", "arrays")
+    is_awaited: ClassVar[bool] = False
+    needs_keys: ClassVar[bool] = False
+    log: Callable[[Row], Any]
+
+    def __init__(self, directory: Path, workload: Workload, keys: list[str]) -> None:
+        self.directory = directory
+        self.workload = workload
+        self.keys = keys
+        self.step = 0
+        self.logged = Logged()
+        self.is_finished = False
+
+    @abstractmethod
+    async def open(self) -> None: ...
+
+    @abstractmethod
+    async def flush(self) -> None:
+        """Hand the rows so far to the operating system. Nobody fsyncs."""
+
+    async def finish(self) -> None:
+        """The final flush. The files are checked straight after it."""
+        await self.flush()
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def time_burst(self, rows: list[Row]) -> float:
+        """Log the rows back to back, and return the seconds taken."""
+        self.logged.add(rows)
+        log, start = self.log, perf_counter()
+        if self.is_awaited:
+            for row in rows:
+                await log(row)
+        else:
+            for row in rows:
+                log(row)
+        return perf_counter() - start
+
+    async def time_calls(self, rows: list[Row]) -> list[float]:
+        """Return each call's microseconds, which include one reading of the clock."""
+        self.logged.add(rows)
+        log, is_awaited, times_ns = self.log, self.is_awaited, []
+        for row in rows:
+            start = perf_counter_ns()
+            if is_awaited:
+                await log(row)
+            else:
+                log(row)
+            times_ns.append(perf_counter_ns() - start)
+        return [time_ns / 1000 for time_ns in times_ns]
+
+
+class Nothing(Contender):
+    name = "no logging"
+    formats = ()
+
+    def log(self, row: Row) -> None: ...
+    async def open(self) -> None: ...
+    async def flush(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+class Steptally(Contender):
+    name = "steptally"
+    formats = ("jsonl", "csv", "tensorboard")
+    kinds = ("scalars", "arrays", "images")
+    workers: ClassVar[int | None] = None
+
+    async def open(self) -> None:
+        if self.workload.kind == "arrays":
+            self.formats = ("jsonl",)  # As the manual advises for rollouts.
+        self.storage = EventStorage(self.directory, sinks=self.formats, workers=self.workers)
+        await self.storage.aopen()
+        self.log = self._log_image if self.workload.kind == "images" else self.storage.log
+
+    def _log_image(self, row: Row) -> None:
+        self.storage.put_image("frame", row["frame"])
+        self.storage.step()
+
+    async def flush(self) -> None:
+        await self.storage.flush(durable=False)
+
+    async def close(self) -> None:
+        await self.storage.aclose()
+
+
+class SteptallyJsonl(Steptally):
+    name = "steptally, JSONL alone"
+    formats = ("jsonl",)
+    kinds = ("scalars",)
+
+
+class SteptallyNoPool(Steptally):
+    name = "steptally, workers=0"
+    workers = 0
+
+
+class SteptallyScoped(Steptally):
+    """A storage that has used `scope()` must look up the task's prefix on every call."""
+
+    name = "steptally, with scopes in use"
+
+    async def open(self) -> None:
+        await super().open()
+        with self.storage.scope("elsewhere"):
+            pass
+
+
+class SteptallyPuts(Steptally):
+    name = "steptally, put()s and step()"
+
+    async def time_burst(self, rows: list[Row]) -> float:
+        self.logged.add(rows)
+        put, step, start = self.storage.put, self.storage.step, perf_counter()
+        for row in rows:
+            for key, value in row.items():
+                put(key, value)
+            step()
+        return perf_counter() - start

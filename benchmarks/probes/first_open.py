@@ -1,0 +1,43 @@
+"""Import, first open, second open and idling. Arguments: a directory, and the seconds to idle."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.processes import descendants, settle, start_cpu_meter
+
+
+def main(directory: Path, idle_s: float) -> dict[str, float]:
+    start = time.perf_counter()
+    from steptally import EventStorage
+
+    imported, has_numpy = time.perf_counter(), "numpy" in sys.modules
+    first = EventStorage(directory / "first").open()
+    opened = time.perf_counter()
+    first.log({"loss": 1.0})
+    first.close()
+    (writer,) = descendants()
+
+    reopening = time.perf_counter()
+    with EventStorage(directory / "second") as second:
+        reopened = time.perf_counter()
+        new_processes = set(descendants()) - {writer}
+        second.log({"loss": 1.0})
+        second.flush_history()
+        settle()
+        cpu_used = start_cpu_meter()
+        time.sleep(idle_s)
+        return {
+            "numpy_imports": has_numpy,
+            "import_ms": (imported - start) * 1000,
+            "first_open_ms": (opened - imported) * 1000,
+            "later_open_ms": (reopened - reopening) * 1000,
+            "later_processes": len(new_processes),
+            "idle_cpu_percent": cpu_used() / idle_s * 100,
+            "idle_writer_mb": writer.memory_info().rss / 1e6,
+        }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(Path(sys.argv[1]), float(sys.argv[2]))))

@@ -1,0 +1,39 @@
+"""Samples, filed by table, row and column. What is reported is their median."""
+
+import statistics
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    higher_is_better: bool = False
+
+
+class Results:
+    def __init__(self) -> None:
+        self.tables: dict[Table, dict[str, dict[str, list[float]]]] = {}
+        self.notes: dict[Table, str] = {}
+
+    def add(self, table: Table, row: str, cells: dict[str, float]) -> None:
+        samples = self.tables.setdefault(table, {}).setdefault(row, {})
+        for column, value in cells.items():
+            samples.setdefault(column, []).append(value)
+
+    def median(self, table: Table, row: str, column: str) -> float:
+        return statistics.median(self.tables[table][row][column])
+
+    def columns(self, table: Table) -> list[str]:
+        return list({column: None for cells in self.tables[table].values() for column in cells})
+
+    def column(self, table: Table, column: str) -> dict[str, float]:
+        rows = [row for row, cells in self.tables[table].items() if column in cells]
+        return {row: self.median(table, row, column) for row in rows}
+
+
+def percentile(values: list[float], share: float) -> float:
+    return sorted(values)[min(int(len(values) * share), len(values) - 1)]
+
+
+def format_number(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,.0f}" if abs(value) >= 100 else f"{value:.3g}"

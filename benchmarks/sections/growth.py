@@ -1,0 +1,54 @@
+"""How the cost grows with ten times the rows, keys or open storages."""
+
+import tempfile
+from pathlib import Path
+from time import perf_counter
+
+from benchmarks.checks import check_files
+from benchmarks.contenders import Steptally
+from benchmarks.harness import Bench, run_probe
+from benchmarks.processes import settle
+from benchmarks.results import Table
+from benchmarks.sections.throughput import start_pool
+from benchmarks.workloads import TEN_FLOATS, Row, floats
+
+GROWTH = Table("Growth")
+SMALL, LARGE = "as given", "ten times as many"
+
+ROWS = "15,000 rows, ms"
+KEYS = "100 keys in 500 rows, ms"
+STORAGES = "10 open storages of 100 rows, ms"
+MEMORY = "Memory over 50,000 rows, MB"
+
+
+async def run(bench: Bench) -> None:
+    await start_pool(bench)
+    for column, factor in bench.interleave(((SMALL, 1), (LARGE, 10))):
+        cases = {
+            ROWS: (1, floats(10, bench.scaled(15_000) * factor)),
+            KEYS: (1, floats(100 * factor, bench.scaled(500))),
+            STORAGES: (bench.scaled(10) * factor, floats(10, 100)),
+        }
+        for label, (storages, rows) in cases.items():
+            bench.results.add(GROWTH, label, {column: await _time_runs(bench, storages, rows)})
+    # A flush after each burst keeps the backlog level, so that only a leak would show.
+    added_mb = run_probe(bench, "memory", Steptally.name, 100, bench.scaled(5000))
+    bench.results.add(GROWTH, MEMORY, {SMALL: max(added_mb[:10]), LARGE: max(added_mb)})
+
+
+async def _time_runs(bench: Bench, count: int, rows: list[Row]) -> float:
+    """Return the milliseconds to open `count` storages, log the rows to each, and close them."""
+    with tempfile.TemporaryDirectory(dir=bench.scratch) as parent:
+        runs = [Steptally(Path(parent, str(index)), TEN_FLOATS, []) for index in range(count)]
+        settle()
+        start = perf_counter()
+        for run in runs:
+            await run.open()
+        for run in runs:
+            await run.time_burst(rows)
+        for run in runs:
+            await run.close()
+        elapsed = perf_counter() - start
+        for run in runs:
+            check_files(run.directory, run.formats, run.logged)
+    return elapsed * 1000
