@@ -1,6 +1,6 @@
 """`steptally plot`: a panel for each key, with a curve for each run or shard."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,13 +134,21 @@ def _numeric_keys(parts: list[tuple[str, Part]]) -> tuple[Choice, set[str]]:
     choice: Choice = {}
     lively = set()
     for name, part in parts:
-        for key, summary in summarise(part.run).items():
+        summaries = summarise(part.run)
+        for key, summary in summaries.items():
             if summary.is_numeric:
                 choice.setdefault(part.label(key), []).append((name, part, key))
-                is_routine = key in _BOOKKEEPING or part.stream == HEALTH_STREAM
+                is_routine = _is_detail(key, summaries) or part.stream == HEALTH_STREAM
                 if summary.lowest != summary.highest and not is_routine:
                     lively.add(part.label(key))
     return choice, choice.keys() - lively
+
+
+def _is_detail(key: str, keys: Container[str]) -> bool:
+    """Is it Ray's bookkeeping, a histogram's total, or a sibling of an aggregate's mean?"""
+    group, _, name = key.rpartition("/")
+    is_beside_mean = name in ("min", "max", "count") and f"{group}/mean" in keys
+    return key in _BOOKKEEPING or is_beside_mean or f"{group}/edges" in keys
 
 
 def _series_by_shard(
