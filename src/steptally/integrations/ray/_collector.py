@@ -89,7 +89,7 @@ class Collector:
     ) -> CollectorHandle:
         """Return a picklable handle that logs to the run, or to one of its streams."""
         if self._is_closed:
-            raise StorageClosedError(f"The collector of {self.output_dir} has been closed.")
+            raise self._closed_error()
         cap = checks.check_pending_bytes(max_pending_bytes)
         route = Route(
             collector=self._identity,
@@ -115,10 +115,15 @@ class Collector:
             errors = [flushed.exception() for flushed in [sender.flush() for sender in own]]
             errors.append(ask(self._actor.close.remote(), str(self.output_dir)))
         finally:
+            for sender in own:
+                sender.end(self._closed_error())
             with suppress(Exception):  # Ray may be gone already.
                 ray.kill(self._actor)
         if error := next(filter(None, errors), None):
             raise error
+
+    def _closed_error(self) -> StorageClosedError:
+        return StorageClosedError(f"The collector of {self.output_dir} has been closed.")
 
     def _prepare(self, stream: str | None) -> None:
         """Send no rows, so that what is wrong with the directory is raised here."""

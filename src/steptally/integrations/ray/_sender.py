@@ -100,6 +100,11 @@ class Sender:
                 self._hurry()
         return flushed
 
+    def end(self, reason: Exception) -> None:
+        with self._changed:
+            self._failure = reason
+            self._hurry()
+
     def _hurry(self) -> None:
         self._is_hurried = True
         self._changed.notify_all()

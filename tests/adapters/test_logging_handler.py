@@ -1,0 +1,61 @@
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import json_rows, logged
+
+from adapters.pages import run_examples
+from steptally import EventStorage, StorageClosedError
+from steptally.integrations.logging import SteptallyHandler
+
+
+@pytest.fixture
+def log():
+    return logging.Logger("train")
+
+
+def test_records_become_rows_at_the_roots_step(run, log):
+    with EventStorage(run, start_iter=5) as storage:
+        log.addHandler(SteptallyHandler(storage, logging.INFO))
+        log.debug("below the level")
+        log.info("%d%%", 50, extra={"iter": 1, "odd": {2: range(3)}})
+        try:
+            raise KeyError("k")
+        except KeyError:
+            log.exception("lone surrogate \udc80")
+    first, second = logged(run / "logs")
+    assert first == {
+        "iter": 0, "_root_iter": 5, "level": "INFO", "logger": "train", "message": "50%",
+        "extra": {"iter": 1, "odd": {"2": "range(0, 3)"}},
+    }
+    assert second["message"].startswith("lone surrogate \\udc80\nTraceback")
+
+
+def test_filters_and_formatters_apply_on_any_thread(run, log):
+    with EventStorage(run) as storage, ThreadPoolExecutor(4) as pool:
+        log.addHandler(handler := SteptallyHandler(storage, stream="text"))
+        handler.addFilter(lambda record: record.msg % 2)
+        handler.setFormatter(logging.Formatter("<%(message)s>"))
+        list(pool.map(log.info, range(1000)))
+    messages = [row["message"] for row in json_rows(run / "text")]
+    assert sorted(messages) == sorted(f"<{n}>" for n in range(1, 1000, 2))
+
+
+def test_records_after_the_close_warn_once(run, log, warned):
+    with EventStorage(run) as storage:
+        log.addHandler(SteptallyHandler(storage))
+    log.error("late")
+    log.error("later")
+    assert len(warned) == 1 and "no longer" in warned[0]
+
+
+def test_it_needs_an_open_storage(run):
+    with pytest.raises(TypeError, match="EventStorage"):
+        SteptallyHandler(run)
+    with pytest.raises(StorageClosedError):
+        SteptallyHandler(EventStorage(run))
+
+
+def test_the_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples("logging.md")

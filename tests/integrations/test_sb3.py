@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+from adapters.pages import board, hparams, run_examples
+from matplotlib.figure import Figure
+from stable_baselines3 import PPO
+from stable_baselines3.common import logger as sb3
+from support import json_rows, logged
+
+from steptally import read_stats
+from steptally.integrations.sb3 import SteptallyOutputFormat
+
+CHARTS_ONLY = ("stdout", "log", "json", "csv")
+
+
+def test_it_logs_what_sb3s_own_format_does(run, tmp_path):
+    theirs = sb3.JSONOutputFormat(str(tmp_path / "progress.json"))
+    model = PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=32, n_epochs=1, seed=0)
+    model.set_logger(sb3.Logger(None, [ours := SteptallyOutputFormat(run), theirs]))
+    model.learn(64)
+    ours.close()
+    model.learn(32, reset_num_timesteps=False)
+    model.save(tmp_path / "model")
+    model.logger.close()
+
+    rows = logged(run)
+    assert [row.pop("iter") for row in rows] == [32, 64, 96]
+    assert rows == [pytest.approx(row, rel=0) for row in json_rows(tmp_path, "progress.json")]
+
+
+def test_every_kind_of_value(run, warned):
+    logger = sb3.Logger(None, [SteptallyOutputFormat(run)])
+    for step in (1, 2):
+        logger.record("one", np.array([0.5]))
+        logger.record("many", np.arange(2))
+        logger.record("iter", range(2))
+        logger.record("hidden", 1, exclude="steptally")
+        logger.record("nowhere", 1, exclude=(*CHARTS_ONLY, "tensorboard"))
+        for key, value in {
+            "spread": torch.randn(9),
+            "note": "hello",
+            "image": sb3.Image(torch.rand(4, 5, 3), "HWC"),
+            "figure": sb3.Figure(Figure((1, 1)), close=True),
+            "hparams": sb3.HParam({"gamma": 0.5}, {"one": 0}),
+            "video": sb3.Video(torch.rand(1, 2, 3, 4, 4), fps=1),
+        }.items():
+            logger.record(key, value, exclude=CHARTS_ONLY)
+        logger.dump(step)
+    logger.close()
+
+    assert logged(run)[-1] == {"iter": 2, "one": 0.5, "many": [0, 1], "iter_": "range(0, 2)"}
+    tags = board(run).Tags()
+    assert (tags["histograms"], tags["images"]) == (["spread"], ["image", "figure"])
+    assert hparams(run) == {"gamma": 0.5}
+    assert len(warned) == 1 and "'video'" in warned[0]
+
+
+def test_a_logger_that_was_never_closed_does_not_block_the_next(run):
+    for step in (1, 2):
+        (writer := SteptallyOutputFormat(run)).write({"a": step}, {}, step)
+    writer.close()
+    assert read_stats(run, "a") == ([1, 2], [1, 2])
+
+
+def test_the_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples("sb3.md")

@@ -1,0 +1,223 @@
+"""Shards and a collector on a cluster of two nodes. The logging actors run on the far one."""
+
+import asyncio
+import os
+import pickle
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+import ray
+from adapters.pages import run_examples
+from loopback import ray_cluster
+from support import counting, has_ended, json_rows, kill, logged, series, wait_until
+
+from steptally import (
+    EventStorage,
+    QueueFullError,
+    StorageBusyError,
+    StorageClosedError,
+    WriteError,
+    open_run,
+)
+from steptally.integrations._packed import pack_row
+from steptally.integrations.ray import Collector
+from steptally.integrations.ray._actor import Batch
+
+NEVER = 3600
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with ray_cluster({"num_cpus": 1}, {"num_cpus": 1, "resources": {"far": 100}}):
+        yield
+
+
+@ray.remote(num_cpus=0, resources={"far": 1})
+class Worker:
+    async def open_shard(self, run, shard, flush_period=NEVER):
+        self.log = await EventStorage(run, shard=shard, flush_period=flush_period).aopen()
+
+    async def use(self, handle):
+        self.log = handle
+
+    async def work(self, key, numbers, flush=True):
+        for number in numbers:
+            self.log.log({key: number})
+            await self.log.drain()
+        if flush:
+            await self.log.flush()
+
+    async def where(self):
+        return os.getpid(), ray.get_runtime_context().get_node_id()
+
+    async def leave(self):
+        ray.actor.exit_actor()
+
+
+def process_of(actor):
+    return psutil.Process(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())))
+
+
+@contextmanager
+def frozen(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        if not has_ended(process):
+            process.resume()
+
+
+def values(run, key):
+    return [value for _, value in series(run, key)]
+
+
+def test_a_killed_actors_shard_is_continued_by_its_successor(run):
+    victim, other, successor = (Worker.remote() for _ in range(3))
+    assert ray.get(victim.where.remote())[1] != ray.get_runtime_context().get_node_id()
+    ray.get([victim.open_shard.remote(run, 0), other.open_shard.remote(run, 1)])
+    ray.get([victim.work.remote("a", range(100)), other.work.remote("b", range(100))])
+    ray.get(victim.work.remote("a", range(100, 150), flush=False))
+    process = process_of(victim)
+    ray.kill(victim)
+    wait_until(lambda: has_ended(process))
+
+    ray.get(successor.open_shard.remote(run, 0))
+    kept = len(series(run / "rank0", "a"))
+    assert 100 <= kept <= 150
+    ray.get([successor.work.remote("a", range(kept, 200)), other.work.remote("b", range(100, 200))])
+    assert series(run / "rank0", "a") == series(run / "rank1", "b") == counting(200)
+    assert open_run(run).shards == ["rank0", "rank1"]
+
+
+@pytest.mark.parametrize("ending", ["handle dropped", "exit_actor", "kill -9"])
+def test_these_endings_lose_nothing_of_a_shard(run, ending):
+    worker = Worker.remote()
+    ray.get(worker.open_shard.remote(run, 0))
+    ray.get(worker.work.remote("a", range(100), flush=False))
+    process = process_of(worker)
+    if ending == "handle dropped":
+        del worker
+    elif ending == "exit_actor":
+        worker.leave.remote()
+    else:
+        process.kill()
+    wait_until(lambda: has_ended(process))
+    EventStorage(run, shard=0).open().close()  # Waits for a writer that is still draining.
+    assert series(run / "rank0", "a") == counting(100)
+
+
+def test_a_collector_keeps_what_a_killed_actor_had_flushed(run):
+    victim, other = Worker.remote(), Worker.remote()
+    with Collector(run, flush_period=NEVER, config={"lr": 0.1}) as collector:
+        ray.get([worker.use.remote(collector.handle()) for worker in (victim, other)])
+        ray.get([victim.work.remote("a", range(100)), other.work.remote("b", range(100))])
+        assert values(run, "a") == values(run, "b") == list(range(100))
+        ray.get(victim.work.remote("a", range(100, 150), flush=False))
+        ray.kill(victim)
+        ray.get(other.work.remote("b", range(100, 200)))
+    assert (values(run, "a"), values(run, "b")) == (list(range(100)), list(range(200)))
+    assert [row["iter"] for row in json_rows(run)] == list(range(300))
+    assert open_run(run).config == {"lr": 0.1}
+
+
+def test_a_collector_that_is_killed_midway_loses_and_doubles_nothing(run):
+    workers = {"a": Worker.remote(), "b": Worker.remote()}
+    with Collector(run, flush_period=0.01) as collector:
+        ray.get(workers["a"].use.remote(collector.handle(max_pending_bytes=1 << 16)))
+        ray.get(workers["b"].use.remote(collector.handle("side", max_pending_bytes=1 << 16)))
+        working = [worker.work.remote(key, range(30_000)) for key, worker in workers.items()]
+        history = run / "history.json"
+        for size in (100_000, 500_000):
+            process = process_of(collector._actor)
+            wait_until(lambda size=size: history.stat().st_size > size)
+            kill(process)
+        ray.get(working)
+    assert series(run, "a") == series(run / "side", "b") == counting(30_000)
+
+
+def test_a_batch_that_is_sent_again_is_written_once(run):
+    rows = [pack_row({"a": n}, None, time.time(), 1 << 20) for n in range(6)]
+    with Collector(run) as collector:
+        actor = collector._actor
+        for batch in [Batch("s", None, 0, rows[:2])] * 2 + [Batch("s", None, 0, rows[:4])]:
+            assert ray.get(actor.receive.remote(batch)) is None
+        kill(process_of(actor))
+        assert ray.get(actor.receive.remote(Batch("s", None, 2, rows[2:]))) is None
+    assert series(run, "a") == counting(6)
+
+
+def test_rows_are_sent_on_the_tick_as_they_were_at_the_call(run):
+    with Collector(run, flush_period=0.05) as collector:
+        handle, pixels = collector.handle(), np.arange(2)
+        before = time.time()
+        handle.log({"a": np.float32(0.5), "more": {"pixels": pixels}}, step=7)
+        after = time.time()
+        pixels += 1
+        with pytest.raises(TypeError, match="'bad'"):
+            handle.log({"bad": object()})
+        with pytest.raises(ValueError, match="reserved"):
+            handle.log({"iter": 1})
+        wait_until(lambda: handle.stats().written)
+        assert logged(run) == [{"iter": 7, "a": 0.5, "more": {"pixels": [0, 1]}}]
+        assert before <= json_rows(run)[0]["_time"] <= after
+        handle.log({"a": 1})
+    assert len(json_rows(run)) == 2  # The close flushed this process's handle.
+    with pytest.raises(StorageClosedError):
+        handle.log({"a": 2})
+
+
+def test_a_handle_is_bounded_while_the_collector_stalls(run, warned):
+    cap, row = 1 << 16, {"text": "x" * 1000}
+    with Collector(run, stall_timeout=3) as collector:
+        dropping, raising, waiting = (
+            collector.handle(max_pending_bytes=cap, on_full=on_full)
+            for on_full in ("drop", "raise", "wait")
+        )
+        with frozen(process_of(collector._actor)):
+            for _ in range(200):
+                dropping.log(row)
+            for handle, error in ((raising, QueueFullError), (waiting, WriteError)):
+                with pytest.raises(error, match="not logged"):
+                    for _ in range(200):
+                        handle.log(row)
+            with pytest.raises(WriteError, match="stay queued"):
+                asyncio.run(waiting.flush())
+            counts = [handle.stats() for handle in (dropping, raising, waiting)]
+        wait_until(lambda: not any(h.stats().pending_bytes for h in (dropping, raising, waiting)))
+    assert all(0 < count.pending_bytes <= cap for count in counts)
+    assert counts[0].accepted + counts[0].dropped == 200
+    assert len(json_rows(run)) == sum(count.accepted for count in counts)
+
+
+def test_a_handle_says_when_its_collector_is_gone(run):
+    worker = Worker.remote()
+    with Collector(run, flush_period=NEVER) as collector:
+        ray.get(worker.use.remote(collector.handle()))
+    with pytest.raises(WriteError, match="3 unconfirmed rows"):
+        ray.get(worker.work.remote("a", range(3)))
+    with pytest.raises(StorageClosedError, match="closed"):
+        ray.get(worker.work.remote("a", range(3)))
+
+
+def test_bad_arguments_are_refused_at_once(run):
+    with Collector(run) as collector:
+        with pytest.raises(StorageBusyError):
+            Collector(run)
+        for stream in ("../outside", "history.json"):
+            with pytest.raises(ValueError, match="the stream"):
+                collector.handle(stream)
+        with pytest.raises(TypeError, match="handle"):
+            pickle.dumps(collector)
+    with pytest.raises(ValueError, match="flush_period"):
+        Collector(run, flush_period=0)
+
+
+def test_the_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples("ray-cluster.md")
+    for name in ("shared", "collected"):
+        assert len(open_run(tmp_path / "runs" / name).series("reward")[0]) == 200
