@@ -17,6 +17,7 @@ import orjson
 from aiologger.handlers.files import AsyncFileHandler
 from orjson import dumps
 from tensorboardX import SummaryWriter
+from tensorboardX.record_writer import RecordWriter
 
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Row
@@ -26,6 +27,9 @@ LINE = NUMPY | orjson.OPT_APPEND_NEWLINE
 
 # Made once: json.dumps with any option builds an encoder on every call.
 encode_json = json.JSONEncoder(default=lambda value: value.tolist(), check_circular=False).encode
+
+# tensorboardX fsyncs at every flush. No other contender is timed doing that, so it is let off.
+RecordWriter.flush = lambda self: self._writer.flush()
 
 
 class FilePeer(Contender):

@@ -64,18 +64,18 @@ def _images(count: int) -> list[Row]:
     return repeat([{"frame": frame} for frame in frames], count)
 
 
-TEN_FLOATS = Workload("10 floats", partial(floats, 10), 100_000)
-NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32), 60_000)
+TEN_FLOATS = Workload("10 floats", partial(floats, 10), 80_000)
+NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32), 40_000)
 SPARSE = Workload("sparse keys", _sparse, 15_000)
-IMAGES = Workload("512x512 images", _images, 24, burst_rows=8, kind="images")
+IMAGES = Workload("512x512 images", _images, 20, burst_rows=8, kind="images")
 
 WORKLOADS = (
-    Workload("1 float", partial(floats, 1), 120_000),
+    Workload("1 float", partial(floats, 1), 70_000),
     TEN_FLOATS,
-    Workload("200 floats", partial(floats, 200), 5_000),
+    Workload("200 floats", partial(floats, 200), 3_000),
     NUMPY_SCALARS,
     SPARSE,
-    Workload("changing keys", _changing, 40_000),
-    Workload("250 KB rollouts", _rollouts, 100, burst_rows=20, kind="arrays"),
+    Workload("changing keys", _changing, 20_000),
+    Workload("250 KB rollouts", _rollouts, 60, burst_rows=20, kind="arrays"),
     IMAGES,
 )

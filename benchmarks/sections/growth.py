@@ -15,24 +15,24 @@ from benchmarks.workloads import TEN_FLOATS, Row, floats
 GROWTH = Table("Growth")
 SMALL, LARGE = "as given", "ten times as many"
 
-ROWS = "15,000 rows, ms"
+ROWS = "10,000 rows, ms"
 KEYS = "100 keys in 500 rows, ms"
 STORAGES = "10 open storages of 100 rows, ms"
-MEMORY = "Memory over 50,000 rows, MB"
+MEMORY = "Memory over 30,000 rows, MB"
 
 
 async def run(bench: Bench) -> None:
     await start_pool(bench)
     for column, factor in bench.interleave(((SMALL, 1), (LARGE, 10))):
         cases = {
-            ROWS: (1, floats(10, bench.scaled(15_000) * factor)),
+            ROWS: (1, floats(10, bench.scaled(10_000) * factor)),
             KEYS: (1, floats(100 * factor, bench.scaled(500))),
             STORAGES: (bench.scaled(10) * factor, floats(10, 100)),
         }
         for label, (storages, rows) in cases.items():
             bench.results.add(GROWTH, label, {column: await _time_runs(bench, storages, rows)})
     # A flush after each burst keeps the backlog level, so that only a leak would show.
-    added_mb = run_probe(bench, "memory", Steptally.name, 100, bench.scaled(5000))
+    added_mb = run_probe(bench, "memory", Steptally.name, 100, bench.scaled(3000))
     bench.results.add(GROWTH, MEMORY, {SMALL: max(added_mb[:10]), LARGE: max(added_mb)})
 
 

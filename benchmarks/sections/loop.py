@@ -1,6 +1,7 @@
 """What logging does to the event loop: when quiet, beside a busy thread, and on a stalled disk."""
 
 import asyncio
+import statistics
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,6 +24,7 @@ WORST_LAG = "worst lag, ms"
 _KINDS = (Steptally, *PEERS, Nothing)
 _ROWS_PER_TICK = 5
 _TICK_S = 0.002
+_WARM_UP_TICKS = 4
 
 
 async def run(bench: Bench) -> None:
@@ -30,7 +32,7 @@ async def run(bench: Bench) -> None:
     for table, neighbour, seconds in ((QUIET, nullcontext, 0.2), (BUSY, _busy_thread, 0.4)):
         for kind in bench.interleave(_KINDS):
             async with bench.trial(kind, rows) as contender:
-                await _warm_up(contender, rows)
+                await warm_up(contender, rows * _WARM_UP_TICKS)
                 with neighbour():
                     cells = await _log_steadily(contender, rows, _after(seconds * bench.scale))
             bench.results.add(table, kind.name, cells)
@@ -42,15 +44,11 @@ async def run_stalled(bench: Bench) -> None:
         bench.results.notes[STALLED] = disk.description
         for kind in bench.interleave(_KINDS):
             async with bench.trial(kind, rows, parent=disk.directory) as contender:
-                await _warm_up(contender, rows)
+                await warm_up(contender, rows * _WARM_UP_TICKS)
                 async with disk.stall(max(bench.scale, 0.2)) as is_over:
                     cells = await _log_steadily(contender, rows, is_over)
                     await contender.flush()
             bench.results.add(STALLED, kind.name, cells)
-
-
-async def _warm_up(contender: Contender, rows: list[Row]) -> None:
-    await warm_up(contender, rows * 4)
 
 
 async def _log_steadily(
@@ -76,10 +74,11 @@ async def _log_steadily(
     logging = asyncio.create_task(log())
     await asyncio.gather(logging, watch())
     return {
+        "call mean, µs": statistics.fmean(calls_us),
         "call p50, µs": percentile(calls_us, 0.5),
         CALL_P99: percentile(calls_us, 0.99),
         "worst call, µs": max(calls_us),
-        "lag p99, ms": percentile(lags_ms, 0.99),
+        "lag p50, ms": percentile(lags_ms, 0.5),
         WORST_LAG: max(lags_ms),
     }
 

@@ -11,7 +11,7 @@ RATES = Table("Rows per second through the final flush", higher_is_better=True)
 CPU = Table("CPU per row, all processes, µs")
 POOL = Table("The pool's speed as a multiple of workers=0", higher_is_better=True)
 
-_PEER_S = 0.06
+_PEER_S = 0.04
 _HEADLINE_PEER_S = 0.3
 
 
