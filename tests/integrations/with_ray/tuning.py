@@ -49,7 +49,7 @@ def varied(config):
         late = {"late": 7} if step == 2 else {}
         tune.report(
             {"loss": loss, "iter": step, "eval": {"top 1": np.float32(step), 5: "five"}, **late}
-            | {"spread": [1.0, 2.0], "odd": Odd(), "huge": 2**70, "note": '-a,"b"\nc', "no": None}
+            | {"spread": [1.0, 2.0], "odd": Odd(), "note": '-a,"b"\nc', "no": None}
             | {"frame": np.zeros((3, 4, 5), np.uint8)}
         )
 
@@ -70,7 +70,7 @@ def test_files_match_those_of_rays_own_loggers(tmp_path):
 
     our_table, ray_table = (pd.read_csv(d / "progress.csv") for d in (our_dir, ray_dir))
     assert list(our_table) == [*ray_table, "late"]
-    same = ["loss", "iter", "eval/top 1", "odd", "huge", "note", "no", "training_iteration"]
+    same = ["loss", "iter", "eval/top 1", "odd", "note", "no", "training_iteration"]
     pd.testing.assert_frame_equal(our_table[same], ray_table[same])
     assert [row["late"] for row in csv_rows(our_dir)] == ["", "", "7"]
 
@@ -171,7 +171,8 @@ def test_200_trials_share_one_writer_and_live_callbacks_pickle(tmp_path):
     for step in (1, 2):
         for n, trial in enumerate(trials):
             for callback in callbacks:
-                callback.log_trial_result(0, trial, {"training_iteration": step, "n": n})
+                result = {"training_iteration": step, "n": n, "huge": 2**70}
+                callback.log_trial_result(0, trial, result)
 
     assert len(descendants("writer")) == 1
     with pytest.raises(NoStorageError, match="No storage is open"):
@@ -183,7 +184,7 @@ def test_200_trials_share_one_writer_and_live_callbacks_pickle(tmp_path):
         for callback in callbacks:
             callback.log_trial_end(trial)
         directory = Path(trial.local_path)
-        assert [row["n"] for row in csv_rows(directory)] == [str(n)] * 2
+        assert [(r["n"], r["huge"]) for r in csv_rows(directory)] == [(str(n), str(2**70))] * 2
         assert open_run(directory).series("n") == ([1, 2], [n, n])
         assert json.loads((directory / "params.json").read_text()) == {"n": n}
 

@@ -31,8 +31,8 @@ NEVER = 3600
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    with ray_cluster({"num_cpus": 1}, {"num_cpus": 1, "resources": {"far": 100}}):
-        yield
+    with ray_cluster({"num_cpus": 1}, {"num_cpus": 1, "resources": {"far": 100}}) as started:
+        yield started
 
 
 @ray.remote(num_cpus=0, resources={"far": 1})
@@ -83,7 +83,7 @@ def test_a_killed_actors_shard_is_continued_by_its_successor(run):
     ray.get(victim.work.remote("a", range(100, 150), flush=False))
     process = process_of(victim)
     ray.kill(victim)
-    wait_until(lambda: has_ended(process))
+    wait_until(lambda: not process.is_running())
 
     ray.get(successor.open_shard.remote(run, 0))
     kept = len(series(run / "rank0", "a"))
@@ -105,9 +105,43 @@ def test_these_endings_lose_nothing_of_a_shard(run, ending):
         worker.leave.remote()
     else:
         process.kill()
-    wait_until(lambda: has_ended(process))
+    wait_until(lambda: not process.is_running())
     EventStorage(run, shard=0).open().close()  # Waits for a writer that is still draining.
     assert series(run / "rank0", "a") == counting(100)
+
+
+def test_a_driver_that_exits_without_closing_loses_nothing(run, cluster, script):
+    code = """
+        import sys, ray
+        from steptally.integrations.ray import Collector
+        ray.init(address=sys.argv[1])
+        Collector(sys.argv[2], flush_period=3600).handle().log({"a": 0})
+    """
+    script(code, cluster.address, run).finish()
+    assert series(run, "a") == counting(1)
+
+
+def test_rows_left_at_rays_shutdown_are_reported(run, cluster, script):
+    code = """
+        import sys, ray
+        from steptally.integrations.ray import Collector
+        ray.init(address=sys.argv[1])
+        Collector(sys.argv[2], flush_period=3600).handle().log({"a": 0})
+        ray.shutdown()
+    """
+    _, error = script(code, cluster.address, run).finish()
+    assert "Ray has been shut down in this process. 1 unconfirmed rows" in error
+
+
+def test_rows_wait_while_the_collector_cannot_write(run, warned):
+    with Collector(run, flush_period=NEVER) as collector:
+        (obstacle := run / ".steptally" / "collector.tmp").mkdir()
+        (handle := collector.handle()).log({"a": 0})
+        with pytest.raises(WriteError, match="1 unconfirmed rows here stay queued"):
+            handle.flush_history()
+        handle.log({"a": 1})
+        obstacle.rmdir()
+    assert series(run, "a") == counting(2)
 
 
 def test_a_collector_keeps_what_a_killed_actor_had_flushed(run):

@@ -11,7 +11,7 @@ from steptally.integrations._extras import needs
 from steptally.integrations._lease import absolute
 from steptally.integrations.ray._actor import Batch, CollectorActor
 from steptally.integrations.ray._handle import CollectorHandle, senders
-from steptally.integrations.ray._sender import Route, ask
+from steptally.integrations.ray._sender import Route, error_of
 from steptally.layout import MAX_ROW_BYTES
 from steptally.paths import check_relative_path
 from steptally.storage import settings as checks
@@ -113,7 +113,7 @@ class Collector:
         own = [senders.pop(route) for route in list(senders) if route.collector == self._identity]
         try:
             errors = [flushed.exception() for flushed in [sender.flush() for sender in own]]
-            errors.append(ask(self._actor.close.remote(), str(self.output_dir)))
+            errors.append(error_of(self._actor.close.remote().future(), str(self.output_dir)))
         finally:
             for sender in own:
                 sender.end(self._closed_error())
@@ -128,5 +128,5 @@ class Collector:
     def _prepare(self, stream: str | None) -> None:
         """Send no rows, so that what is wrong with the directory is raised here."""
         call = self._actor.receive.remote(Batch("", stream, 0, []))
-        if error := ask(call, str(self.output_dir)):
+        if error := error_of(call.future(), str(self.output_dir)):
             raise error

@@ -1,5 +1,6 @@
 """What a remote actor logs through. Its copies in one process share one queue."""
 
+import atexit
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from steptally.background import wait
 from steptally.integrations._packed import pack_row
 from steptally.integrations.ray._sender import Route, Sender
+from steptally.storage.notices import warn
 from steptally.storage.session import Stats
 
 senders: dict[Route, Sender] = {}
@@ -18,6 +20,10 @@ class CollectorHandle:
     def __init__(self, actor: Any, route: Route) -> None:
         self._actor = actor
         self._route = route
+        if not senders:
+            # Only now that Ray is running, so that at exit this comes before its shutdown.
+            atexit.unregister(_flush_all)
+            atexit.register(_flush_all)
         self._sender = senders.get(route) or senders.setdefault(route, Sender(actor, route))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,3 +52,9 @@ class CollectorHandle:
     def stats(self) -> Stats:
         """Return the counts of the rows that this process has logged."""
         return self._sender.stats()
+
+
+def _flush_all() -> None:
+    for flushed in [sender.flush() for sender in list(senders.values())]:
+        if error := flushed.exception():
+            warn(str(error))

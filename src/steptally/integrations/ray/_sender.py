@@ -8,11 +8,12 @@ import time
 import uuid
 from collections import deque
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from steptally.background import in_background
-from steptally.errors import QueueFullError, StorageClosedError, WriteError
+from steptally.errors import QueueFullError, StorageBusyError, StorageClosedError, WriteError
 from steptally.integrations.ray._actor import Batch
 from steptally.storage.intake import OnFull
 from steptally.storage.notices import warn
@@ -36,17 +37,18 @@ class Route:
     on_full: OnFull
 
 
-def ask(call: Any, directory: str) -> Exception | None:
-    """Wait for a call to the collector's actor, and return its error."""
+def error_of(
+    answer: Future[Exception | None], directory: str, timeout_s: float | None = None
+) -> Exception | None:
+    """Wait for an answer of the collector's actor, and return its error, or Ray's."""
     from ray.exceptions import ActorDiedError, RayError
 
     try:
-        error: Exception | None = call.future().result()
+        return answer.result(timeout_s)
     except ActorDiedError:
         return StorageClosedError(f"The collector of {directory} has been closed, or has died.")
     except RayError as unreachable:
         return WriteError(f"The collector of {directory} cannot be reached: {unreachable}")
-    return error
 
 
 class Sender:
@@ -63,7 +65,8 @@ class Sender:
 
     @property
     def is_ended(self) -> bool:
-        return self._failure is not None and not isinstance(self._failure, WriteError)
+        # A restarted collector can find its directory still busy with the dead one's writer.
+        return not isinstance(self._failure, WriteError | StorageBusyError | None)
 
     def stats(self) -> Stats:
         with self._changed:
@@ -141,11 +144,11 @@ class Sender:
                     self._is_sending = False
                     return
                 batch = Batch(self._identity, self._route.stream, self._written, self._next_rows())
-            answer = in_background(lambda batch=batch: self._send(batch))  # type: ignore[misc]
-            while not self._settle_if_answered(batch, answer):
-                pass
-            if self._failure:
+            if error := self._send(batch):
+                self._fail(error)
                 time.sleep(min(self._route.flush_period_s, 0.1))  # Even if hurried.
+            else:
+                self._release(len(batch.rows))
 
     def _next_rows(self) -> list[bytes]:
         rows: list[bytes] = []
@@ -158,26 +161,20 @@ class Sender:
         return rows
 
     def _send(self, batch: Batch) -> Exception | None:
-        try:
-            return ask(self._actor.receive.remote(batch), self._route.directory)
-        except Exception as error:  # Ray has been shut down in this process.
-            return StorageClosedError(f"The collector of {self._route.directory} is gone: {error}.")
+        import ray
 
-    def _settle_if_answered(self, batch: Batch, answer: Future[Exception | None]) -> bool:
-        timeout_s = self._route.stall_timeout_s
+        directory, timeout_s = self._route.directory, self._route.stall_timeout_s
         try:
-            error = answer.result(min(timeout_s, threading.TIMEOUT_MAX))
-        except TimeoutError:
-            silent = (
-                f"The collector of {self._route.directory} has been silent for {timeout_s:g} s."
-            )
-            self._fail(WriteError(silent))
-            return False
-        if error:
-            self._fail(error)
-        else:
-            self._release(len(batch.rows))
-        return True
+            if not ray.is_initialized():  # A call would start a new cluster.
+                raise RuntimeError("Ray has been shut down in this process")
+            answer = self._actor.receive.remote(batch).future()
+            while True:
+                with suppress(TimeoutError):
+                    return error_of(answer, directory, min(timeout_s, threading.TIMEOUT_MAX))
+                silence = f"The collector of {directory} has been silent for {timeout_s:g} s."
+                self._fail(WriteError(silence))
+        except Exception as error:
+            return StorageClosedError(f"The collector of {directory} is gone: {error}.")
 
     def _release(self, count: int) -> None:
         with self._changed:
@@ -193,7 +190,7 @@ class Sender:
     def _fail(self, error: Exception) -> None:
         with self._changed:
             is_news = self._failure is None and not self._flushes
-            self._failure = error
+            self._failure = self._failure if self.is_ended else error
             described = self._describe_failure()
             while self._flushes:
                 self._flushes.popleft()[1].set_exception(self._describe_failure())
