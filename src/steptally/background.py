@@ -12,6 +12,12 @@ T = TypeVar("T")
 Schedule = Callable[[Callable[[], object]], object]
 
 
+def done(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
 def fulfil(future: Future[T], call: Callable[[], T]) -> None:
     try:
         result = call()

@@ -82,7 +82,7 @@ def _leave_to_parent() -> None:
     )
     for session in list(sessions):
         session.forget(reason)
-    for storage in [storage for storage in open_roots if storage.writable]:
+    for storage in list(open_roots):
         storage._disown(reason)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -9,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from steptally.background import Schedule, in_background, running_loop, wait, wait_shielded
+from steptally.background import Schedule, done, in_background, running_loop, wait, wait_shielded
 from steptally.errors import SteptallyError, StorageClosedError
 from steptally.sinks import Sink
 from steptally.storage import context
 from steptally.storage import settings as checks
-from steptally.storage.family import Family, done
+from steptally.storage.family import Family
 from steptally.storage.intake import OnFull
 from steptally.storage.marks import Mark, check_mark
 from steptally.storage.notices import warn
@@ -89,7 +90,7 @@ class EventStorage(Recording):
         self._family: Family | None = None
         self._opening: Future[None] | None = None
         self._closing: Future[Any] | None = None
-        self._is_nested = self._is_disowned = False
+        self._is_nested = False
 
     def __repr__(self) -> str:
         path = None if self.output_dir is None else str(self.output_dir)
@@ -224,7 +225,7 @@ class EventStorage(Recording):
         family.start_helpers(loop)
 
     def _start_closing(self) -> Future[Any]:
-        if self._family is None or self._is_disowned:
+        if self._family is None:
             return done(None)
         if self._is_stream:
             if self._is_open:
@@ -240,10 +241,12 @@ class EventStorage(Recording):
             return self._closing
 
     def _disown(self, reason: str) -> None:
-        assert self._family
-        self._is_disowned = True
-        self._family.refuse(reason)
-        context.open_roots.pop(self, None)
+        """In a forked child. A storage that writes nothing can go on accepting rows there."""
+        if self._family and self._family.session:
+            self._closing = done(None)
+            self._family.guard = threading.RLock()
+            self._family.refuse(reason)
+            context.open_roots.pop(self, None)
 
     # Rows and streams.
 
@@ -353,6 +356,6 @@ class EventStorage(Recording):
 
     def _start_flush(self, durable: bool) -> Future[Any]:
         # After a close that failed, a flush waits for the rows that it left.
-        if self._family is None or self._family.root._is_disowned:
+        if self._family is None:
             raise StorageClosedError(self._intake.refusal)
         return self._session.flush(bool(durable)) if self._session else done(None)

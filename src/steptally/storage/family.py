@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steptally.background import Schedule
+from steptally.background import Schedule, done
 from steptally.channel.memory import MAX_CHANNELS
 from steptally.errors import StorageClosedError
 from steptally.layout import HEALTH_STREAM, RESERVED_KEYS
@@ -164,9 +164,3 @@ class Family:
         for name, of_stream in latest.items():
             values |= {f"{name}/{k}": v for k, v in of_stream.items() if k not in RESERVED_KEYS}
         return {key: value for key, value in values.items() if key not in RESERVED_KEYS}
-
-
-def done(result: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(result)
-    return future

@@ -122,9 +122,10 @@ class Recording(Rows, ABC):
     def _write_media(self, kind: int, key: str, values: list[Any], step: int | None) -> None:
         at = self._counter.iter if step is None else check_step(step)
         label = records.pack_label(self._channel, kind, [key])
-        body = records.buffered_body(*records.pack_values(values), label)
-        if records.size_of(body) > self._intake.max_row_bytes:
+        packed, arrays = records.pack_values(values)
+        if records.size_of([label, packed, *arrays]) > self._intake.max_row_bytes:
             raise too_large(key, self._intake.max_row_bytes)
+        body = records.buffered_body(packed, arrays, label)
         self._intake.commit(body, b"", Counter(at), self._root_counter, at, 0)
 
     @overload

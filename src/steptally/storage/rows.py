@@ -4,10 +4,10 @@
 path cannot vouch for takes the general one, which gives the same result or names the fault.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from math import hypot, inf
 from time import time
 from typing import Any
 
@@ -89,14 +89,17 @@ class Rows:
             try:
                 cells = shape.pick(values)
                 row = (cells, shape.label, at, time(), self._root_counter.iter)
-                if shape.float_tags:
-                    record = packb(row) if shape.option is None else packb(row, option=shape.option)
-                    is_plain = record[shape.tag_places] == shape.float_tags
-                elif is_plain := _all_scalars(map(type, cells)):
+                if shape.only_numbers:
+                    # The cheapest way to refuse bytes and containers, which msgpack would take.
+                    hypot(*cells)
+                    record = packb(row)
+                elif _all_scalars(map(type, cells)):
                     record = packb(row, option=OPT_SERIALIZE_NUMPY)
-            except (KeyError, TypeError):
-                is_plain = False
-            if is_plain and self._append(record, counter, seen, then):
+                else:
+                    record = b""
+            except Exception:
+                record = b""
+            if record and self._append(record, counter, seen, then):
                 return None
         return self._log(values, step)
 
@@ -125,7 +128,7 @@ class Rows:
         """Return the last finished row, or None if there is none yet."""
         return self._last_row()
 
-    def _last_row(self, max_bytes: float = math.inf) -> dict[str, Any] | None:
+    def _last_row(self, max_bytes: float = inf) -> dict[str, Any] | None:
         if not 0 < len(record := self._counter.last_record) <= max_bytes:
             return None
         ((cells, label, step, at_time, root_step),) = records.unpack_records([record], 1)
@@ -193,7 +196,9 @@ class Rows:
         self._write(shape, cells, step, advance=int(step is None), is_plain=is_plain)
         if is_plain and cells and shape.uses > 1 and not self._is_scoped:
             shape.prepare(cells)
-            self._shape = NO_SHAPE if self._is_scoped else shape
+        else:
+            shape = NO_SHAPE
+        self._shape = NO_SHAPE if self._is_scoped else shape
         return None
 
     def _put_at(self, values: Mapping[str, Any], step: int | None) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from steptally.background import in_background
+from steptally.background import done, in_background
 from steptally.channel import messages
 from steptally.channel.locks import Lock
 from steptally.channel.memory import ACTIVITY
@@ -73,7 +73,7 @@ class Session:
         self._settings = settings
         self._import_path = import_path()
         self._dropped = 0
-        self._has_warned_of_waiting = self._is_failing = False
+        self._has_warned_of_waiting = self._is_failing = self._is_inherited = False
         self._next_failure_warning = 0.0
         self._room: Future[Any] | None = None
         self._final_stats: Stats | None = None
@@ -120,6 +120,7 @@ class Session:
             self.declare("", self._settings.sinks)
             found: dict[str, Any] = self._link.request(self._run, messages.OPEN).result()
         except BaseException:
+            self._lock.release()  # Now, so that the caller can try again at once.
             self.close({})
             raise
         return found
@@ -135,6 +136,10 @@ class Session:
         self._link.wake(self._run)
 
     def flush(self, durable: bool) -> Future[Any]:
+        if self._is_inherited:
+            self.intake.check_open()
+        if self._final_stats is not None:
+            return done(None)
         return self._request(messages.FLUSH, durable=durable)
 
     def room(self) -> Future[Any] | None:
@@ -178,6 +183,7 @@ class Session:
 
     def forget(self, reason: str) -> None:
         """In a forked child: let go of what is the parent's."""
+        self._is_inherited = True
         self.intake.refuse(reason)
         self._lock.forget()
         self._free_memory()
@@ -280,7 +286,7 @@ def _warn_later(text: str) -> None:
         in_background(lambda: warn(text))
 
 
-def _sink_classes(base: type[Sink]) -> list[str]:
+def _sink_classes(base: Any) -> list[str]:
     return [
         name for cls in base.__subclasses__() for name in (class_path(cls), *_sink_classes(cls))
     ]

@@ -85,8 +85,8 @@ class RunTask:
 
     async def reopen(self) -> None:
         self.is_recovering = True
-        await self._channels.refresh()
         await in_thread(self.run_directory.reopen)
+        await self._channels.refresh()
         # Batches must end where the dead writer's did, so that each output skips whole ones.
         self._stops = sorted({output.position for output in self._channels.all_outputs()})
 

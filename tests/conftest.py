@@ -1,0 +1,65 @@
+import warnings
+
+import pytest
+from faulty_disk import FaultyDisk
+from hypothesis import HealthCheck, settings
+from support import Script
+
+from steptally import SteptallyWarning
+from steptally.storage import context, launch
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A run directory that does not exist yet."""
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def warned():
+    """The texts of steptally's warnings so far, from any thread."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", SteptallyWarning)
+        texts = []
+        warnings.showwarning = lambda message, *_, **__: texts.append(str(message))
+        yield texts
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Starts a Python program in `tmp_path`, and ends it if the test has not."""
+    started = []
+
+    def start(code, *arguments, **options):
+        started.append(Script(tmp_path / f"program{len(started)}.py", code, *arguments, **options))
+        return started[-1]
+
+    yield start
+    for program in started:
+        program.end()
+
+
+@pytest.fixture
+def own_writer():
+    """A writer that no other test shares, so that it can be harmed."""
+    context._close_everything()
+    yield
+    context._close_everything()
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch, warned, own_writer):
+    """Controls the disk as this test's writer sees it."""
+    faulty = FaultyDisk(tmp_path / "disk-control")
+    monkeypatch.setattr(launch, "WRITER_CODE", faulty.writer_code())
+    yield faulty
+    faulty.mend()

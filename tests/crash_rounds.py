@@ -1,0 +1,172 @@
+"""Seeded crash rounds. For a long run: python tests/crash_rounds.py ROUNDS [FIRST_SEED]
+
+In each round a real program logs numbered rows while its processes are killed and its disk fails.
+Then the run is opened again, and every format must hold each promised row once, in order.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+from faulty_disk import FaultyDisk
+from support import (
+    Script,
+    counting,
+    descendants,
+    has_ended,
+    json_rows,
+    kill,
+    series,
+    series_by_format,
+    wait_until,
+)
+
+from steptally import EventStorage
+
+PROGRAM = """
+    import json, mmap, os, random, resource, select, sys
+    from steptally import EventStorage, WriteError
+    from steptally.storage import launch
+
+    seed, launch.WRITER_CODE = int(sys.argv[1]), sys.argv[2]
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    chance = random.Random(seed)
+    with open("counts", "r+b") as file:
+        counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+    options = dict(flush_period=chance.choice([0.002, 0.05, 1]), workers=chance.choice([0, 1, 2]))
+    padding = "x" * chance.choice([0, 0, 2000])
+    storage = EventStorage("run", **options).open()
+    print("open", flush=True)
+    n = 0
+    while not select.select([sys.stdin], [], [], 0.001)[0]:
+        for _ in range(chance.choice([1, 10, 200]) if n < 6000 else 0):
+            storage.stream("side").log({"n": n})
+            storage.log({"n": n, "text": f'"{n}",\\n{padding}', f"late{n // 400}": 1})
+            n = counts[0] = n + 1
+        try:
+            if (roll := chance.random()) < 0.05:
+                storage.put_image("image", [[0.0, 1.0]])
+            elif roll < 0.15:
+                storage.flush_history(durable=roll < 0.07)
+                counts[1], counts[2] = n, counts[2] + 1
+            elif roll < 0.17:
+                with open("mark.next", "w") as file:
+                    json.dump(storage.checkpoint_sync(), file)
+                os.replace("mark.next", "mark")
+        except WriteError:
+            pass
+    storage.close()
+"""
+
+ENDINGS = ("close", "close", "sigterm", "sigkill", "sigsegv", "everything")
+
+
+def run_round(seed, folder):
+    """Run one round in an empty folder. Return what was done in it."""
+    chance = random.Random(seed)
+    run, disk, done = folder / "run", FaultyDisk(folder / "disk"), Counter()
+    (folder / "counts").write_bytes(bytes(24))
+    program = Script(folder / "program.py", PROGRAM, seed, disk.writer_code())
+    try:
+        program.read_line()
+        for _ in range(chance.randrange(4)):
+            time.sleep(chance.random() * 0.25)
+            done[harm(chance, program, disk)] += 1
+        time.sleep(chance.random() * 0.1)
+        ending = chance.choice(ENDINGS)
+        done[f"end by {ending}"] += 1
+        end(chance, ending, program, disk, run)
+    finally:
+        disk.mend()
+        program.end()
+    accepted, flushed, _ = read_counts(folder)
+    check(folder, accepted, flushed if ending == "everything" else accepted, ending != "everything")
+    done["rows"] += 2 * accepted
+    return done
+
+
+def read_counts(folder):
+    """Rows accepted, rows flushed, and flushes."""
+    return memoryview((folder / "counts").read_bytes()).cast("q").tolist()
+
+
+def harm(chance, program, disk):
+    victim = chance.choice(["writer", "worker", "failing call", "deadly call"])
+    if victim in ("writer", "worker"):
+        processes = descendants(victim, program.pid)[:1]
+        for process in processes:
+            kill(process)
+        return f"{victim} killed" if processes else "none to kill"
+    action = "fail" if victim == "failing call" else "die"
+    disk.set(
+        action, skip=chance.randrange(12), times=chance.choice([1, 5]) if action == "fail" else 1
+    )
+    return f"{victim} armed"
+
+
+def end(chance, ending, program, disk, run):
+    if ending == "everything":
+        os.kill(program.pid, signal.SIGSTOP)  # Or it would start a writer that escapes the kill.
+        ours = descendants("", program.pid)
+        for process in ours:
+            kill(process)
+        program.end()
+        return
+    # With the caller gone, a writer's death would be the death of both: see it alive first.
+    disk.mend()
+    if ending == "close":
+        program.tell()
+        program.finish()
+        return
+    flushes = read_counts(run.parent)[2]
+    wait_until(lambda: read_counts(run.parent)[2] > flushes + 1)
+    time.sleep(chance.random() * 0.05)
+    ours = descendants("", program.pid)
+    os.killpg(program.pid, getattr(signal, ending.upper()))
+    program.process.wait()
+    wait_until(lambda: all(map(has_ended, ours)))
+
+
+def check(folder, accepted, promised, must_agree):
+    run = folder / "run"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error" if must_agree else "ignore")
+        EventStorage(run).open().close()
+    for directory in (run, run / "side"):
+        found = series_by_format(directory, "n")
+        for points in found.values():
+            assert points == counting(len(points))
+            assert promised <= len(points) <= accepted + 1
+        assert not must_agree or len({len(points) for points in found.values()}) == 1
+    assert all((run / row["image"]).exists() for row in json_rows(run) if "image" in row)
+
+    if (folder / "mark").exists():
+        mark = json.loads((folder / "mark").read_text())
+        EventStorage(run, resume=mark).open().close()
+        assert series(run, "n") == series(run / "side", "n") == counting(mark["iter"])
+
+
+def main(rounds, first_seed=0):
+    done, failed = Counter(), []
+    for seed in range(first_seed, first_seed + rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                done += run_round(seed, Path(folder))
+            except Exception:
+                failed.append(seed)
+                print(f"seed {seed}: {traceback.format_exc()[-1500:]}", flush=True)
+    print(dict(sorted(done.items())))
+    print(f"{rounds - len(failed)} passed, {len(failed)} failed")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,54 @@
+"""Sinks as users write them, in a module that the writer can import."""
+
+import os
+import signal
+import time
+
+from steptally.sinks import Sink, Span
+
+
+class Lines(Sink):
+    def header(self):
+        return b"step root keys\n"
+
+    def encode(self, rows):
+        return "".join(f"{r['iter']} {r.get('_root_iter')} {len(r)}\n" for r in rows).encode()
+
+    @classmethod
+    def scan(cls, file):
+        for line in file:
+            if not line.endswith(b"\n"):
+                return
+            step, root, _ = line.split()
+            yield Span(len(line), *(int(n) if n.isdigit() else None for n in (step, root)))
+
+
+class Steps(Sink):
+    """It has no scan(), and breaks on request."""
+
+    def encode(self, rows):
+        for row in rows:
+            if row.get("poison") == "raise":
+                raise RuntimeError("poisoned row")
+            if row.get("poison") == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+        return "".join(f"{row['iter']}\n" for row in rows).encode()
+
+
+class WhoEncodes(Sink):
+    """Notes the process and the time of each batch. Uneven work lets batches overtake."""
+
+    def encode(self, rows):
+        start = time.monotonic()
+        time.sleep(0.01 * (1 + rows[0]["iter"] % 5))
+        return f"{os.getpid()} {start} {time.monotonic()} {rows[0]['iter']}\n".encode()
+
+
+class CallerOnly(Sink):
+    """Pickles, but cannot be loaded in another process."""
+
+    def __setstate__(self, state):
+        raise ImportError("no module named 'only_in_the_caller'")
+
+    def encode(self, rows):
+        return b""
