@@ -25,7 +25,11 @@ def test_records_become_rows_at_the_roots_step(run, log):
             log.exception("lone surrogate \udc80")
     first, second = logged(run / "logs")
     assert first == {
-        "iter": 0, "_root_iter": 5, "level": "INFO", "logger": "train", "message": "50%",
+        "iter": 0,
+        "_root_iter": 5,
+        "level": "INFO",
+        "logger": "train",
+        "message": "50%",
         "extra": {"iter": 1, "odd": {"2": "range(0, 3)"}},
     }
     assert second["message"].startswith("lone surrogate \\udc80\nTraceback")

@@ -5,6 +5,7 @@ import os
 import pickle
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -133,15 +134,21 @@ def test_rows_left_at_rays_shutdown_are_reported(run, cluster, script):
     assert "Ray has been shut down in this process. 1 unconfirmed rows" in error
 
 
-def test_rows_wait_while_the_collector_cannot_write(run, warned):
+@pytest.mark.parametrize("dies", [False, True])
+def test_rows_that_are_written_but_unconfirmed_are_not_doubled(run, warned, dies):
     with Collector(run, flush_period=NEVER) as collector:
+        handles = [collector.handle(), collector.handle("side")]
         (obstacle := run / ".steptally" / "collector.tmp").mkdir()
-        (handle := collector.handle()).log({"a": 0})
-        with pytest.raises(WriteError, match="1 unconfirmed rows here stay queued"):
-            handle.flush_history()
-        handle.log({"a": 1})
+        for handle in handles:
+            handle.log({"a": 0})
+            with pytest.raises(WriteError, match="1 unconfirmed rows here stay queued"):
+                handle.flush_history()
+            handle.log({"a": 1})
+        assert series(run, "a") == series(run / "side", "a") == counting(1)
+        if dies:
+            kill(process_of(collector._actor))
         obstacle.rmdir()
-    assert series(run, "a") == counting(2)
+    assert series(run, "a") == series(run / "side", "a") == counting(2)
 
 
 def test_a_collector_keeps_what_a_killed_actor_had_flushed(run):
@@ -206,7 +213,9 @@ def test_rows_are_sent_on_the_tick_as_they_were_at_the_call(run):
 
 def test_a_handle_is_bounded_while_the_collector_stalls(run, warned):
     cap, row = 1 << 16, {"text": "x" * 1000}
-    with Collector(run, stall_timeout=3) as collector:
+    with Collector(run) as collector:
+        # For the handles alone: on a busy machine the collector's own open takes longer.
+        collector._settings = replace(collector._settings, stall_timeout=0.2)
         dropping, raising, waiting = (
             collector.handle(max_pending_bytes=cap, on_full=on_full)
             for on_full in ("drop", "raise", "wait")
@@ -235,6 +244,13 @@ def test_a_handle_says_when_its_collector_is_gone(run):
         ray.get(worker.work.remote("a", range(3)))
     with pytest.raises(StorageClosedError, match="closed"):
         ray.get(worker.work.remote("a", range(3)))
+
+
+def test_collectors_share_a_run_as_shards(run):
+    with Collector(run, shard=0) as first, Collector(run, shard=1) as second:
+        first.handle().log({"a": 0})
+        second.handle().log({"a": 1})
+    assert open_run(run).series("a") == ([0, 0], [0, 1])
 
 
 def test_bad_arguments_are_refused_at_once(run):
