@@ -50,6 +50,7 @@ class SharedMemory:
         self.fd = fd
         self.map = mmap.mmap(-1 if fd is None else fd, size)
         self.words = memoryview(self.map).cast("Q")
+        self._resident_end = BLOCKS_START
 
     @classmethod
     def create(cls, queue_bytes: int, *, between_processes: bool) -> Self:
@@ -83,7 +84,9 @@ class SharedMemory:
 
     def make_resident(self, start: int, size: int) -> None:
         """Take a range's page faults in one call, which is cheaper than one a page."""
-        if _MADV_POPULATE_WRITE is not None:
+        is_warm = start + size <= self._resident_end
+        self._resident_end = max(self._resident_end, min(start + size, _WARM_END))
+        if _MADV_POPULATE_WRITE is not None and not is_warm:
             with suppress(OSError):
                 self.map.madvise(_MADV_POPULATE_WRITE, start, size - size % mmap.PAGESIZE)
 

@@ -23,9 +23,10 @@ from steptally.channel.memory import (
 )
 from steptally.channel.segments import BYTES_MASK, HEADER_BYTES, ONE_RECORD, Position
 
-_LARGEST_BLOCK = 128 << 10
+_LARGEST_BLOCK = 256 << 10
 _SMALLEST_BLOCK = 16 << 10
 _SPARE_BLOCKS = 64
+_NOTHING: tuple[int, ...] = ()
 
 
 class Counter:
@@ -55,14 +56,14 @@ class Segment:
 class Producer:
     __slots__ = (
         "_block_bytes", "_cursor", "_cursor_at", "_end", "_limit", "_map", "_max_blocks",
-        "_oldest", "_segment", "_used", "_words", "closed", "memory",
+        "_oldest", "_published", "_segment", "_used", "_words", "append", "closed", "memory",
     )  # fmt: skip
 
     _end: int
     _limit: int
 
     def __init__(self, max_bytes: int, *, between_processes: bool) -> None:
-        self._block_bytes = _LARGEST_BLOCK if max_bytes >= 4 << 20 else _SMALLEST_BLOCK
+        self._block_bytes = _LARGEST_BLOCK if max_bytes >= 16 << 20 else _SMALLEST_BLOCK
         self._max_blocks = max_bytes // self._block_bytes
         # Address space is free. Spare blocks keep a long run of them available, and let a close
         # or a checkpoint go past the cap.
@@ -77,19 +78,22 @@ class Producer:
         self._cursor_at, self._cursor = first.header, 0
         self._end, self._limit = first.filled, first.start + first.size
         self.closed = False
+        # Where stores can be reordered, the cursor must be published after a fence.
+        self._published: Any = {} if STORES_REORDER else self._words
+        self.append = self._append_and_publish if STORES_REORDER else self._append
 
-    def append(self, record: bytes, counter: Counter, seen: int, then: int) -> bool:
+    def _append(self, record: bytes, counter: Counter, seen: int, then: int) -> bool:
         """Add `record` and move `counter` from `seen` to `then`, or do nothing and return False."""
         size = len(record)
-        start = self._end
-        end = start + size
-        where = slice(start, end)
-        if self._end == start and end <= self._limit and counter.iter == seen: self._map[where] = record; self._end = end; self._cursor += size + ONE_RECORD; counter.iter = then; counter.last_record = record  # fmt: skip
-        else: return False  # fmt: skip
-        if STORES_REORDER:
+        # Making a slice can start a collection in Python 3.11, unless one has just been freed.
+        if not _NOTHING[:] and (end := (start := self._end) + size) <= self._limit and counter.iter == seen: self._map[start:end] = record; self._end = end; self._published[self._cursor_at] = self._cursor = self._cursor + (size + ONE_RECORD); counter.iter = then; counter.last_record = record; return True  # fmt: skip
+        return False
+
+    def _append_and_publish(self, record: bytes, counter: Counter, seen: int, then: int) -> bool:
+        if is_added := self._append(record, counter, seen, then):
             fence()
-        self._words[self._cursor_at] = self._cursor
-        return True
+            self._words[self._cursor_at] = self._cursor
+        return is_added
 
     def fits(self, size: int) -> bool:
         """Say whether `append` has room for `size` bytes without a new segment."""

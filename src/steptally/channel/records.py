@@ -1,22 +1,25 @@
 """A record is the msgpack array `[cells, label, step, time, root step]`, and stands alone.
 
-The label is `[channel, kind, keys]`, packed once and reused for every row with those keys. In
-every kind but ROW, the cells are `[packed values, *buffers]`: arrays travel as raw bytes beside
-the values, so that they are copied once and never converted on the caller's side.
+The label is `[channel, kind, keys, struct codes]`, packed once for all rows with those keys.
+
+- In a ROW, the cells are the values.
+- In NUMBERS, they are one C struct, which holds the step, time and root step too.
+- In the other kinds, they are `[packed values, *buffers]`. Arrays travel as raw bytes beside the
+  values, so that they are copied once and never converted on the caller's side.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import ormsgpack
 
-ROW, ARRAY_ROW, HISTOGRAM, IMAGE, TEXT, TENSOR, SERIALIZED = range(7)
+ROW, NUMBERS, ARRAY_ROW, HISTOGRAM, IMAGE, TEXT, TENSOR, SERIALIZED = range(8)
 
 MAX_ENDING_BYTES = 27  # Three numbers of nine bytes.
 
-_RECORD_START = b"\x95"
+_RECORD_START, _LONG_RECORD_START = b"\x95", b"\xdc\x00\x05"
 _ARRAY_EXTENSION = 1
 _ARRAY32, _BIN32 = 0xDD, 0xC6
 _sized = struct.Struct(">BI").pack
@@ -31,13 +34,26 @@ class Array:
         self.array = array
 
 
-def pack_label(channel: int, kind: int, keys: Sequence[str]) -> bytes:
-    return ormsgpack.packb((channel, kind, keys))
+def pack_label(channel: int, kind: int, keys: Sequence[str], codes: str = "") -> bytes:
+    return ormsgpack.packb((channel, kind, keys, codes))
 
 
 @lru_cache(maxsize=256)
-def unpack_label(label: bytes) -> Any:
-    return ormsgpack.unpackb(label)
+def unpack_label(label: bytes) -> tuple[int, int, list[str], Callable[[Any], Any]]:
+    """Return the channel, kind and keys, and the function that unpacks the cells of NUMBERS."""
+    channel, kind, keys, codes = ormsgpack.unpackb(label)
+    return channel, kind, keys, struct.Struct(codes).unpack
+
+
+def numbers_layout(
+    channel: int, keys: Sequence[str], codes: str
+) -> tuple[Callable[..., bytes], bytes, bytes]:
+    """Return `pack`, `start` and `end`, such that `pack(start, *numbers, end)` is a record."""
+    label = pack_label(channel, NUMBERS, keys, codes)
+    # Eight bytes, so that the numbers are aligned as they are when unpacked alone.
+    start = _LONG_RECORD_START + _sized(_BIN32, struct.calcsize(codes))
+    end = _sized(_BIN32, len(label)) + label + ormsgpack.packb(None) * 3
+    return struct.Struct(f"{len(start)}s{codes}{len(end)}s").pack, start, end
 
 
 def pack_values(values: Sequence[Any]) -> tuple[bytes, list[Any]]:
@@ -81,6 +97,10 @@ def join(parts: Sequence[Any]) -> bytes:
 
 def pack_ending(step: int, time: float, root_step: int | None) -> bytes:
     return ormsgpack.packb((step, time, root_step))[1:]
+
+
+def without_ending(record: bytes, step: int, time: float, root_step: int | None) -> bytes:
+    return record.removesuffix(pack_ending(step, time, root_step))
 
 
 def unpack_records(pieces: Sequence[Any], count: int) -> list[Any]:

@@ -71,7 +71,7 @@ class Csv(Sink):
         body = self._encode_numbers(lines, table.line_end) if simple and lines else None
         if body is None:
             join, cell = self._delimiter.join, self._encode_cell
-            body = b"".join([join(map(cell, line)) + table.line_end for line in lines])
+            body = table.line_end.join([*(join(map(cell, line)) for line in lines), b""])
         return body, table
 
     def _encode_numbers(self, lines: list[list[Any]], line_end: bytes) -> bytes | None:
@@ -104,7 +104,8 @@ class Csv(Sink):
         return (escape_formula(text) if self._escape_formulas else text).encode()
 
     def _quoted(self, cell: bytes) -> bytes:
-        return self._quote + cell.replace(self._quote, self._quote * 2) + self._quote
+        quote = self._quote
+        return b"".join((quote, cell.replace(quote, quote * 2) if quote in cell else cell, quote))
 
     def _header_cells(self, columns: Sequence[str]) -> bytes:
         special = {*self._delimiter, *self._quote, *b"\r\n,; \t"}
@@ -211,7 +212,8 @@ def _add_columns(columns: dict[str, Any], rows: Sequence[Row]) -> Sequence[Row]:
 
 def _json_text(value: Any) -> bytes:
     text = orjson.dumps(value)
-    if b"null" in text:  # A cell has no `_nonfinite` beside it, so NaN is spelled out.
+    # A cell has no `_nonfinite` beside it, so NaN is spelled out. One byte is far quicker to find.
+    if b"u" in text and b"null" in text:
         return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
     return text
 

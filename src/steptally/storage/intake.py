@@ -121,6 +121,7 @@ class QueueIntake(Intake):
         try:
             while True:
                 self.check_open()
+                written = queue.written()[1]
                 seen = counter.iter
                 at = seen if step is None else step
                 then = max(seen, at) + advance
@@ -142,6 +143,7 @@ class QueueIntake(Intake):
         finally:
             if draft is not None:
                 queue.discard(draft)
-        if (accepted := queue.accepted()[1]) - self._woken_at >= self._wake_bytes:
+        accepted = queue.accepted()[1]
+        if accepted - max(self._woken_at, written) >= self._wake_bytes:
             self._woken_at = accepted
             self._wake()

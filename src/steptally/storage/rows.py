@@ -7,7 +7,7 @@ path cannot vouch for takes the general one, which gives the same result or name
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from math import hypot, inf
+from math import inf
 from time import time
 from typing import Any
 
@@ -18,7 +18,7 @@ from steptally.channel.producer import Counter
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.storage.aggregates import Aggregates
 from steptally.storage.intake import Intake, NoIntake, Policy
-from steptally.storage.shapes import NO_SHAPE, Shape
+from steptally.storage.shapes import Packer, Shape, no_packer
 from steptally.storage.values import (
     MAX_STEP,
     SCALAR_TYPES,
@@ -38,6 +38,7 @@ _NOT_OPEN = "This storage is not open, so nothing was logged. Use `async with`, 
 HAS_AGGREGATES: Any = object()
 
 _all_scalars = SCALAR_TYPES.issuperset
+_all_str = {str}.issuperset
 _prefixes: ContextVar[Mapping["Rows", str]] = ContextVar("steptally_scopes")
 
 
@@ -58,7 +59,8 @@ class Rows:
         self._forget_short_paths()
 
     def _forget_short_paths(self) -> None:
-        self._shape = NO_SHAPE
+        self._packer: Packer = no_packer
+        self._frozen_packer: Packer = no_packer
         self._checked_keys: set[str] = set()
 
     @property
@@ -76,41 +78,41 @@ class Rows:
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Write one row: at `iter`, which then advances, with the pending values; or at `step`."""
-        shape = self._shape
-        if type(values) is dict and len(values) == shape.size and not self._pending:
+        if type(values) is dict and not self._pending:
             counter = self._counter
-            seen = counter.iter
+            at = seen = counter.iter
             if step is None:
-                at, then = seen, seen + 1
+                then = seen + 1
             elif type(step) is int and 0 <= step < MAX_STEP:
                 at, then = step, step if step > seen else seen
             else:
                 return self._log(values, step)
-            try:
-                cells = shape.pick(values)
-                row = (cells, shape.label, at, time(), self._root_counter.iter)
-                if shape.only_numbers:
-                    # The cheapest way to refuse bytes and containers, which msgpack would take.
-                    hypot(*cells)
-                    record = packb(row)
-                elif _all_scalars(map(type, cells)):
-                    record = packb(row, option=OPT_SERIALIZE_NUMPY)
-                else:
-                    record = b""
-            except Exception:
-                record = b""
-            if record and self._append(record, counter, seen, then):
+            packer, append = self._packer, self._append
+            record = packer(values, at) or self._pack_known(values, at)
+            if record and append(record, counter, seen, then):
                 return None
         return self._log(values, step)
 
+    def _pack_known(self, values: dict[str, Any], step: int) -> bytes | None:
+        """Pack a row whose keys are not those of the last one, but have a packer."""
+        given = tuple(values)
+        shape = self._shapes.get((self._prefix(), given) if self._is_scoped else ("", given))
+        if shape is None:
+            return None
+        self._packer = no_packer if self._is_scoped else shape.packer
+        return shape.packer(values, step)
+
     def put(self, key: str, value: Any) -> None:
         """Add a value to the pending row. The last value of a key wins."""
-        if type(value) is float and type(key) is str and key in self._checked_keys:
-            self._pending[key] = value
-        else:
-            key = self.full_key(key)
-            value = self._freeze(key, value)
-            self._pending[key] = value
+        try:
+            if type(value) is float and key in self._checked_keys:
+                self._pending[key] = value
+                return
+        except TypeError:
+            pass  # `full_key` says what is wrong with the key.
+        key = self.full_key(key)
+        value = self._freeze(key, value)
+        self._pending[key] = value
 
     def put_scalars(self, **values: Any) -> None:
         """Put each value, or none if one is refused. detectron2's two options are understood."""
@@ -132,7 +134,9 @@ class Rows:
         if not 0 < len(record := self._counter.last_record) <= max_bytes:
             return None
         ((cells, label, step, at_time, root_step),) = records.unpack_records([record], 1)
-        _, kind, keys = records.unpack_label(label)
+        _, kind, keys, unpack = records.unpack_label(label)
+        if kind == records.NUMBERS:
+            return dict(zip(keys, unpack(cells), strict=True))
         values = cells if kind == records.ROW else records.unpack_values(cells, as_lists=True)
         stamps = {STEP: step, TIME: at_time} | ({} if root_step is None else {ROOT_STEP: root_step})
         return stamps | dict(zip(keys, values, strict=False))
@@ -194,11 +198,8 @@ class Rows:
             return self._write(shape, tuple(row.values()), step, is_plain=True)
         is_plain = _all_scalars(map(type, cells))
         self._write(shape, cells, step, advance=int(step is None), is_plain=is_plain)
-        if is_plain and cells and shape.uses > 1 and not self._is_scoped:
-            shape.prepare(cells)
-        else:
-            shape = NO_SHAPE
-        self._shape = NO_SHAPE if self._is_scoped else shape
+        if is_plain:
+            shape.note_use(cells, self._root_counter)
         return None
 
     def _put_at(self, values: Mapping[str, Any], step: int | None) -> None:
@@ -218,6 +219,8 @@ class Rows:
 
     def _freeze(self, key: str, value: Any) -> Any:
         """Return a copy of the value that is sure to fit in a row of its own."""
+        if type(value) is float or (type(value) is int and -MAX_STEP < value < MAX_STEP):
+            return value
         limit = self._intake.max_row_bytes
         frozen = Snapshot(limit, copy_arrays=True).take(value, key)
         if frozen is not None and not isinstance(frozen, int | float):
@@ -239,8 +242,7 @@ class Rows:
                 self._counter.iter += advance
                 return
             try:
-                shape = self._find_shape("", tuple(row))
-                self._write(shape, tuple(row.values()), None, advance, is_plain=True, policy=policy)
+                self._write_frozen(row, advance, policy)
             except RowTooLargeError:
                 self._write_apart(taken, more, advance, policy)
         except BaseException as error:
@@ -248,6 +250,18 @@ class Rows:
             if isinstance(error, Exception) or self._counter.last_record is last_record:
                 self._pending = taken | self._pending
             raise
+
+    def _write_frozen(self, row: dict[str, Any], advance: int, policy: Policy | None) -> None:
+        """Write, at `iter`, a row whose keys are full and whose values are snapshots."""
+        counter, packer, append = self._counter, self._frozen_packer, self._append
+        seen = counter.iter
+        if (record := packer(row, seen)) and append(record, counter, seen, seen + advance):
+            return
+        shape, cells = self._find_shape("", tuple(row)), tuple(row.values())
+        self._write(shape, cells, None, advance, is_plain=True, policy=policy)
+        if shape.packer in (packer, no_packer) and _all_scalars(map(type, cells)):
+            shape.note_use(cells, self._root_counter)
+        self._frozen_packer = shape.packer
 
     def _write_apart(
         self,
@@ -260,17 +274,15 @@ class Rows:
         if more:
             self._pack(tuple(more), tuple(more.values()))
         for row in [{key: value} for key, value in taken.items()] + ([more] if more else []):
-            shape = self._find_shape("", tuple(row))
-            self._write(shape, tuple(row.values()), None, is_plain=True, policy=policy)
-            taken.pop(shape.keys[0], None)
+            self._write_frozen(row, 0, policy)
+            taken.pop(next(iter(row)), None)
         self._counter.iter += advance
 
     def _find_shape(self, prefix: str, given: tuple[Any, ...]) -> Shape:
         if (shape := self._shapes.get((prefix, given))) is not None:
-            shape.uses += 1
             return shape
         keys = given
-        if prefix or not self._checked_keys.issuperset(given) or set(map(type, given)) != {str}:
+        if prefix or not (self._checked_keys.issuperset(given) and _all_str(map(type, given))):
             keys = tuple([check_key(key, prefix) for key in given])
             if not self._is_scoped and len(self._checked_keys) < _MAX_CHECKED_KEYS:
                 self._checked_keys.update(keys)
@@ -297,12 +309,16 @@ class Rows:
             at = seen if step is None else step
             row = (cells, shape.label, at, time(), self._root_counter.iter)
             try:
-                record = packb(row, option=OPT_SERIALIZE_NUMPY)
+                record = packb(row, None, OPT_SERIALIZE_NUMPY)
             except TypeError:
                 pass  # An array, or a bad value that the snapshot will name.
             else:
-                if self._append(record, counter, seen, max(seen, at) + advance):
+                if self._append(record, counter, seen, (seen if seen > at else at) + advance):
                     return
+                if len(record) <= self._intake.max_row_bytes:  # It needs a new segment.
+                    start = records.without_ending(record, *row[2:])
+                    root = self._root_counter
+                    return self._intake.commit([start], start, counter, root, step, advance, policy)
         snapshot = Snapshot(self._intake.max_row_bytes)
         values = [snapshot.take(cell, key) for key, cell in zip(shape.keys, cells, strict=True)]
         body, keepsake = self._pack(shape.keys, values)

@@ -33,14 +33,17 @@ def decode(batch: Sequence[Any], *, describe_arrays: bool = False) -> dict[int, 
     for cells, label, step, time, root_step in batch:
         if label != last_label:
             last_label = label
-            channel, kind, keys = records.unpack_label(label)
+            channel, kind, keys, unpack = records.unpack_label(label)
             decoded = channels[channel]
             add = decoded.rows.append
+        if kind == records.NUMBERS:
+            add(dict(zip(keys, unpack(cells))))  # noqa: B905  Passing strict= is slower.
+            continue
         row: Row = {STEP: step, TIME: time}
         if root_step is not None:
             row[ROOT_STEP] = root_step
         if kind == records.ROW:
-            row.update(zip(keys, cells))  # noqa: B905  A lone cell is packed twice.
+            row.update(zip(keys, cells))  # noqa: B905
         elif kind == records.SERIALIZED:
             row = SerializedEvent(row)
             row.sink, (row.payload,) = keys[0], records.unpack_values(cells, as_lists=False)

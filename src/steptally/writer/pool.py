@@ -18,9 +18,10 @@ from anyio.abc import TaskGroup
 
 from steptally.writer.encoding import Encoded, Job, encode
 from steptally.writer.threads import in_thread
-from steptally.writer.worker import receive_frame, send_frame
+from steptally.writer.worker import receive_encoded, receive_frame, send_frame
 
 _WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally worker"
+_SOCKET_BUFFER_BYTES = 2 << 20
 _ATTEMPTS = 3
 _IDLE_S = 30.0
 _RETRY_START_S = 5.0
@@ -30,6 +31,8 @@ class Worker:
     def __init__(self) -> None:
         self._connection, theirs = socket.socketpair()
         with theirs:
+            for end in (self._connection, theirs):  # Fewer switches between the two processes.
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _WORKER_CODE, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -44,7 +47,7 @@ class Worker:
     def encode(self, job: Job, pieces: Sequence[Any]) -> Encoded:
         send_frame(self._connection, [pickle.dumps(job)])
         send_frame(self._connection, pieces)
-        encoded: Encoded = pickle.loads(receive_frame(self._connection))
+        encoded = receive_encoded(self._connection)
         self.last_used = time.monotonic()
         return encoded
 

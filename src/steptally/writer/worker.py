@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from steptally.writer.encoding import encode
+from steptally.writer.encoding import Encoded, encode
 
 _LENGTH = struct.Struct("<Q")
 
 
 def send_frame(connection: socket.socket, pieces: Sequence[Any]) -> None:
     connection.sendall(_LENGTH.pack(sum(map(len, pieces))))
-    for piece in pieces:
+    for piece in filter(len, pieces):
         connection.sendall(piece)
 
 
@@ -34,6 +34,23 @@ def _receive_exactly(connection: socket.socket, length: int) -> bytes:
     return received
 
 
+def send_encoded(connection: socket.socket, encoded: Encoded) -> None:
+    """Send the bulk of the bytes outside the pickle, which would copy them at both ends."""
+    bulk = []
+    for chunk in encoded.chunks.values():
+        bulk.append(chunk.data)
+        chunk.data = b""
+    for frame in (pickle.dumps(encoded, pickle.HIGHEST_PROTOCOL), *bulk):
+        send_frame(connection, [frame])
+
+
+def receive_encoded(connection: socket.socket) -> Encoded:
+    encoded: Encoded = pickle.loads(receive_frame(connection))
+    for chunk in encoded.chunks.values():
+        chunk.data = receive_frame(connection)
+    return encoded
+
+
 def collect_garbage_rarely() -> None:
     """A batch is thousands of short-lived containers, which collections would walk for nothing."""
     gc.freeze()
@@ -46,5 +63,4 @@ def main() -> None:
         send_frame(connection, [])  # Ready.
         while True:
             job = pickle.loads(receive_frame(connection))
-            encoded = encode(job, [receive_frame(connection)])
-            send_frame(connection, [pickle.dumps(encoded, pickle.HIGHEST_PROTOCOL)])
+            send_encoded(connection, encode(job, [receive_frame(connection)]))
