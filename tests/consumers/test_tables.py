@@ -10,7 +10,7 @@ from steptally import EventStorage
 
 READERS = {
     "pandas json": lambda run: pd.read_json(run / "history.json", lines=True, precise_float=True),
-    "pandas csv": lambda run: pd.read_csv(run / "progress.csv", float_precision="round_trip"),
+    "pandas csv": lambda run: pd.read_csv(run / "progress.csv"),
     "polars json": lambda run: pl.read_ndjson(run / "history.json", infer_schema_length=None),
     "polars csv": lambda run: pl.read_csv(run / "progress.csv", infer_schema_length=None),
 }

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import signal
 import subprocess
 import sys
 import urllib.parse
@@ -11,6 +13,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
+from support import events, json_rows, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -18,7 +21,6 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from steptally import EventStorage
 from steptally.sinks import TensorBoard
-from support import events, json_rows, wait_until
 
 
 def load(directory):
@@ -67,7 +69,7 @@ def test_serialized_events_pass_through_in_order(run):
 def server(logdir, rust):
     command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1"]
     command += ["--port=0", f"--load_fast={str(rust).lower()}", "--reload_interval=1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         try:
             url = next(m[0] for line in process.stderr if (m := re.search(r"http://127\S+/", line)))
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -80,7 +82,7 @@ def server(logdir, rust):
 
             yield get
         finally:
-            process.terminate()
+            os.killpg(process.pid, signal.SIGKILL)  # The Rust server is its child.
 
 
 @pytest.mark.parametrize("rust", [True, False], ids=["rust", "python"])

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-
-from steptally import EventStorage
-from steptally.storage import intake, rows
 from support import descendants, json_rows, payloads, wait_until, writer_of
 from user_sinks import CallerOnly, Lines, WhoEncodes
+
+from steptally import EventStorage
+from steptally.storage import intake, rows, shapes
 
 
 def warm_pool(storage):
@@ -47,7 +47,7 @@ def test_files_are_the_same_with_and_without_the_pool(tmp_path, monkeypatch):
         warm_pool(storage)
     files = []
     for name, options in enumerate([{"workers": 2}, {"workers": 0}, {"writer": "thread"}]):
-        for module in (rows, intake):
+        for module in (rows, intake, shapes):
             monkeypatch.setattr(module, "time", lambda: 1.5)
         chance, run = np.random.default_rng(0), tmp_path / str(name)
         with EventStorage(run, **options) as storage:

@@ -7,9 +7,9 @@ import sys
 import anyio
 import pytest
 from jupyter_client.manager import start_new_kernel
+from support import PATIENCE_S, counting, has_ended, json_rows, series, wait_until, writer_of
 
 from steptally import EventStorage
-from support import PATIENCE_S, counting, has_ended, json_rows, series, wait_until, writer_of
 
 BACKENDS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
 
@@ -236,8 +236,11 @@ def test_ctrl_c_sent_to_the_group(script, run):
 
 @pytest.mark.parametrize(
     "obstacle",
-    ["sys.executable = '/no/such/python'", "sys.executable = '/bin/false'"]
-    + ["resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))"],
+    [
+        "sys.executable = '/no/such/python'",
+        "sys.executable = '/bin/false'",
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))",
+    ],
 )
 def test_a_thread_takes_over_where_no_process_can_start(script, run, obstacle):
     _, err = script(f"""

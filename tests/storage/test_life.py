@@ -8,6 +8,7 @@ import threading
 
 import psutil
 import pytest
+from support import contents, counting, csv_rows, descendants, json_rows, logged, series, writer_of
 
 from steptally import (
     EventStorage,
@@ -20,7 +21,6 @@ from steptally import (
     read_stats,
 )
 from steptally.sinks import Jsonl
-from support import contents, counting, csv_rows, descendants, json_rows, logged, series, writer_of
 
 
 @pytest.mark.parametrize("writer", ["process", "thread"])
@@ -63,7 +63,7 @@ async def test_explicit_open_and_close_from_different_tasks(run):
     await asyncio.create_task(storage.aopen())
     assert storage.writable
     assert storage.output_dir == run
-    for n in range(3):
+    for n in range(6):
         storage.put("a", float(n))
         storage.log({"b": 1.0})
     await asyncio.gather(storage.aclose(), storage.aclose())
@@ -81,7 +81,7 @@ async def test_explicit_open_and_close_from_different_tasks(run):
         with pytest.raises(StorageClosedError, match="closed"):
             call()
     await storage.flush()
-    assert series(run, "a") == counting(3)
+    assert series(run, "a") == counting(6)
 
 
 async def test_a_cancelled_open_leaves_the_directory_free(run):
@@ -265,8 +265,13 @@ def test_a_second_storage_is_refused_at_once(run):
 
 @pytest.mark.parametrize(
     ("shard", "env", "name"),
-    [(1, {}, "rank1"), ("gpu", {}, "gpu"), ("auto", {"RANK": "3", "SLURM_PROCID": "4"}, "rank3")]
-    + [("auto", {"SLURM_PROCID": "4"}, "rank4"), ("auto", {}, "rank0")],
+    [
+        (1, {}, "rank1"),
+        ("gpu", {}, "gpu"),
+        ("auto", {"RANK": "3", "SLURM_PROCID": "4"}, "rank3"),
+        ("auto", {"SLURM_PROCID": "4"}, "rank4"),
+        ("auto", {}, "rank0"),
+    ],
 )
 def test_shard_names(run, monkeypatch, shard, env, name):
     for variable in ("RANK", "SLURM_PROCID"):

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from support import events, json_rows, logged
 
 from steptally import EventStorage
-from support import events, json_rows, logged
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), dtype=np.uint8)
 RGBA = np.dstack([RGB, RGB[:, :, 0]])
@@ -63,8 +63,17 @@ def test_media_are_copied_at_the_call(run):
 
 @pytest.mark.parametrize(
     "values",
-    [[], [3], [math.nan], [1, math.nan, math.inf, -math.inf, -math.inf, 4], range(1000)]
-    + [[1.0, 1.0 + 2e-16], [-1.7e308, 1.7e308], [True, False], 2.0],
+    [
+        [],
+        [3],
+        [math.nan],
+        [1, math.nan, math.inf, -math.inf, -math.inf, 4],
+        range(1000),
+        [1.0, 1.0 + 2e-16],
+        [-1.7e308, 1.7e308],
+        [True, False],
+        2.0,
+    ],
 )
 def test_histograms_count_every_value(run, values):
     with EventStorage(run, sinks=["jsonl", "tensorboard", "mindspore"]) as storage:

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
-
-from steptally import EventStorage, open_run
 from support import contents, counting, json_rows, series
 from user_sinks import Lines, Steps
+
+from steptally import EventStorage, open_run
 
 
 def log_both(storage, count, value):
@@ -72,7 +72,7 @@ async def test_a_mark_is_exact_while_other_tasks_log(run):
     async def actor():
         while True:
             storage.log({"n": storage.iter})
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.0001)
 
     async with EventStorage(run, flush_period=0.001) as storage:
         task = asyncio.create_task(actor())

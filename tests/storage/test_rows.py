@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import pytest
+from support import counting, json_rows, logged, series
 
 from steptally import EventStorage, Stats
-from support import counting, json_rows, logged, series
 
 
 def test_log_takes_the_pending_values_and_advances(run):
@@ -73,13 +73,13 @@ def test_whole_numbers_are_steps(run, step):
 @pytest.mark.parametrize("step", [9.5, float("nan"), "8", True, 2**63, [1], np.arange(2)])
 def test_other_steps_are_refused(run, step):
     with EventStorage(run) as storage:
-        for n in range(3):
+        for n in range(6):
             storage.log({"a": float(n)})
         with pytest.raises((TypeError, ValueError), match="step"):
             storage.log({"a": 1.0}, step=step)
         with pytest.raises((TypeError, ValueError), match="iter"):
             storage.iter = step
-    assert series(run, "a") == counting(3)
+    assert series(run, "a") == counting(6)
 
 
 def test_get_last_and_stats(run):
@@ -132,11 +132,11 @@ async def test_interleaved_tasks_keep_their_order_and_their_scopes(run):
         assert storage.full_key("n") == "n"
 
     async with EventStorage(run) as storage:
-        for _ in range(3):
+        for _ in range(6):
             storage.log({"n": -1})
         await asyncio.gather(*map(actor, range(200)))
     rows = json_rows(run)
-    assert [row["iter"] for row in rows] == list(range(10_003))
+    assert [row["iter"] for row in rows] == list(range(10_006))
     for name in range(200):
         key = f"actor/{name}/n"
         assert [row[key] for row in rows if key in row] == list(range(50))

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import counting, json_rows, logged, series
 
 from steptally import EventStorage, StorageClosedError, get_event_storage
-from support import counting, json_rows, logged, series
 
 
 def test_a_stream_has_its_own_counter_and_closes_with_its_root(run):
@@ -43,8 +43,23 @@ def test_a_stream_has_its_own_counter_and_closes_with_its_root(run):
 
 @pytest.mark.parametrize(
     "name",
-    ["..", "../out", "/abs", "a/../../b", "a//b", "", "a\\b", "a\0", ".steptally", "x" * 256, 3]
-    + ["history.json", "config.json", "notes.txt", "rank1"],
+    [
+        "..",
+        "../out",
+        "/abs",
+        "a/../../b",
+        "a//b",
+        "",
+        "a\\b",
+        "a\x00",
+        ".steptally",
+        "x" * 256,
+        3,
+        "history.json",
+        "config.json",
+        "notes.txt",
+        "rank1",
+    ],
 )
 def test_no_name_leaves_the_run_or_takes_anothers_place(run, name):
     EventStorage(run, shard=1).open().close()

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import counting, csv_rows, json_rows, logged, series, series_by_format
 
 from steptally import EventStorage, read_lined_json
-from support import counting, csv_rows, json_rows, logged, series, series_by_format
 
 
 class Tensor:
@@ -133,7 +133,7 @@ REFUSED = [
 def test_accepted_values_come_out_plain(run, before):
     with EventStorage(run) as storage:
         for value, _ in ACCEPTED:
-            for _ in range(3):  # So that the short path has been set up for something else.
+            for _ in range(6):  # So that the short path has been set up for something else.
                 storage.log({"v": before})
             storage.log({"v": value})
             storage.log({"v": value})
@@ -141,17 +141,16 @@ def test_accepted_values_come_out_plain(run, before):
             storage.step()
     rows = json_rows(run)
     for index, (_, expected) in enumerate(ACCEPTED):
-        for row in rows[6 * index + 3 : 6 * index + 6]:
+        for row in rows[9 * index + 6 : 9 * index + 9]:
             assert repr(row["v"]) == repr(expected)
 
 
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("before", [1.0, np.float32(1), 1])
 @pytest.mark.parametrize("writes", [True, False])
 def test_refused_values_name_their_key_and_cost_no_other_row(run, before, writes):
     with EventStorage(run if writes else None) as storage:
         for value in REFUSED:
-            for _ in range(3):
+            for _ in range(6):
                 storage.log({"n": type(before)(storage.iter), "culprit": before})
             with pytest.raises((TypeError, ValueError), match="culprit"):
                 storage.log({"n": before, "culprit": value})
@@ -162,9 +161,9 @@ def test_refused_values_name_their_key_and_cost_no_other_row(run, before, writes
             with pytest.raises((TypeError, ValueError), match="culprit"):
                 storage.log({"culprit": value})
             storage.step()
-        assert storage.stats().accepted == 4 * len(REFUSED)
+        assert storage.stats().accepted == 7 * len(REFUSED)
     if writes:
-        assert series(run, "n") == counting(4 * len(REFUSED))
+        assert series(run, "n") == counting(7 * len(REFUSED))
 
 
 @pytest.mark.parametrize(
@@ -173,12 +172,12 @@ def test_refused_values_name_their_key_and_cost_no_other_row(run, before, writes
 )
 def test_refused_keys(run, key):
     with EventStorage(run) as storage:
-        for n in range(3):
+        for n in range(6):
             storage.log({"loss": float(n)})
         for call in (lambda: storage.log({key: 1.0}), lambda: storage.put(key, 1.0)):
             with pytest.raises((TypeError, ValueError), match="key"):
                 call()
-    assert series(run, "loss") == counting(3)
+    assert series(run, "loss") == counting(6)
 
 
 @pytest.mark.parametrize("values", [1.0, "loss", [("a", 1)], None])
@@ -190,11 +189,31 @@ def test_log_needs_a_mapping(values):
 def test_a_defaultdict_is_left_unchanged(run):
     values = collections.defaultdict(float, b=1.0)
     with EventStorage(run) as storage:
-        for _ in range(3):
+        for _ in range(6):
             storage.log({"a": 1.0})
         storage.log(values)
     assert values == {"b": 1.0}
-    assert logged(run)[-1] == {"iter": 3, "b": 1.0}
+    assert logged(run)[-1] == {"iter": 6, "b": 1.0}
+
+
+@pytest.mark.parametrize("in_stream", [False, True])
+def test_rows_that_repeat_come_out_like_the_first(run, in_stream):
+    row = {"f": 0.1, "i": -(2**63), "b": True, "f32": np.float32(0.1), "u8": np.uint8(200)}
+    variants = [row, row | {"i": 2**64 - 1}, row | {"f": 1}, row | {"b": "text"}, row | {"b": 1}]
+    with EventStorage(run, 5) as root:
+        storage = root.stream("side") if in_stream else root
+        for variant in variants:
+            for _ in range(70):
+                storage.log(variant)
+                storage.put_scalars(**variant)
+                storage.step()
+            assert storage.get_last().items() >= variant.items()
+    rows = logged(storage.output_dir)
+    for index, found in enumerate(rows):
+        stamps = {"iter": index, "_root_iter": 5} if in_stream else {"iter": index + 5}
+        plain = {k: getattr(v, "item", lambda v=v: v)() for k, v in variants[index // 140].items()}
+        assert repr(found) == repr(stamps | plain)
+    assert len(rows) == 700
 
 
 def test_nothing_is_rounded(run):

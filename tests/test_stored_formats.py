@@ -1,0 +1,49 @@
+"""A run written by each format version opens, whole, in this one. Never regenerate a fixture."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from steptally import EventStorage, open_run
+from steptally.layout import FORMAT_VERSION
+from support import TESTS, series
+
+pytestmark = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+
+
+@pytest.fixture
+def stored(version, tmp_path):
+    return shutil.copytree(TESTS / f"fixtures/format-{version}", tmp_path / "stored")
+
+
+def test_it_reads_whole(stored):
+    run = open_run(stored / "run")
+    assert repr(run.series("loss")) == repr(([0, 1, 2, 3], [1.0, math.nan, 0.25, 0.125]))
+    assert run.series("note")[1] == ['=a, "b"'] * 4
+    assert run.series("late") == ([4], [1])
+    assert run.series("text") == ([3], ["hello"])
+    assert run.series("histogram/counts") == ([3], [[2]])
+    assert np.load(stored / "run" / run.series("tensor")[1][0]).tolist() == [1, 2]
+    assert run.stream("episodes").series("return") == ([0, 1, 2, 3], [0, 10, 20, 30])
+    assert run.shard("rank1").series("of_shard") == ([0], [2])
+    assert run.config == {"lr": 0.5, "model": {"depth": 2}}
+    assert open_run(stored / "run/.steptally/rewound/0001").series("loss") == ([4], [9.0])
+
+
+@pytest.mark.parametrize("pattern", ["history.json", "progress.csv", "*tfevents*", "*_MS"])
+def test_each_format_reads_alone(stored, pattern):
+    first = min((stored / "run").glob(pattern))
+    assert open_run(first).series("eval/acc") == ([0, 1, 2, 3], [0, 0.25, 0.5, 0.75])
+
+
+@pytest.mark.parametrize(("resume", "step", "frames"), [(None, 5, 4), (3, 3, 3), ("mark", 2, 2)])
+def test_it_is_continued_and_rewound(stored, resume, step, frames):
+    resume = json.loads((stored / "mark.json").read_text()) if resume == "mark" else resume
+    with EventStorage(stored / "run", resume=resume) as storage:
+        assert (storage.iter, storage.stream("episodes").iter) == (step, frames)
+        storage.count("frames", 5)
+    kept = [(n, 5 * n + 5) for n in range(frames)]
+    assert series(stored / "run", "frames/total") == [*kept, (step, 5 * frames + 5)]
