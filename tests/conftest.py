@@ -1,12 +1,13 @@
 import warnings
 
 import pytest
-from faulty_disk import FaultyDisk
 from hypothesis import HealthCheck, settings
-from support import Script
 
 from steptally import SteptallyWarning
 from steptally.storage import context, launch
+
+from faulty_disk import FaultyDisk
+from support import Script
 
 settings.register_profile(
     "seeded",

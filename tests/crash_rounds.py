@@ -16,6 +16,8 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
+from steptally import EventStorage
+
 from faulty_disk import FaultyDisk
 from support import (
     Script,
@@ -28,8 +30,6 @@ from support import (
     series_by_format,
     wait_until,
 )
-
-from steptally import EventStorage
 
 PROGRAM = """
     import json, mmap, os, random, resource, select, sys

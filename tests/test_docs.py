@@ -7,6 +7,7 @@ module instead. The integrations' pages are run by their own tests, with the rea
 import re
 
 import pytest
+
 from support import TESTS
 
 ROOT = TESTS.parent

@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from support import TESTS, json_rows
 
 import steptally
 from steptally import EventStorage, sinks
+
+from support import TESTS, json_rows
 
 ROOT = TESTS.parent
 MAY_IMPORT = {

@@ -9,6 +9,7 @@ import pytest
 
 from steptally import EventStorage, open_run
 from steptally.layout import FORMAT_VERSION
+
 from support import TESTS, series
 
 pytestmark = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

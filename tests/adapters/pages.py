@@ -2,9 +2,10 @@
 
 import re
 
-from support import TESTS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
+
+from support import TESTS
 
 
 def examples(page):

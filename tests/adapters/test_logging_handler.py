@@ -2,11 +2,12 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import json_rows, logged
 
 from adapters.pages import run_examples
 from steptally import EventStorage, StorageClosedError
 from steptally.integrations.logging import SteptallyHandler
+
+from support import json_rows, logged
 
 
 @pytest.fixture

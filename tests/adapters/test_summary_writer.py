@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
-from support import json_rows, logged
 
 from adapters.pages import board, hparams, run_examples, scalars
 from steptally import open_run, read_stats
 from steptally.integrations.tensorboard import SummaryWriter
+
+from support import json_rows, logged
 
 
 def pixels(directory, tag):

@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-from support import events, json_rows, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -21,6 +20,8 @@ from tensorboard.util.tensor_util import make_ndarray
 
 from steptally import EventStorage
 from steptally.sinks import TensorBoard
+
+from support import events, json_rows, wait_until
 
 
 def load(directory):

@@ -9,11 +9,12 @@ import shutil
 from contextlib import suppress
 
 import pytest
-from crash_rounds import run_round
-from support import counting, json_rows, series, series_by_format
 
 from steptally import EventStorage, WriteError
 from steptally.storage import launch
+
+from crash_rounds import run_round
+from support import counting, json_rows, series, series_by_format
 
 KILL_EVERY = 1 if os.environ.get("STEPTALLY_TEST_EVERY_OPERATION") else 9
 

@@ -4,6 +4,10 @@ import os
 import signal
 
 import pytest
+
+from steptally import EventStorage, StorageBusyError, WriteError
+from steptally.storage import launch
+
 from support import (
     counting,
     csv_rows,
@@ -16,9 +20,6 @@ from support import (
     writer_of,
 )
 from user_sinks import Steps
-
-from steptally import EventStorage, StorageBusyError, WriteError
-from steptally.storage import launch
 
 LOGS_THEN_WAITS = """
     import ctypes, os, resource, sys

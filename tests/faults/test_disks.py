@@ -6,10 +6,11 @@ import shutil
 import subprocess
 
 import pytest
-from support import counting, csv_rows, has_ended, json_rows, series, wait_until, writer_of
 
 from steptally import EventStorage, WriteError
 from steptally.storage import launch
+
+from support import counting, csv_rows, has_ended, json_rows, series, wait_until, writer_of
 
 
 def log_numbers(storage, count):

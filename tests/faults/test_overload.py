@@ -6,9 +6,10 @@ import threading
 
 import psutil
 import pytest
-from support import counting, descendants, json_rows, series, wait_until, writer_of
 
 from steptally import EventStorage, QueueFullError, WriteError
+
+from support import counting, descendants, json_rows, series, wait_until, writer_of
 
 CAP = 1 << 20
 PADDING = "x" * 1000

@@ -6,10 +6,11 @@ import torch
 from adapters.pages import board, hparams, run_examples
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
-from support import logged
 
 from steptally import open_run, read_stats
 from steptally.integrations.lightning import SteptallyLogger
+
+from support import logged
 
 QUICK = {"max_epochs": 2, "limit_train_batches": 3, "limit_val_batches": 1, "accelerator": "cpu"}
 

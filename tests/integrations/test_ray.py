@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
 from support import TESTS
 
 SCENARIOS = Path(__file__).with_name("with_ray")

@@ -5,10 +5,11 @@ from adapters.pages import board, hparams, run_examples
 from matplotlib.figure import Figure
 from stable_baselines3 import PPO
 from stable_baselines3.common import logger as sb3
-from support import json_rows, logged
 
 from steptally import read_stats
 from steptally.integrations.sb3 import SteptallyOutputFormat
+
+from support import json_rows, logged
 
 CHARTS_ONLY = ("stdout", "log", "json", "csv")
 

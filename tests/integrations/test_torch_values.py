@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from steptally import EventStorage
+
 from support import json_rows, logged
 
 

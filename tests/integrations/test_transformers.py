@@ -1,10 +1,11 @@
 import pytest
 from adapters.pages import run_examples
-from support import logged
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from steptally import open_run, read_stats
 from steptally.integrations.transformers import SteptallyCallback
+
+from support import logged
 
 DATA = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
 

@@ -8,12 +8,13 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import TESTS, csv_rows, json_rows, series
 
 from steptally import EventStorage, open_run, read_stats
 from steptally.sinks import Csv, Jsonl
 from steptally.sinks.cells import escape_formula, unescape_formula
 from steptally.writer.extents import widened
+
+from support import TESTS, csv_rows, json_rows, series
 
 
 @pytest.mark.parametrize("flush_each", [True, False])

@@ -5,11 +5,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from support import descendants, json_rows, payloads, wait_until, writer_of
-from user_sinks import CallerOnly, Lines, WhoEncodes
 
 from steptally import EventStorage
 from steptally.storage import intake, rows, shapes
+
+from support import descendants, json_rows, payloads, wait_until, writer_of
+from user_sinks import CallerOnly, Lines, WhoEncodes
 
 
 def warm_pool(storage):

@@ -7,10 +7,10 @@ import sys
 import threading
 from contextlib import suppress
 
-from support import json_rows, read_if_there, wait_until
-
 from steptally import EventStorage
 from steptally.storage.console import format_line
+
+from support import json_rows, read_if_there, wait_until
 
 
 def test_the_line_has_the_rate_the_time_left_and_harmless_text():

@@ -7,9 +7,10 @@ import sys
 import anyio
 import pytest
 from jupyter_client.manager import start_new_kernel
-from support import PATIENCE_S, counting, has_ended, json_rows, series, wait_until, writer_of
 
 from steptally import EventStorage
+
+from support import PATIENCE_S, counting, has_ended, json_rows, series, wait_until, writer_of
 
 BACKENDS = [("asyncio", {}), ("asyncio", {"use_uvloop": True}), ("trio", {})]
 

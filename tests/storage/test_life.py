@@ -8,7 +8,6 @@ import threading
 
 import psutil
 import pytest
-from support import contents, counting, csv_rows, descendants, json_rows, logged, series, writer_of
 
 from steptally import (
     EventStorage,
@@ -21,6 +20,8 @@ from steptally import (
     read_stats,
 )
 from steptally.sinks import Jsonl
+
+from support import contents, counting, csv_rows, descendants, json_rows, logged, series, writer_of
 
 
 @pytest.mark.parametrize("writer", ["process", "thread"])

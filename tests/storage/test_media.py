@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import events, json_rows, logged
 
 from steptally import EventStorage
+
+from support import events, json_rows, logged
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), dtype=np.uint8)
 RGBA = np.dstack([RGB, RGB[:, :, 0]])

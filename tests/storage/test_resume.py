@@ -9,10 +9,11 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
-from support import contents, counting, json_rows, series
-from user_sinks import Lines, Steps
 
 from steptally import EventStorage, open_run
+
+from support import contents, counting, json_rows, series
+from user_sinks import Lines, Steps
 
 
 def log_both(storage, count, value):

@@ -8,9 +8,10 @@ import time
 
 import numpy as np
 import pytest
-from support import counting, json_rows, logged, series
 
 from steptally import EventStorage, Stats
+
+from support import counting, json_rows, logged, series
 
 
 def test_log_takes_the_pending_values_and_advances(run):

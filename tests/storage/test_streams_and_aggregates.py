@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import counting, json_rows, logged, series
 
 from steptally import EventStorage, StorageClosedError, get_event_storage
+
+from support import counting, json_rows, logged, series
 
 
 def test_a_stream_has_its_own_counter_and_closes_with_its_root(run):

@@ -16,9 +16,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import counting, csv_rows, json_rows, logged, series, series_by_format
 
 from steptally import EventStorage, read_lined_json
+
+from support import counting, csv_rows, json_rows, logged, series, series_by_format
 
 
 class Tensor:

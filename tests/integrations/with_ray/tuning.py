@@ -19,11 +19,12 @@ from ray import cloudpickle, tune
 from ray.train._internal.storage import StorageContext
 from ray.tune import logger as theirs
 from ray.tune.experiment import Trial
-from support import csv_rows, descendants
 
 from steptally import get_event_storage, open_run
 from steptally.errors import NoStorageError
 from steptally.integrations.ray import CSVLoggerCallback, tune_callbacks
+
+from support import csv_rows, descendants
 
 
 @pytest.fixture(scope="module", autouse=True)

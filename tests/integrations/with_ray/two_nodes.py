@@ -13,7 +13,6 @@ import pytest
 import ray
 from adapters.pages import run_examples
 from loopback import ray_cluster
-from support import counting, has_ended, json_rows, kill, logged, series, wait_until
 
 from steptally import (
     EventStorage,
@@ -26,6 +25,8 @@ from steptally import (
 from steptally.integrations._packed import pack_row
 from steptally.integrations.ray import Collector
 from steptally.integrations.ray._actor import Batch
+
+from support import counting, has_ended, json_rows, kill, logged, series, wait_until
 
 NEVER = 3600
 
