@@ -40,11 +40,10 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python $(PIP) --editable ".[$*]"
 	touch $@
 
-# The CPU build of torch is a tenth of the size. It comes from a local wheel, or PyTorch's index.
+# The CPU build of torch is a tenth of the size. If pip finds none, set TORCH_INDEX to PyTorch's.
 $(HEAVY)/.has-tools: pyproject.toml
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) --no-index --no-deps $(TORCH) 2>/dev/null || \
-		$(HEAVY)/bin/python $(PIP) --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	$(HEAVY)/bin/python $(PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(TORCH)
 	$(HEAVY)/bin/python $(PIP) $(TORCH) --editable ".[test,test-integrations]"
 	touch $@
 

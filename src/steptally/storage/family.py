@@ -16,7 +16,7 @@ from steptally.paths import check_relative_path
 from steptally.sinks.cells import flatten
 from steptally.storage.aggregates import Aggregates
 from steptally.storage.console import Console
-from steptally.storage.intake import Intake, NoIntake
+from steptally.storage.intake import Intake
 from steptally.storage.marks import Mark, make_mark
 from steptally.storage.monitor import Monitor
 from steptally.storage.session import Session, Stats
@@ -39,7 +39,7 @@ class Family:
         self.guard = threading.RLock()
         self.session = None if directory is None else Session(settings, directory.absolute())
         self.intake: Intake = (
-            self.session.intake if self.session else NoIntake(settings.max_pending_bytes)
+            self.session.intake if self.session else Intake(settings.max_pending_bytes)
         )
         self._members: list[EventStorage] = []
         self._files: set[tuple[str, str]] = set()
@@ -106,10 +106,7 @@ class Family:
             ).finish
 
     def stats(self) -> Stats:
-        if isinstance(self.intake, NoIntake):
-            return Stats(self.intake.accepted, 0, 0, 0)
-        assert self.session
-        return self.session.stats()
+        return self.session.stats() if self.session else Stats(self.intake.accepted, 0, 0, 0)
 
     def start_checkpoint(self) -> tuple[Snapshot, Future[Any]]:
         """The future gives the mark's files, or None if the attempt must be repeated."""

@@ -1,6 +1,5 @@
 """Where a storage's records go: into the queue, nowhere, or back at the caller with a reason."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from time import time
 from typing import Any, Literal
@@ -17,12 +16,15 @@ _WAKE_BYTES = 1 << 20
 _JOIN_BYTES = 64 << 10
 
 
-class Intake(ABC):
-    def __init__(self, max_pending_bytes: int = MAX_ROW_BYTES) -> None:
+class Intake:
+    """Accepts records and keeps none: for `output_dir=None`, or a storage that is not open."""
+
+    def __init__(self, max_pending_bytes: int = MAX_ROW_BYTES, refusal: str | None = None) -> None:
         self.max_row_bytes = min(max_pending_bytes, MAX_ROW_BYTES)
-        self.refusal: str | None = None
+        self.refusal = refusal
+        self.accepted = 0
         # Like `Producer.append`. False only means "use `commit`".
-        self.append: Callable[[bytes, Counter, int, int], bool] = lambda *_: False
+        self.append: Callable[[bytes, Counter, int, int], bool] = self._append
 
     def check_open(self) -> None:
         if self.refusal is not None:
@@ -30,30 +32,6 @@ class Intake(ABC):
 
     def refuse(self, reason: str) -> None:
         self.refusal = reason
-
-    @abstractmethod
-    def commit(
-        self,
-        body: Sequence[Any],
-        keepsake: bytes,
-        counter: Counter,
-        root_counter: Counter,
-        step: int | None,
-        advance: int,
-        policy: Policy | None = None,
-        at_time: float | None = None,
-    ) -> None:
-        """Accept a record at `step`, or else at the counter, and move the counter on."""
-
-
-class NoIntake(Intake):
-    """For `output_dir=None`, and for a storage that has not been opened."""
-
-    def __init__(self, max_pending_bytes: int = MAX_ROW_BYTES, refusal: str | None = None) -> None:
-        super().__init__(max_pending_bytes)
-        self.refusal = refusal
-        self.accepted = 0
-        self.append = self._append
 
     def _append(self, record: bytes, counter: Counter, seen: int, then: int) -> bool:
         if self.refusal is not None or len(record) > self.max_row_bytes or counter.iter != seen:
@@ -73,6 +51,7 @@ class NoIntake(Intake):
         policy: Policy | None = None,
         at_time: float | None = None,
     ) -> None:
+        """Accept a record at `step`, or else at the counter, and move the counter on."""
         self.check_open()
         now = time() if at_time is None else at_time
         at = counter.iter if step is None else step

@@ -17,7 +17,7 @@ from steptally.channel import records
 from steptally.channel.producer import Counter
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.storage.aggregates import Aggregates
-from steptally.storage.intake import Intake, NoIntake, Policy
+from steptally.storage.intake import Intake, Policy
 from steptally.storage.shapes import Packer, Shape, no_packer
 from steptally.storage.values import (
     MAX_STEP,
@@ -51,7 +51,7 @@ class Rows:
         self._aggregates = Aggregates({})
         self._is_scoped = False
         self._shapes: dict[tuple[str, tuple[Any, ...]], Shape] = {}
-        self._attach(NoIntake(refusal=_NOT_OPEN))
+        self._attach(Intake(refusal=_NOT_OPEN))
 
     def _attach(self, intake: Intake) -> None:
         self._intake = intake
