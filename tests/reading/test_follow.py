@@ -9,6 +9,8 @@ from blockbuster import blockbuster_ctx
 from steptally import EventStorage, open_run
 from steptally.sinks import Jsonl
 
+from support import kill, writer_of
+
 
 async def take(rows, count):
     with anyio.fail_after(60):
@@ -63,3 +65,52 @@ async def test_a_shard_that_appears_later_and_no_blocking_call(run):
     with blockbuster_ctx():
         assert (await anext(rows))["_shard"] == "b"
     await rows.aclose()
+
+
+@pytest.mark.parametrize("sinks", [["jsonl", "csv", "tensorboard"], ["csv"], ["tensorboard"]])
+async def test_through_a_killed_writer_a_killed_program_and_a_rewind(run, script, warned, sinks):
+    code = f"""
+        import sys
+        from steptally import EventStorage
+
+        resume, x = eval(sys.argv[1])
+        with EventStorage("run", sinks={sinks}, resume=resume) as storage:
+            while True:
+                for _ in range(500):
+                    storage.log({{"x": x}})
+                print(flush=True)
+                input()
+    """
+
+    def points(start, x):
+        return [(step, x) for step in range(start, start + 500)]
+
+    program = script(code, (None, 1))
+    program.read_line()
+    rows = open_run(run).follow()
+    assert await take(rows, 500) == points(0, 1)
+    program.tell()
+    program.read_line()
+    kill(writer_of(program.pid))
+    program.tell()
+    assert await take(rows, 1000) == points(500, 1) + points(1000, 1)
+    for resume, start, x in [(None, 1500, 2), (700, 700, 3)]:
+        program.process.kill()
+        program.process.wait()
+        program = script(code, (resume, x))
+        assert await take(rows, 500) == points(start, x)
+    await rows.aclose()
+    assert warned == []
+
+
+async def test_a_later_session_without_the_followed_format_is_pointed_out(run, warned):
+    async with EventStorage(run) as storage:
+        storage.log({"x": 1})
+    rows = open_run(run).follow()
+    assert await take(rows, 1) == [(0, 1)]
+    for sinks, x in ((["csv"], 2), (["jsonl", "csv"], 3)):
+        async with EventStorage(run, sinks=sinks) as storage:
+            storage.log({"x": x})
+    assert await take(rows, 1) == [(2, 3)]
+    await rows.aclose()
+    assert len(warned) == 1 and "progress.csv" in warned[0]

@@ -160,15 +160,82 @@ def test_a_format_turned_on_late(run, first):
     assert read_stats(run, "x")[0] == [0, 1]
 
 
+ALL = ["jsonl", "csv", "tensorboard"]
+
+
+def write_sessions(run, sessions, rows=2):
+    for sinks in sessions:
+        with EventStorage(run, sinks=sinks) as storage:
+            for _ in range(rows):
+                storage.log({"x": storage.iter})
+
+
+@pytest.mark.parametrize("rows", [2, 8000])
+@pytest.mark.parametrize(
+    "sessions",
+    [
+        [ALL, ["csv"]],
+        [ALL, ["tensorboard"]],
+        [ALL, ["csv"], ALL],
+        [ALL, ["mindspore"], ALL],
+        [["jsonl"], [Jsonl("other.jsonl")]],
+        [["csv"], ["tensorboard"]],
+        [["tensorboard"], ["mindspore"]],
+        [["tensorboard"], ["csv"], ["jsonl"]],
+    ],
+)
+def test_rows_that_only_another_format_has_are_pointed_out(run, warned, sessions, rows):
+    write_sessions(run, sessions, rows)
+    steps = set(read_stats(run, "x")[0])
+    assert {row["iter"] for row in open_run(run).rows()} == steps
+    first, second = warned
+    assert first == second and "lacks some of the run's rows" in first
+    for name in first.removesuffix(".").rpartition(": ")[2].split(", "):
+        steps |= set(open_run(run / name).series("x")[0])
+    assert steps == set(range(rows * len(sessions)))
+
+
+@pytest.mark.parametrize("rows", [2, 8000])
+@pytest.mark.parametrize(
+    "sessions", [[FORMATS] * 3, [ALL, ["jsonl"], ALL], [["csv"], ALL], [FORMATS[2:]] * 2]
+)
+def test_no_warning_when_every_row_is_given(run, warned, sessions, rows):
+    write_sessions(run, sessions, rows)
+    assert read_stats(run, "x")[0] == list(range(rows * len(sessions)))
+    assert warned == []
+
+
+def test_a_live_session_without_the_best_format_is_pointed_out(run, warned):
+    write_sessions(run, [ALL])
+    with EventStorage(run, sinks=["csv"]) as storage:
+        storage.log({"x": 2})
+        storage.flush_history()
+        read_stats(run, "x")
+    assert len(warned) == 1 and "progress.csv" in warned[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "key"),
+    [
+        ("Train.csv", '"Model","Source","Epoch","iter"\n"A","Train",1,50\n', "A/Train/iter"),
+        ("result.json", '{"iter": 50, "training_iteration": 1}\n', "iter_"),
+        ("progress.csv", "iter,training_iteration\n50,1\n", "iter_"),
+    ],
+)
+def test_a_metric_named_iter_is_not_the_step(tmp_path, name, text, key):
+    (tmp_path / name).write_text(text)
+    assert open_run(tmp_path / name).series(key) == ([1], [50])
+
+
 def test_nested_storages_and_artifacts_are_not_part_of_the_run(run):
-    with EventStorage(run, config={"lr": math.inf}) as storage:
+    with EventStorage(run, config={"lr": math.inf, "clip": {"at": [-math.inf, None]}}) as storage:
         storage.put_artifact("table", ".csv", lambda path: shutil.copy(__file__, path))
         with EventStorage("test") as nested:
             nested.log({"x": 1})
         storage.log({"x": 2})
     whole = open_run(run)
     assert (whole.series("x"), whole.streams, whole.shards) == (([0], [2]), [], [])
-    assert whole.config == {"lr": math.inf}
+    assert whole.config == {"lr": math.inf, "clip": {"at": [-math.inf, None]}}
     assert open_run(run / "test_0").series("x") == ([0], [1])
 
 

@@ -12,10 +12,10 @@ from steptally.errors import ReadError, SteptallyWarning
 
 BLOCK_BYTES = 128 << 10
 MAX_RECORD_BYTES = 1 << 30
+LIVE_SECONDS = 60
 
 _ANCHOR_BYTES = 512
 _MAX_WARNINGS = 5
-_LIVE_SECONDS = 60
 
 
 class Cursor:
@@ -72,7 +72,7 @@ class Cursor:
     def warn_of_tail(self, place: str) -> None:
         """Report an unfinished last record, unless its writer seems to be finishing it."""
         status = os.fstat(self._file.fileno())
-        is_recent = time.time() - status.st_mtime < _LIVE_SECONDS
+        is_recent = time.time() - status.st_mtime < LIVE_SECONDS
         if status.st_size == self.size and not (self._writer_open and is_recent):
             self.warn(
                 place,

@@ -23,6 +23,7 @@ _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 # Most files that end like these are not logs, so they count only if they have a step column.
 _VAGUE_SUFFIXES = (".json", ".log", ".txt")
 _MAX_VAGUE_FILES = 20
+_OWN_EVENTS = (".steptally", ".steptally_MS")
 _MONITOR = "monitor"
 _SHARD_NAME = re.compile(r"rank[-_]?\d+")
 
@@ -93,6 +94,13 @@ class Folder:
         if named and self.manifest and self.manifest.closed is None:
             return named[:1]  # Its first rows are on their way, and the events hold no others.
         return self._events() or self.monitors() or named[:1]
+
+    def own_logs(self) -> list[LogFile]:
+        """Return the files that our built-in sinks wrote, in every format."""
+        if not self.manifest:
+            return []
+        events = [n for n in self.names if is_event_file_name(n) and n.endswith(_OWN_EVENTS)]
+        return [log for log in self._named() if log.settings] + list(map(self._file, events))
 
     def monitors(self) -> list[LogFile]:
         return [self._file(name) for name in self.names if name.endswith("monitor.csv")]

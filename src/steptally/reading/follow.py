@@ -13,6 +13,7 @@ import orjson
 
 from steptally.errors import ReadError
 from steptally.reading.folders import Place
+from steptally.reading.gaps import GapWatch
 from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.records import SHARD, Row
 
@@ -55,12 +56,14 @@ class _Follower:
         self._place = place
         self._step_key = step_key
         self._readers: dict[LogFile, FileReader] = {}
+        self._gaps = GapWatch(place)
         self._given = array("q")
         self._to_skip: Counter[int] = Counter()
 
     def new_rows(self) -> Generator[list[Row], None, None]:
         try:
             logs = self._place.logs()
+            self._gaps.check(logs)
             has_changed = any(reader.cursor.stale for reader in self._readers.values())
             if has_changed or not self._readers.keys() <= set(logs):
                 self._start_again()

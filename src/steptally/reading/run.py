@@ -14,8 +14,9 @@ from steptally.reading import frames
 from steptally.reading.config import read_config
 from steptally.reading.folders import Place, SeveralLogsError
 from steptally.reading.follow import Writers, follow, poll
+from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.jsonl import JsonLines
-from steptally.reading.logfile import FileReader
+from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.records import SHARD, Points, Row
 from steptally.reading.search import find_runs
 
@@ -128,7 +129,7 @@ class Run:
     def _rows_of(
         self, shard: str | None, place: Place, advance: Callable[[int], None]
     ) -> Iterator[Row]:
-        for log in place.logs():
+        for log in _checked_logs(place):
             reader, reported = FileReader(log, self._step_key), 0
             for batch in reader.batches(final=True):
                 advance(reader.cursor.offset - reported)
@@ -151,7 +152,7 @@ class Run:
 
     def _points(self, place: Place, key: str, *, with_times: bool) -> Points:
         points = Points([], [], [])
-        for log in place.logs():
+        for log in _checked_logs(place):
             for more in FileReader(log, self._step_key, key=key).points(key, with_times=with_times):
                 points.steps.extend(more.steps)
                 points.values.extend(more.values)
@@ -224,6 +225,12 @@ def _run_at(path: Path, step_key: str | None) -> Run:
         return writers
 
     return Run(path, find_writers, step_key)
+
+
+def _checked_logs(place: Place) -> list[LogFile]:
+    logs = place.logs()
+    warn_of_gaps(place, logs)
+    return logs
 
 
 def _seconds(time: Any) -> float:

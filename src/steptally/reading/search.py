@@ -1,8 +1,11 @@
 """Find the runs in a tree of directories."""
 
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from steptally.layout import MANIFEST
 from steptally.reading.folders import Folder, SeveralLogsError
 
 _MAX_SEARCH_DEPTH = 8
@@ -23,6 +26,9 @@ def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) 
     if has_found := bool(folder.manifest or parts):
         in_run = True
         yield path
+    if os.path.isfile(path / "steptally" / MANIFEST):
+        # Where our Transformers callback logs. Each checkpoint has a copy of the history so far.
+        parts |= set(filter(_is_trainer_checkpoint, folder.children))
     for child in folder.children if depth else ():
         # A link to a folder above would list the same runs again and again.
         if child not in parts and not path.resolve().is_relative_to(child.resolve()):
@@ -35,3 +41,8 @@ def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) 
         except SeveralLogsError as several:
             loose = several.paths
         yield from loose
+
+
+def _is_trainer_checkpoint(path: Path) -> bool:
+    is_named_so = re.fullmatch(r"checkpoint-[0-9]+", path.name)
+    return bool(is_named_so) and os.path.isfile(path / "trainer_state.json")

@@ -8,7 +8,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from steptally.errors import ReadError
-from steptally.layout import ROOT_STEP, STEP
+from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import Cursor
 from steptally.reading.records import Records, Row, Step, column
 from steptally.sinks.cells import flatten
@@ -22,6 +22,8 @@ _STEP_NAMES = (
 )
 _RANKS = {name: rank for rank, name in enumerate(_STEP_NAMES)}
 _SAMPLE_ROWS = 200
+_TUNE_STEP = "training_iteration"
+_ITER_METRIC = f"{STEP}_"
 
 
 @lru_cache(maxsize=4096)
@@ -55,6 +57,7 @@ class StepFinder:
         self._step_key = step_key
         self._place_unit = place_unit
         self._column = step_key
+        self._is_tune = False
         self._rows_seen = 0
         self._rows_kept = 0
         self._stepless = 0
@@ -62,6 +65,10 @@ class StepFinder:
 
     def assign(self, records: Records) -> Batch:
         rows = records.rows
+        if not self._rows_seen:
+            self._is_tune = _TUNE_STEP in rows[0] and TIME not in rows[0]
+        if self._is_tune and self._step_key != STEP:
+            _rename_iter_metric(rows)
         if not self._rows_seen and self._step_key is None:
             self._column = _choose_column(rows[:_SAMPLE_ROWS])
         steps = column(rows, self._step_key or STEP)
@@ -100,6 +107,13 @@ class StepFinder:
         if self._column is None:
             return range(self._rows_seen, self._rows_seen + len(rows))
         return column(rows, self._column)
+
+
+def _rename_iter_metric(rows: list[Row]) -> None:
+    """In Ray Tune's rows, unlike those that we appended, `iter` is something a trial reported."""
+    for row in rows:
+        if STEP in row and TIME not in row and _TUNE_STEP in row and _ITER_METRIC not in row:
+            row[_ITER_METRIC] = row.pop(STEP)
 
 
 def _choose_column(sample: list[Row]) -> str | None:

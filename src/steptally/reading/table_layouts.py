@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from steptally.layout import RESERVED_KEYS, STEP
+from steptally.layout import RESERVED_KEYS, STEP, TIME
 from steptally.reading.records import Row
 from steptally.reading.table_split import Line
 from steptally.reading.text import decode_document
@@ -52,8 +52,10 @@ def _first_line(path: Path) -> str:
 
 def _drytorch_row(names: list[str], row: Row, cells: list[str]) -> Row:
     prefix = f"{cells[0].strip()}/{cells[1].strip()}/"
+    # Only a file that a storage continued has counters of ours. Elsewhere `iter` is a metric.
+    counters = RESERVED_KEYS if STEP in names and TIME in names else ()
     metrics = {
-        name if name in RESERVED_KEYS else prefix + name: value
+        name if name in counters else prefix + name: value
         for name, value in row.items()
         if name not in names[:3]
     }
