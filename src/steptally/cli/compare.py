@@ -18,7 +18,7 @@ from steptally.cli.selection import (
     parts_of,
     step_key_option,
 )
-from steptally.cli.summary import KeySummary, summarise
+from steptally.cli.summary import KeySummary, is_bookkeeping, summarise
 from steptally.errors import ReadError
 from steptally.reading import Run
 from steptally.sinks.cells import flatten
@@ -60,8 +60,9 @@ def compare(
         (run, part, key, summary)
         for run in runs
         for part in parts_of(run)
-        for key, summary in summarise(part.run).items()
-        if summary.is_numeric
+        for summaries in [summarise(part.run)]
+        for key, summary in summaries.items()
+        if summary.is_numeric and (patterns or not is_bookkeeping(key, summaries))
     ]
     for pattern in (*patterns, *minimise, *maximise):
         if not any(part.matches(key, pattern) for _, part, key, _ in found):

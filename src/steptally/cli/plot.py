@@ -16,7 +16,7 @@ from steptally.cli.selection import (
     parts_of,
     step_key_option,
 )
-from steptally.cli.summary import summarise
+from steptally.cli.summary import is_bookkeeping, summarise
 from steptally.layout import HEALTH_STREAM
 from steptally.reading import Run
 
@@ -25,10 +25,10 @@ if TYPE_CHECKING:
 
 _DEFAULT_PANELS = 6
 _MAX_PANELS = 48
-# Ray Tune adds these to every row.
-_BOOKKEEPING = frozenset(
-    {"timestamp", "time_this_iter_s", "time_total_s", "time_since_restore", "done", "pid"}
-    | {"iterations_since_restore", "timesteps_since_restore"}
+# Counters and clocks of Stable-Baselines3, Lightning and Transformers.
+_COUNTERS = frozenset(
+    {"time/iterations", "time/episodes", "time/fps", "time/time_elapsed", "time/total_timesteps"}
+    | {"train/n_updates", "epoch", "train/epoch"}
 )
 
 # For each panel's title: the run's name, the part that holds the key, and the key.
@@ -118,9 +118,10 @@ def _choose(parts: list[tuple[str, Part]], pattern: str | None) -> Choice:
             key = pattern.removeprefix(part.label(""))
             choice.setdefault(part.label(key), []).append((name, part, key))
         return choice
-    choice, dull = _numeric_keys(parts)
+    choice, dullness = _numeric_keys(parts)
     if pattern is None:
-        titles = [title for title in choice if title not in dull] or list(choice)
+        least = min(dullness.values(), default=0)
+        titles = [title for title in choice if dullness[title] == least]
     else:
         titles = [t for t, [(_, part, key), *_] in choice.items() if part.matches(key, pattern)]
     limit = _DEFAULT_PANELS if pattern is None else _MAX_PANELS
@@ -129,26 +130,27 @@ def _choose(parts: list[tuple[str, Part]], pattern: str | None) -> Choice:
     return {title: choice[title] for title in titles[:limit]}
 
 
-def _numeric_keys(parts: list[tuple[str, Part]]) -> tuple[Choice, set[str]]:
-    """Return every key that has numbers, and those of them that nobody plots unasked."""
+def _numeric_keys(parts: list[tuple[str, Part]]) -> tuple[Choice, dict[str, int]]:
+    """Return every key that has numbers, and how dull it is: 0 changes, 1 is flat, 2 a detail."""
     choice: Choice = {}
-    lively = set()
+    dullness: dict[str, int] = {}
     for name, part in parts:
         summaries = summarise(part.run)
         for key, summary in summaries.items():
             if summary.is_numeric:
-                choice.setdefault(part.label(key), []).append((name, part, key))
+                title = part.label(key)
+                choice.setdefault(title, []).append((name, part, key))
                 is_routine = _is_detail(key, summaries) or part.stream == HEALTH_STREAM
-                if summary.lowest != summary.highest and not is_routine:
-                    lively.add(part.label(key))
-    return choice, choice.keys() - lively
+                level = 2 if is_routine else int(summary.lowest == summary.highest)
+                dullness[title] = min(level, dullness.get(title, level))
+    return choice, dullness
 
 
 def _is_detail(key: str, keys: Container[str]) -> bool:
-    """Is it Ray's bookkeeping, a histogram's total, or a sibling of an aggregate's mean?"""
+    """Is it bookkeeping, a counter, or a sibling of an aggregate's mean?"""
     group, _, name = key.rpartition("/")
     is_beside_mean = name in ("min", "max", "count") and f"{group}/mean" in keys
-    return key in _BOOKKEEPING or is_beside_mean or f"{group}/edges" in keys
+    return is_bookkeeping(key, keys) or key in _COUNTERS or is_beside_mean
 
 
 def _series_by_shard(

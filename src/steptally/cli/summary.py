@@ -1,5 +1,6 @@
 """Sum up every key of a run in one pass, without holding its points."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,12 @@ from steptally.layout import STEP
 from steptally.reading import Run
 from steptally.reading.records import Step
 from steptally.reading.run import NOT_METRICS
+
+_TUNE_KEYS = frozenset(
+    {"timestamp", "time_this_iter_s", "time_total_s", "time_since_restore", "done", "pid"}
+    | {"iterations_since_restore", "timesteps_since_restore", "should_checkpoint"}
+)
+_HISTOGRAM_TOTALS = frozenset({"min", "max", "sum", "nan", "posinf", "neginf"})
 
 
 @dataclass(slots=True)
@@ -39,3 +46,11 @@ def summarise(run: Run) -> dict[str, KeySummary]:
                 if summary.highest is None or value > summary.highest[0]:
                     summary.highest = value, step
     return summaries
+
+
+def is_bookkeeping(key: str, keys: Container[str]) -> bool:
+    """Is it a histogram's total, or something that Ray Tune adds to every row?"""
+    group, _, name = key.rpartition("/")
+    if name in _HISTOGRAM_TOTALS and f"{group}/edges" in keys:
+        return True
+    return "trial_id" in keys and (key in _TUNE_KEYS or key.startswith("config/"))
