@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 from PIL import Image
 
-from adapters.pages import board, hparams, run_examples, scalars
+from adapters.pages import board, hparams, run_examples, scalars, shown
 from steptally import open_run, read_stats
 from steptally.integrations.tensorboard import SummaryWriter
 
@@ -142,3 +142,46 @@ def test_the_example(tmp_path, monkeypatch):
         ["sample"],
         ["note"],
     )
+
+
+class Touchy:
+    """Like an attribute dictionary, it answers a probe with the wrong error."""
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+    def __str__(self):
+        return "touchy"
+
+
+def test_a_value_that_raises_when_probed_becomes_text(run, warned):
+    circle = {}
+    circle["self"] = circle
+    with SummaryWriter(run, comet_config={"disabled": True}) as writer:
+        writer.add_scalar("a", Touchy(), 1)
+        writer.add_hparams({"lr": 0.5, "odd": Touchy(), "circle": circle}, {}, run_name="trial")
+    assert logged(run) == [{"iter": 1, "a": "touchy"}]
+    assert hparams(run / "trial").items() >= {"lr": 0.5, "odd": "touchy"}.items()
+    assert warned == []
+
+
+def test_an_unusable_walltime_costs_no_point(run):
+    with SummaryWriter(run) as writer:
+        for step, walltime in enumerate([float("nan"), float("inf"), 10**400, "noon"]):
+            writer.add_scalar("a", 1, step, walltime)
+    assert [(row["iter"], row["_time"] > 0) for row in json_rows(run)] == [
+        (step, True) for step in range(4)
+    ]
+
+
+def test_the_command_shows_what_was_added(run):
+    for session in range(2):
+        with SummaryWriter(run) as writer:
+            for step in range(2 * session, 2 * session + 2):
+                writer.add_text("note", "hello", step)
+                writer.add_scalar("loss", 1 / (1 + step), step, walltime=1000.0 - step)
+                writer.add_scalars("acc", {"train": step}, step)
+                writer.add_histogram("weights", np.arange(2 + step), step)
+    counts, panels, compared = shown(run)
+    assert counts["loss"] == counts["note"] == counts["acc_train:acc"] == [4]
+    assert panels == list(compared["metrics"]) == ["loss", "acc_train:acc"]

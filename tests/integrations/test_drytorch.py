@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import drytorch
 import pytest
 import torch
-from adapters.pages import run_examples
+from adapters.pages import run_examples, shown
 from drytorch.core.log_events import MetricEvent
 from drytorch.trackers.csv import CSVDumper as TheirDumper
 from drytorch.trackers.csv import DryTorchDialect
@@ -56,6 +56,7 @@ def test_the_bytes_and_the_last_run_are_drytorchs(running, tmp_path, dialect):
                 report(epoch, source="Val, 1", loss=-0.5)
             loaded = [dumper.load_metrics("Net", limit) for limit in (-1, 0, 2, 4)]
             assert dumper.read_csv("Net", "Train")[0] == [3, 4, 5]
+        assert open_run(run).series("Net/Train/iter") == ([1, 2, 3, 4, 3, 4, 5], [math.inf] * 7)
         found.append((loaded, {path.name: path.read_bytes() for path in run.glob("Net/*.csv")}))
     assert found[0] == found[1]
 
@@ -123,3 +124,7 @@ def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples("drytorch.md")
     assert len(list(tmp_path.rglob("Net/Training.csv"))) == 1
+    assert open_run("runs").series("Net/Training/mse")[0] == [1, 2, 3]
+    counts, panels, compared = shown("runs")
+    assert counts == {"Net/Training/mse": [3]}
+    assert panels == list(compared["metrics"]) == ["Net/Training/mse"]

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import lightning
 import torch
-from adapters.pages import board, hparams, run_examples
+from adapters.pages import board, hparams, run_examples, shown
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
 
@@ -45,6 +45,9 @@ def test_it_logs_what_lightnings_own_logger_does(tmp_path):
     assert open_run(run).config == hparams(run) == {"lr": 0.1, "dtype": "torch.float16"}
     assert board(run).Tags()["histograms"] == ["weights"]
     assert SteptallyLogger(tmp_path).version == 1
+    counts, panels, compared = shown(run)
+    assert (counts["loss"], panels) == ([6], ["loss", "val/loss"])
+    assert set(compared["metrics"]) == {"loss", "epoch", "val/loss"}
 
 
 def test_a_version_is_continued_and_takes_any_value(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from adapters.pages import board, hparams, run_examples
+from adapters.pages import board, hparams, run_examples, shown
 from matplotlib.figure import Figure
 from stable_baselines3 import PPO
 from stable_baselines3.common import logger as sb3
@@ -27,6 +27,9 @@ def test_it_logs_what_sb3s_own_format_does(run, tmp_path):
     rows = logged(run)
     assert [row.pop("iter") for row in rows] == [32, 64, 96]
     assert rows == [pytest.approx(row, rel=0) for row in json_rows(tmp_path, "progress.json")]
+    counts, panels, compared = shown(run)
+    assert (counts["train/loss"], compared["metrics"]["train/loss"]["goal"]) == ([2], "min")
+    assert "train/entropy_loss" in panels and not [p for p in panels if p.startswith("time/")]
 
 
 def test_every_kind_of_value(run, warned):

@@ -1,5 +1,5 @@
 import pytest
-from adapters.pages import run_examples
+from adapters.pages import run_examples, shown
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from steptally import open_run, read_stats
@@ -30,6 +30,8 @@ def test_it_logs_the_trainers_history_and_what_follows_the_end(tmp_path):
         assert read_stats(run, ours)[1] == [row[theirs] for row in history if theirs in row]
     assert read_stats(run, "test/words") == ([4], ["{'a'}"])
     assert open_run(run).config["max_steps"] == 4
+    counts, panels, compared = shown(tmp_path)  # The checkpoints' copies are not other runs.
+    assert (counts["train/loss"], panels[0], compared["runs"]) == ([4], "train/loss", [str(run)])
 
 
 class Crash(TrainerCallback):

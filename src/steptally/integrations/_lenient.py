@@ -15,6 +15,7 @@ from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_ROW_BYTES, RESERVE
 from steptally.paths import check_file_name
 from steptally.storage.event_storage import EventStorage
 from steptally.storage.notices import warn
+from steptally.storage.settings import check_config
 from steptally.storage.values import Snapshot, check_step
 
 _MAX_WARNINGS = 1000
@@ -37,8 +38,12 @@ class Lenient:
     ) -> None:
         """Log a row. `under` nests it in that key, where reserved names are free to use."""
         at = None if step is None else self.step(step, storage)
-        with suppress(TypeError, ValueError):
+        try:
             return storage.log(values if under is None else {under: values}, at)
+        except SteptallyError:
+            raise
+        except Exception:  # Probing a value runs its own code, which may raise anything.
+            pass
         row = _plain_mapping(values, (values,), frozenset() if under else RESERVED_KEYS)
         sizes = {key: _size(value) for key, value in row.items()}
         while row:
@@ -52,7 +57,7 @@ class Lenient:
         """Return a whole step: 2.5 is 2, as in tensorboardX."""
         try:
             return step if type(step) is int and abs(step) < 1 << 62 else check_step(int(step))
-        except (TypeError, ValueError, OverflowError, RuntimeError):
+        except Exception:
             self.warn_once("\0step", f"{as_text(step)[:100]} is no step; the latest one is used.")
             return storage.iter
 
@@ -103,10 +108,20 @@ def as_file_name(name: object) -> str:
 
 def as_scalar(value: Any) -> Any:
     """Return the element of an array that has just one, and anything else as it is."""
-    if type(value) is not float and getattr(value, "size", None) == 1:
+    if type(value) is not float:
         with suppress(Exception):
-            return value.item()
+            if value.size == 1:
+                return value.item()
     return value
+
+
+def as_config(config: Any) -> dict[str, Any]:
+    """Return hyperparameters as plain values. One that cannot be taken becomes text."""
+    try:
+        return check_config(config) or {}
+    except Exception:
+        values = config if isinstance(config, Mapping) else vars(config)
+    return check_config(_plain_mapping(values, (values,))) or {}
 
 
 def _shortened(text: str, length: int) -> str:
@@ -130,7 +145,7 @@ def _plain(value: Any, outer: tuple[Any, ...]) -> Any:
     if not isinstance(value, Mapping | list | tuple):
         try:
             Snapshot(1 << 62).take(value, "", len(outer) + 1)
-        except (TypeError, ValueError):
+        except Exception:
             return as_text(value)
         return value
     if len(outer) >= _MAX_DEPTH or any(value is other for other in outer):

@@ -4,12 +4,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.integrations._lenient import as_file_name, as_key
+from steptally.integrations._lenient import as_config, as_file_name, as_key
 from steptally.sinks import proto
 from steptally.sinks.events import SUMMARY_FIELD, WALL_TIME_FIELD
 from steptally.sinks.tensorboard import _hparams
 from steptally.storage.event_storage import EventStorage
-from steptally.storage.settings import check_config
 from steptally.storage.values import as_numpy
 
 _GRID_COLUMNS = 8
@@ -56,7 +55,7 @@ def put_figure(storage: EventStorage, tag: object, figure: Any, close: bool, ste
 def put_hparams(storage: EventStorage, hparams: Mapping[str, Any]) -> None:
     """Fill this run's line in TensorBoard's hparams table, if it has event files."""
     if hparams and "tensorboard" in storage._sink_names:
-        summary = proto.message(SUMMARY_FIELD, _hparams(check_config(hparams) or {}))
+        summary = proto.message(SUMMARY_FIELD, _hparams(as_config(hparams)))
         storage.put_serialized("tensorboard", proto.double(WALL_TIME_FIELD, time.time()) + summary)
 
 

@@ -12,10 +12,9 @@ import yaml
 
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
-from steptally.integrations._lenient import Lenient
+from steptally.integrations._lenient import Lenient, as_config
 from steptally.integrations._media import put_hparams
 from steptally.storage.event_storage import EventStorage
-from steptally.storage.settings import check_config
 
 with needs("lightning", "lightning"):
     from lightning.pytorch.loggers import Logger
@@ -85,7 +84,7 @@ class SteptallyLogger(Logger):
         if not _is_rank_zero():
             return
         with self._lenient.skipping("hparams"):
-            self._hparams |= check_config(params) or {}
+            self._hparams |= as_config(params)
             self._has_new_hparams = bool(self._hparams)
         self._lease.directory.mkdir(parents=True, exist_ok=True)
         (self._lease.directory / "hparams.yaml").write_text(yaml.safe_dump(self._hparams))

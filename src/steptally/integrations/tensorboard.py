@@ -1,5 +1,6 @@
 """A `SummaryWriter` in the place of PyTorch's or tensorboardX's. It needs neither."""
 
+import math
 import os
 import socket
 import time
@@ -42,6 +43,9 @@ class SummaryWriter:
         logdir: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
+        self._lenient = Lenient()
+        if (options.pop("comet_config", None) or {}).get("disabled") is False:
+            self._lenient.skip("comet_config", "steptally does not upload to Comet")
         default = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}{comment}"
         self.log_dir = self.logdir = os.fspath(log_dir or logdir or os.path.join("runs", default))
         # No CSV: with one value a row, it would be nearly all commas.
@@ -49,7 +53,6 @@ class SummaryWriter:
         if 0 < flush_secs < 1:
             options.setdefault("flush_period", flush_secs)
         self._lease = Lease(self.log_dir, defaults | options, shard_if_busy=True)
-        self._lenient = Lenient()
         self._writes = write_to_disk
         if write_to_disk:
             self._lease.directory.mkdir(parents=True, exist_ok=True)
@@ -201,11 +204,15 @@ class SummaryWriter:
         self, storage: EventStorage, tag: str, value: Any, step: int, walltime: float | None
     ) -> None:
         row = {tag: as_scalar(value)}
+        packed = None
         if walltime is not None:
-            with suppress(TypeError, ValueError):
-                limit = storage._intake.max_row_bytes
-                return log_packed(storage, pack_row(row, step, float(walltime), limit))
-        return self._lenient.log(storage, row, step)
+            with suppress(Exception):  # The row is then logged at the present time.
+                if math.isfinite(walltime):
+                    packed = pack_row(row, step, float(walltime), storage._intake.max_row_bytes)
+        if packed is None:
+            self._lenient.log(storage, row, step)
+        else:
+            log_packed(storage, packed)
 
 
 def _stream(run: EventStorage, name: str, step: int) -> EventStorage:

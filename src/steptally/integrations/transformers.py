@@ -7,7 +7,7 @@ from typing import Any
 
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
-from steptally.integrations._lenient import Lenient, as_file_name, as_text
+from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_text
 
 with needs("transformers", "transformers[torch]"):
     from transformers import TrainerCallback
@@ -62,7 +62,7 @@ class SteptallyCallback(TrainerCallback):
         if self._lease is None or self._lease.directory != directory:
             if self._lease:
                 self._lease.close()  # A pruned trial gets no `on_train_end`.
-            self._lease = Lease(directory, {"config": args.to_dict()} | self._options)
+            self._lease = Lease(directory, {"config": as_config(args.to_dict())} | self._options)
         return self._lease
 
 

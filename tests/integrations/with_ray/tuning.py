@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.fs
 import pytest
-from adapters.pages import board, hparams, run_examples, scalars
+from adapters.pages import board, hparams, run_examples, scalars, shown
 from loopback import ray_cluster
 from moto.server import ThreadedMotoServer
 from ray import cloudpickle, tune
@@ -79,7 +79,12 @@ def test_files_match_those_of_rays_own_loggers(tmp_path):
         assert set(board(our_dir).Tags()[kind]) == set(board(ray_dir).Tags()[kind])
     assert scalars(our_dir, "ray/tune/loss") == scalars(ray_dir, "ray/tune/loss")
     assert hparams(our_dir) == {"lr": 0.1}
-    assert open_run(our_dir, "training_iteration").series("late") == ([3], [7])
+    assert open_run(our_dir).series("late") == ([3], [7])
+    for path in (our_dir, our_dir / "progress.csv", ray_dir, ray_dir / "progress.csv"):
+        assert repr(open_run(path).series("loss")) == "([1, 2, 3], [0.5, nan, inf])"
+        assert open_run(path).series("iter_") == ([1, 2, 3], [0, 1, 2])
+        assert open_run(path).series("note")[1] == ['-a,"b"\nc'] * 3
+        assert open_run(path).config["lr"] == 0.1
 
 
 def fails_once(config):
@@ -194,3 +199,7 @@ def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples("ray-tune.md")
     assert [len(csv_rows(f.parent)) for f in tmp_path.rglob("progress.csv")] == [5, 5]
+    counts, panels, compared = shown("runs")
+    assert counts["loss"] == [5, 5]
+    assert panels == list(compared["metrics"]) == ["loss", "eval/accuracy"]
+    assert sorted(compared["config"]["lr"].values()) == [0.01, 0.1]

@@ -18,12 +18,11 @@ from steptally.integrations import _media
 from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, RecordCsv, RecordJsonl
 from steptally.integrations._lease import OutletLease
-from steptally.integrations._lenient import Lenient, as_key
+from steptally.integrations._lenient import Lenient, as_config, as_key
 from steptally.sinks import Sink, TensorBoard
 from steptally.sinks.events import EventSink
 from steptally.storage.event_storage import EventStorage
 from steptally.storage.notices import warn
-from steptally.storage.settings import check_config
 
 with needs("ray", "ray[tune]"):
     from ray import cloudpickle
@@ -103,7 +102,7 @@ class JsonLoggerCallback(_TrialLogger, theirs.JsonLoggerCallback):
         self._log_record(trial, result)
 
     def update_config(self, trial: Any, config: Result) -> None:
-        text = json.dumps(check_config(config), indent=2, sort_keys=True)
+        text = json.dumps(as_config(config), indent=2, sort_keys=True)
         Path(trial.local_path, "params.json").write_text(text)
         Path(trial.local_path, "params.pkl").write_bytes(cloudpickle.dumps(config))
 
