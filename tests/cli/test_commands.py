@@ -66,6 +66,23 @@ def test_ls(cli, runs):
     assert r"[red]\x1b[2J" in table
 
 
+@pytest.mark.parametrize("manifest", ["{", '{"format": 99}'])
+def test_ls_goes_on_past_a_run_with_an_unreadable_manifest(cli, tmp_path, manifest):
+    for name in "ab":
+        with EventStorage(tmp_path / name) as storage:
+            storage.log({f"key_{name}": 1})
+    (tmp_path / "a" / ".steptally" / "run.json").write_text(manifest)
+    printed = cli("ls", tmp_path, status=1)
+    assert "key_b" in printed.out
+    assert len(printed.err.splitlines()) == 1 and str(tmp_path / "a") in printed.err
+
+
+def test_a_link_that_loops_is_one_line_of_error(cli, runs, tmp_path):
+    (loop := tmp_path / "loop").symlink_to(loop)
+    for command in (["ls", loop], ["export", runs / "a", "--to", "csv", "-o", loop]):
+        assert len(cli(*command, status=1).err.splitlines()) == 1
+
+
 def test_ls_goes_on_past_a_bad_file_and_warns_once(cli, tmp_path):
     (tmp_path / "bad.csv").write_text("1,2\n3,4\n")
     (tmp_path / "torn.jsonl").write_text('{"step": 1, "kept": 2}\n{"st')

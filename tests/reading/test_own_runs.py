@@ -3,6 +3,7 @@
 import csv
 import itertools
 import math
+import re
 import shutil
 
 import pytest
@@ -203,6 +204,20 @@ def test_no_warning_when_every_row_is_given(run, warned, sessions, rows):
     write_sessions(run, sessions, rows)
     assert read_stats(run, "x")[0] == list(range(rows * len(sessions)))
     assert warned == []
+
+
+def test_missing_rows_are_pointed_out_without_the_manifest(run, warned):
+    write_sessions(run, [ALL, ["csv"], ALL])
+    shutil.rmtree(run / ".steptally")
+    read_stats(run, "x")
+    assert len(warned) == 1 and warned[0].endswith(": progress.csv.")
+
+
+def test_times_that_a_spreadsheet_rounded_are_the_same_rows(run, warned):
+    write_sessions(run, [ALL])
+    table = (run / "progress.csv").read_text()
+    (run / "progress.csv").write_text(re.sub(r"\d+\.\d+", lambda m: f"{float(m[0]):.15g}", table))
+    assert (read_stats(run, "x")[0], warned) == ([0, 1], [])
 
 
 def test_a_live_session_without_the_best_format_is_pointed_out(run, warned):

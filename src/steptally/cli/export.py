@@ -1,5 +1,6 @@
 """`steptally export`: a run in another format. The output appears whole, or not at all."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -69,7 +70,7 @@ def export(
 
 
 def _check_output(output: Path, sources: list[Path], *, is_directory: bool, force: bool) -> None:
-    resolved = output.resolve()
+    resolved = os.path.realpath(output)  # Unlike `resolve`, it takes a link that loops.
     is_own_run = (output / PRIVATE_DIR).is_dir()
     if is_own_run or any(source.is_relative_to(resolved) for source in sources):
         problem = "is a run, or holds the files being read. Choose another place"

@@ -97,10 +97,11 @@ class Folder:
 
     def own_logs(self) -> list[LogFile]:
         """Return the files that our built-in sinks wrote, in every format."""
-        if not self.manifest:
-            return []
         events = [n for n in self.names if is_event_file_name(n) and n.endswith(_OWN_EVENTS)]
-        return [log for log in self._named() if log.settings] + list(map(self._file, events))
+        named = [
+            log for log in self._named() if log.settings or TIME in (log.first_counters() or ())
+        ]
+        return named + list(map(self._file, events))
 
     def monitors(self) -> list[LogFile]:
         return [self._file(name) for name in self.names if name.endswith("monitor.csv")]
@@ -217,6 +218,8 @@ def _manifest(directory: Path) -> Manifest | None:
         manifest = read_manifest(directory)
     except PermissionError:
         return None
+    except OSError as error:
+        raise unreadable(directory, error) from error
     if manifest and not _is_sound(manifest):
         raise ReadError(
             f"{directory / PRIVATE_DIR} holds a damaged run.json. Delete that one file, and the "

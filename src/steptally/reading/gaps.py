@@ -7,14 +7,18 @@ every format by its time.
 import re
 import time
 import warnings
-from collections.abc import Iterator
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 import orjson
 
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.layout import MANIFEST, TIME, read_manifest
 from steptally.reading.cursor import BLOCK_BYTES, LIVE_SECONDS
+from steptally.reading.events import is_event_file_name
 from steptally.reading.folders import Folder, Place
 from steptally.reading.logfile import FileReader, LogFile
 
@@ -22,6 +26,8 @@ from steptally.reading.logfile import FileReader, LogFile
 _SMALL_BYTES = 256 << 10
 # A live writer appends a batch to one file after another.
 _CATCH_UP_SECONDS = 1.0
+# A spreadsheet that saves the CSV again keeps 15 digits.
+_ROUNDING_SECONDS = 1e-5
 _TIME_TEXT = re.compile(rb"[0-9]+\.[0-9]+")  # The first fraction of a row.
 
 Stamp = tuple[int, int]
@@ -75,19 +81,27 @@ def _holders_of_missing_rows(logs: list[LogFile], unread: list[LogFile]) -> list
     if main.first_counters() is not None and _first_time(main) is None and not _has_times(main):
         return []  # Another tool's layout, such as Ray's.
     # An event file is one session, so its first row speaks for all of them.
-    starts = {log: _first_time(log) for log in unread if not log.settings}
-    tables = [log for log in unread if log.settings]
+    starts = {log: _first_time(log) for log in unread if is_event_file_name(log.path.name)}
+    tables = [log for log in unread if log not in starts]
     if logs == [main] and _stamp(main.path)[0] > _SMALL_BYTES and _agrees(main, tables, starts):
         return []
-    theirs = {log: list(_times(log)) for log in tables}
-    theirs |= {log: [start] for log, start in starts.items() if start is not None}
+    theirs = {log: array("d", _times(log)) for log in tables}
+    theirs |= {log: array("d", [start]) for log, start in starts.items() if start is not None}
     before = _stamps(logs)
-    ours = {at for log in logs for at in _times(log)}
-    holders = [log for log, times in theirs.items() if not ours.issuperset(times)]
-    if any(map(_is_live, holders)) and _grows(logs, before):
-        newest = max(ours, default=0.0)
-        return [log for log in holders if any(at < newest for at in set(theirs[log]) - ours)]
-    return holders
+    ours = array("d", sorted(at for log in logs for at in _times(log)))
+    earliest = {
+        log: min((at for at in times if not _is_among(at, ours)), default=None)
+        for log, times in theirs.items()
+    }
+    missing = {log: at for log, at in earliest.items() if at is not None}
+    if any(map(_is_live, missing)) and _grows(logs, before):
+        return [log for log, at in missing.items() if ours and at < ours[-1]]
+    return list(missing)
+
+
+def _is_among(at: float, ordered: Sequence[float]) -> bool:
+    index = bisect_left(ordered, at - _ROUNDING_SECONDS)
+    return index < len(ordered) and ordered[index] <= at + _ROUNDING_SECONDS
 
 
 def _agrees(main: LogFile, tables: list[LogFile], starts: dict[LogFile, float | None]) -> bool:
@@ -97,7 +111,7 @@ def _agrees(main: LogFile, tables: list[LogFile], starts: dict[LogFile, float | 
     if not tables and not wanted:
         return True
     counts = {_count_rows(log, []) for log in tables}
-    if not main.settings or counts - {_count_rows(main, wanted)} or wanted:
+    if is_event_file_name(main.path.name) or counts - {_count_rows(main, wanted)} or wanted:
         return False
     return all(_first_time(log) == first and _ends_alike(main, log) for log in tables)
 
@@ -106,11 +120,12 @@ def _count_rows(log: LogFile, wanted: list[bytes]) -> int:
     """Count the lines under the header, and take each text that turns up off `wanted`."""
     count = 0
     with log.path.open("rb") as file:
+        is_json = file.peek(1).startswith(b"{")
         while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
             count += block.count(b"\n")
             while wanted and wanted[0] in block:
                 wanted[:] = [text for text in wanted if text not in block]
-    return count - (log.settings.get("format") == "csv")
+    return count - (not is_json)
 
 
 def _ends_alike(one: LogFile, other: LogFile) -> bool:
@@ -144,7 +159,7 @@ def _grows(logs: list[LogFile], before: list[Stamp]) -> bool:
 
 def _times(log: LogFile) -> Iterator[float]:
     for records in FileReader(log, key=TIME, quiet=True).records(final=True):
-        yield from (at for row in records.rows if isinstance(at := row.get(TIME), int | float))
+        yield from (at for row in records.rows if _is_time(at := row.get(TIME)))
 
 
 def _has_times(log: LogFile) -> bool:
@@ -153,7 +168,11 @@ def _has_times(log: LogFile) -> bool:
 
 def _first_time(log: LogFile) -> float | None:
     at = (log.first_counters() or {}).get(TIME)
-    return at if isinstance(at, int | float) else None
+    return at if _is_time(at) else None
+
+
+def _is_time(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) < 1e300
 
 
 def _stamps(logs: list[LogFile]) -> list[Stamp]:

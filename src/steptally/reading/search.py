@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from steptally.errors import ReadError
 from steptally.layout import MANIFEST
 from steptally.reading.folders import Folder, SeveralLogsError
 
@@ -20,9 +22,15 @@ def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) 
     if path.is_file():
         yield path
         return
-    folder = Folder(path)
-    parts = {part.path for part in (*folder.streams().values(), *folder.shards().values())}
-    parts |= {log.path.parent for log in folder.known_logs()}
+    try:
+        folder = Folder(path)
+    except ReadError:
+        yield path  # Opening it tells what is wrong, and the runs beside it are still found.
+        return
+    parts = set()
+    with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
+        parts |= {log.path.parent for log in folder.known_logs()}
+        parts |= {part.path for part in (*folder.streams().values(), *folder.shards().values())}
     if has_found := bool(folder.manifest or parts):
         in_run = True
         yield path
@@ -40,6 +48,8 @@ def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) 
             loose = [path] if folder.logs() else []
         except SeveralLogsError as several:
             loose = several.paths
+        except ReadError:
+            loose = [path]
         yield from loose
 
 
