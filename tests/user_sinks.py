@@ -52,3 +52,16 @@ class CallerOnly(Sink):
 
     def encode(self, rows):
         return b""
+
+
+class Hangs(Steps):
+    """Its encoder does not return while the file `blocker` exists."""
+
+    def __init__(self, name, blocker):
+        super().__init__(name)
+        self.blocker = blocker
+
+    def encode(self, rows):
+        while os.path.exists(self.blocker):
+            time.sleep(0.01)
+        return super().encode(rows)

@@ -123,3 +123,19 @@ def test_memory_stays_capped_while_a_gigabyte_is_offered(run, disk):
         disk.mend()
         storage.flush_history()
         assert queue_memory(storage) < 5 << 20
+
+
+@pytest.mark.parametrize("sizes", [(9, 9, 9), (0.9, 15.9, 15.9)])
+def test_an_empty_queue_is_never_full(run, sizes):
+    with EventStorage(run, sinks=["jsonl"], max_pending_bytes=16 << 20, on_full="raise") as storage:
+        for size in sizes:
+            storage.log({"text": "x" * int(size * 2**20)})
+            storage.flush_history()
+    assert len(json_rows(run)) == 3
+
+
+def test_a_close_keeps_pending_values_far_past_the_cap(run):
+    with EventStorage(run, sinks=["jsonl"], max_pending_bytes=CAP, on_full="drop") as storage:
+        for n in range(16):
+            storage.stream(f"s{n}").put("text", "x" * (CAP // 2))
+    assert [len(json_rows(run / f"s{n}")) for n in range(16)] == [1] * 16

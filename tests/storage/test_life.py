@@ -48,6 +48,15 @@ def test_each_format_alone_gives_the_highest_step(run, sink, keep_manifest):
         assert storage.iter == 3
 
 
+def test_a_half_written_row_of_a_reopened_run_is_no_damage(run):
+    with EventStorage(run) as storage:
+        storage.log({"n": 0})
+    with EventStorage(run):
+        with (run / "history.json").open("a") as file:
+            file.write('{"iter":1,')
+        assert read_stats(run, "n") == ([0], [0])
+
+
 def test_a_run_that_logged_nothing_gets_one_header_later(run):
     EventStorage(run).open().close()
     with EventStorage(run) as storage:
@@ -72,6 +81,7 @@ async def test_explicit_open_and_close_from_different_tasks(run):
     assert not storage.writable
     for call in (
         lambda: storage.log({"b": 1.0}),
+        lambda: storage.log({"a": 1.0}),
         lambda: storage.put("a", 1.0),
         lambda: storage.observe("a", 1.0),
         lambda: storage.stream("s"),

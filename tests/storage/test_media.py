@@ -190,9 +190,23 @@ def test_config_forms(run, wrap):
     assert stored == {"lr": 0.1, "model": {"layers": [8, 8], "1": "a"}}
 
 
+def test_a_config_value_that_cannot_be_examined_becomes_its_type(run):
+    class Hostile:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __repr__(self):
+            raise RuntimeError
+
+    EventStorage(run, config={"odd": Hostile()}).open().close()
+    assert json.loads((run / "config.json").read_text()) == {"odd": "<Hostile>"}
+
+
 def test_a_changed_config_keeps_the_old_one_and_says_what_changed(run, warned):
+    ragged = np.array([np.ones(1), np.ones(2)], dtype=object)
+
     def config(**changes):
-        return {"lr": 0.1, "clip": math.inf, "odd": object(), "seed": 1} | changes
+        return {"lr": 0.1, "clip": math.inf, "odd": object(), "ragged": ragged} | changes
 
     for _ in range(2):
         EventStorage(run, config=config()).open().close()

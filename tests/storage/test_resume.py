@@ -246,3 +246,26 @@ class StorageAgainstModel(RuleBasedStateMachine):
 
 TestStorageAgainstModel = StorageAgainstModel.TestCase
 TestStorageAgainstModel.settings = settings(max_examples=30, stateful_step_count=25)
+
+
+def test_a_mark_leaves_out_counts_that_wait_for_their_step(run):
+    with EventStorage(run) as storage:
+        storage.count("frames", 4)
+        storage.step()
+        storage.count("frames", 4)
+        mark = storage.checkpoint_sync()
+    with EventStorage(run, resume=mark) as storage:
+        storage.count("frames", 4)
+    assert series(run, "frames/total") == [(0, 4), (1, 8)]
+
+
+def test_streams_are_found_again_without_the_manifest(run):
+    with EventStorage(run) as storage:
+        for n in range(4):
+            storage.stream("side").log({"n": n})
+            storage.log({"n": n})
+    (run / ".steptally/run.json").unlink()
+    (run / ".steptally/rewound/0001.bak").mkdir(parents=True)
+    with EventStorage(run, resume=2) as storage:
+        storage.stream("side").log({"n": 2})
+    assert series(run / "side", "n") == counting(3)

@@ -15,5 +15,6 @@ class RunOptions:
     workers: int
     config: dict[str, Any] | None
     resume: int | dict[str, Any] | None  # A step, or the files of a mark.
-    sink_classes: list[str]
+    sink_classes: list[str]  # Those that the caller has imported.
+    import_path: list[bytes]
     want_latest: bool

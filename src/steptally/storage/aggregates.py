@@ -17,7 +17,8 @@ _started: ContextVar[tuple[tuple["Timer", float], ...]] = ContextVar("steptally_
 
 class Aggregates:
     def __init__(self, totals: dict[str, float]) -> None:
-        self.totals = dict(totals)
+        self.totals = dict(totals)  # As last written.
+        self._running = dict(totals)
         self._lock = threading.RLock()  # Reentrant: a signal handler may end the step.
         self._observed: dict[str, list[float]] = {}
         self._counted: dict[str, float] = {}
@@ -38,10 +39,10 @@ class Aggregates:
 
     def count(self, key: str, n: float) -> None:
         with self._lock:
-            total = self.totals.get(key, 0) + n
+            total = self._running.get(key, 0) + n
             if not -(2**63) <= total < 2**63 and (isinstance(total, int) or not math.isfinite(n)):
                 raise ValueError(f"{key!r}: adding {n!r} would take its total out of range")
-            self.totals[key] = total
+            self._running[key] = total
             self._counted[key] = self._counted.get(key, 0) + n
 
     def take(self) -> dict[str, float]:
@@ -56,7 +57,7 @@ class Aggregates:
             now = time.perf_counter()
             for key, added in counted.items():
                 elapsed = now - self._reported_at.get(key, self._last_report)
-                row[f"{key}/total"] = self.totals[key]
+                row[f"{key}/total"] = self.totals[key] = self._running[key]
                 row[f"{key}/per_second"] = added / max(elapsed, 1e-9)
                 self._reported_at[key] = now
             self._last_report = now

@@ -107,12 +107,15 @@ class QueueIntake(Intake):
                 ending = records.pack_ending(at, now, root_counter.iter)
                 if draft is not None:
                     if queue.link(draft, ending, counter, seen, then, keepsake + ending):
+                        if size > self._wake_bytes:
+                            queue.leave_large_segment()  # So that writing it frees its room.
                         break
                 elif whole is not None and queue.fits(size):
                     if queue.append(whole + ending, counter, seen, then):
                         return
                 else:
-                    draft = queue.draft(body, size, past_cap=policy == "past_cap")
+                    is_empty = written == queue.accepted()[1]
+                    draft = queue.draft(body, size, past_cap=is_empty or policy == "past_cap")
                     if not (draft or queue.leave_large_segment() or self._when_full(policy)):
                         counter.iter = (counter.iter if counter.iter > at else at) + advance
                         return

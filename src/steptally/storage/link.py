@@ -42,6 +42,7 @@ class Client(Protocol):
     memory: SharedMemory
 
     def progress(self) -> tuple[int, int]: ...
+    def has_backlog(self) -> bool: ...
     def notice(self, kind: str, content: Any) -> None: ...
     def write_error(self, cause: str) -> errors.WriteError: ...
 
@@ -64,6 +65,9 @@ class _Run:
     client: Client
     is_open: bool = False
     closing: Any = None
+    known_to: Writer | None = None
+    written_at_start: int = 0
+    fruitless_restarts: int = 0
 
 
 class Link:
@@ -76,8 +80,8 @@ class Link:
         self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._new_writers: queue.SimpleQueue[Writer] = queue.SimpleQueue()
         self._wakes_due: set[int] = set()
-        self._fruitless_restarts = self._failed_starts = 0
-        self._at_last_start: tuple[float, list[object]] = (0.0, [])
+        self._failed_starts = 0
+        self._started_at = 0.0
         self._is_ending = False
         # Both start now: at exit, when a dead writer may need restarting, no thread can.
         for name, target in (("send", self._do_chores), ("listen", self._listen)):
@@ -124,7 +128,8 @@ class Link:
             except ConnectionError:
                 pass  # The listener sees the writer's death too, and asks for a restart.
             except Exception as error:
-                self._fail_all(f"the writer could not be reached ({error!r})")
+                for run in list(self._runs):
+                    self._give_up(run, f"the writer could not be reached ({error!r})")
 
     def _send_request(self, number: int) -> None:
         if (request := self._requests.get(number)) is None:
@@ -139,6 +144,8 @@ class Link:
             request.sent_to = writer
             if request.verb == messages.OPEN:
                 return self._introduce(writer, request.run, run, number)
+            if run.is_open and run.known_to is not writer:
+                self._introduce(writer, request.run, run, 0)
             message = messages.pack_message(request.verb, request.run, number, request.arguments)
             send(writer.connection, message)
         return None
@@ -150,11 +157,12 @@ class Link:
 
     def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
         options = run.client.options
+        run.known_to, run.written_at_start = writer, run.client.progress()[0]
         arguments = {
             "options": asdict(replace(options, workers=0) if self._on_thread else options),
             "recover": run.is_open,
             "distrust_sinks": (
-                self._fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread
+                run.fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread
             ),
         }
         message = messages.pack_message(messages.OPEN, number, request, arguments)
@@ -169,10 +177,10 @@ class Link:
             self._fall_back(str(error))
             writer = ThreadWriter()
         self._writer = writer
-        self._at_last_start = time.monotonic(), self._progress()
+        self._started_at = time.monotonic()
         self._new_writers.put(writer)
         for number, run in list(self._runs.items()):
-            if run.is_open:
+            if run.is_open and run.fruitless_restarts <= _MAX_FRUITLESS_RESTARTS:
                 self._introduce(writer, number, run, 0)
                 if run.closing is not None:  # Its request may have been answered with an error.
                     self.request(number, messages.CLOSE, run.closing)
@@ -184,30 +192,39 @@ class Link:
         last_words = writer.end() if writer else ""
         if not self._runs:
             return
-        started_at, progress = self._at_last_start
-        if progress != self._progress() or time.monotonic() - started_at > _STEADY_S:
-            self._fruitless_restarts = 0
-        self._fruitless_restarts += 1
         self._failed_starts = 0 if had_started else self._failed_starts + 1
         if self._failed_starts >= _MAX_FAILED_STARTS and not self._on_thread:
             self._fall_back(last_words)
-        elif self._fruitless_restarts > _MAX_FRUITLESS_RESTARTS:
-            return self._fail_all(f"the writer keeps dying ({last_words})")
-        return self._start_writer()
+        runs = dict(self._runs)
+        self._count_restart(runs)
+        for number, run in runs.items():
+            if run.fruitless_restarts > _MAX_FRUITLESS_RESTARTS:
+                self._give_up(number, f"the writer keeps dying ({last_words})")
+        if any(run.fruitless_restarts <= _MAX_FRUITLESS_RESTARTS for run in runs.values()):
+            self._start_writer()
+
+    def _count_restart(self, runs: dict[int, _Run]) -> None:
+        """Count a death against each run that had work and got nowhere, or else against all."""
+        was_steady = time.monotonic() - self._started_at > _STEADY_S
+        asking = {request.run for request in list(self._requests.values())}
+        busy = [run for n, run in runs.items() if n in asking or run.client.has_backlog()]
+        for run in runs.values():
+            if was_steady or run.client.progress()[0] != run.written_at_start:
+                run.fruitless_restarts = 0
+        for run in busy or runs.values():
+            run.fruitless_restarts += 1
 
     def _fall_back(self, cause: str) -> None:
         self._on_thread = True
         warn_of_thread_fallback(cause)
 
-    def _progress(self) -> list[object]:
-        return [run.client.progress()[0] for run in list(self._runs.values())]
-
-    def _fail_all(self, cause: str) -> None:
-        """Give up until the next request, which tries one more writer."""
-        for run in list(self._runs.values()):
+    def _give_up(self, number: int, cause: str) -> None:
+        """Leave a run alone until its next request, which tries one more writer."""
+        if run := self._runs.get(number):
             run.client.notice(messages.FAILING, cause)
-        for number in list(self._requests):
-            self._fail(number, errors.WriteError.__name__, cause)
+        for waiting, request in list(self._requests.items()):
+            if request.run == number:
+                self._fail(waiting, errors.WriteError.__name__, cause)
 
     # The listening thread.
 
@@ -246,7 +263,7 @@ class Link:
             return
         if kind == messages.REPLY:
             run.is_open = True
-            self._fruitless_restarts = 0
+            run.fruitless_restarts = 0
             self._settle(request, content)
         elif kind == messages.ERROR:
             self._fail(request, *content)

@@ -176,6 +176,7 @@ class Rows:
         return _prefixes.get({}).get(self, "") if self._is_scoped else ""
 
     def _log(self, values: Mapping[str, Any], step: Any) -> None:
+        self._intake.check_open()
         if type(values) is not dict:
             if not isinstance(values, Mapping):
                 raise TypeError(

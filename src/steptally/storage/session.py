@@ -59,6 +59,9 @@ class Session:
         self.latest: dict[str, dict[str, Any]] = {}
         self.artifacts: deque[bytes] = deque(maxlen=_MAX_UNSYNCED_ARTIFACTS)
         self.on_finished: Callable[[], None] = lambda: None
+        self._import_path = import_path()
+        sink_classes = _sink_classes(Sink)
+        has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
         self.options = RunOptions(
             path=os.fsencode(directory),
             kind="run" if settings.shard is None else "shard",
@@ -67,11 +70,11 @@ class Session:
             workers=settings.workers,
             config=settings.config,
             resume=settings.mark["files"] if settings.mark else settings.resume_step,
-            sink_classes=_sink_classes(Sink),
+            sink_classes=sink_classes,
+            import_path=[os.fsencode(entry) for entry in self._import_path if has_own_sinks],
             want_latest=bool(settings.console),
         )
         self._settings = settings
-        self._import_path = import_path()
         self._dropped = 0
         self._has_warned_of_waiting = self._is_failing = self._is_inherited = False
         self._next_failure_warning = 0.0
@@ -203,6 +206,9 @@ class Session:
             return self._queue.written()[0], self.memory.words[ACTIVITY]
         return 0, 0
 
+    def has_backlog(self) -> bool:
+        return self.stats().pending_bytes > 0
+
     def notice(self, kind: str, content: Any) -> None:
         if kind == messages.WARNING:
             warn(content)
@@ -259,15 +265,16 @@ class Session:
         self.wake()
         if policy == "raise":
             raise QueueFullError(f"{full}. This row was not logged. {remedy}")
-        if policy == "wait":
-            if not self._has_warned_of_waiting:
+        if policy in ("wait", "past_cap"):  # A close waits only once the spare room is gone too.
+            if not self._has_warned_of_waiting and policy == "wait":
                 self._has_warned_of_waiting = True
                 _warn_later(f"{full}, so logging waits for the disk. {remedy}")
             flushing = self._shared_flush()
             concurrent.futures.wait([flushing], _ROOM_POLL_S)
-            if flushing.done() and (error := flushing.exception()):
+            if not (flushing.done() and (error := flushing.exception())):
+                return True
+            if policy == "wait":
                 raise QueueStuckError(f"{full}, and this row was not logged. {error}")
-            return True
         if policy != "skip":
             self._dropped += 1
             if self._dropped == 1:

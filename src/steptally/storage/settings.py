@@ -189,14 +189,25 @@ def _describe(value: Any, outer: tuple[Any, ...]) -> Any:
         return [_describe(item, (*outer, value)) for item in value]
     try:
         plain = Snapshot(_MAX_CONFIG_VALUE_BYTES).take(value, "config")
-    except (TypeError, ValueError):
+    except Exception:
         # An address would differ at each open, and look like a change.
         return re.sub(r" at 0x[0-9a-fA-F]+", "", _as_text(value))
+    return _with_lists(plain)
+
+
+def _with_lists(plain: Any) -> Any:
+    if isinstance(plain, dict):
+        return {key: _with_lists(item) for key, item in plain.items()}
+    if isinstance(plain, list):
+        return [_with_lists(item) for item in plain]
     return plain.array.tolist() if isinstance(plain, Array) else plain
 
 
 def _as_text(value: Any) -> str:
-    return str(value).encode(errors="backslashreplace").decode()
+    try:
+        return str(value).encode(errors="backslashreplace").decode()
+    except Exception:
+        return f"<{type(value).__name__}>"
 
 
 def check_interpreter() -> None:

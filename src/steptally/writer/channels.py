@@ -4,7 +4,6 @@ import pickle
 
 from steptally.channel.memory import DECLARED_BYTES
 from steptally.sinks import Jsonl, Sink
-from steptally.sinks.base import is_custom
 from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_sink
 from steptally.writer.output import Host, Output
 from steptally.writer.threads import in_thread
@@ -15,7 +14,6 @@ class Channels:
         self.outputs: list[list[Output]] = []
         self.directory_names: list[str] = []
         self.root_sinks: list[Sink] = []
-        self.has_custom_sinks = False
         self._host = host
         self._declared_bytes = 0
         self._pickles: dict[OutputKey, bytes] = {}
@@ -39,7 +37,6 @@ class Channels:
                 key = (channel, index)
                 self._pickles[key] = await in_thread(self._importable, name, pickled, not channel)
                 sink = load_sink(self._pickles[key])
-                self.has_custom_sinks |= is_custom(sink)
                 outputs.append(Output(self._host, key, directory_name, sink))
                 if not channel:
                     self.root_sinks.append(sink)

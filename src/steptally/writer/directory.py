@@ -5,6 +5,7 @@ import pkgutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -88,16 +89,18 @@ class Directory:
     def save_manifest(self) -> None:
         with self._guard:
             disk.write_whole(self.path / MANIFEST, [self.manifest.to_json()])
+        self._context.progress()
 
-    def list_stream(self, name: str) -> None:
+    def list_streams(self, names: Iterable[str]) -> None:
         with self._guard:
-            if name not in self.manifest.streams:
-                self.manifest.streams.append(name)
-                try:
+            listed = self.manifest.streams
+            self.manifest.streams = list(dict.fromkeys([*listed, *names]))
+            try:
+                if self.manifest.streams != listed:
                     self.save_manifest()
-                except BaseException:
-                    self.manifest.streams.remove(name)
-                    raise
+            except BaseException:
+                self.manifest.streams = listed
+                raise
 
     def adopt(self, sinks: Sequence[Sink]) -> None:
         """Enter the sinks' files in the manifest, taking over any that another tool wrote."""
@@ -145,7 +148,7 @@ class Directory:
             for name, sink in logs.items():
                 self._repair(name, sink, foreign=False)
                 if isinstance(sink, Jsonl):
-                    self.totals |= repair.last_totals(self.path / name)
+                    self.totals |= repair.last_totals(self.path / name, self._context.progress)
         # Others' event files may count something else, so they are the last resort.
         if self.highest_step is None:
             for name in set(os.listdir(self.path)) - set(logs):
@@ -180,11 +183,22 @@ class Directory:
         with self._guard:
             for name, content in files.items():
                 if not (path := self.path / name).exists():
-                    disk.make_directories(path.parent)
-                    disk.write_whole(path, [content], durable=False)
-                    self.remember(path)
+                    self.remember(self._store_one(path, content))
             if len(self._unsynced) > _MAX_UNSYNCED_PATHS:
                 self.sync()
+
+    def _store_one(self, path: Path, content: bytes) -> Path:
+        try:
+            disk.make_directories(path.parent)
+        except (FileExistsError, NotADirectoryError):  # No retry would mend that.
+            wanted, path = path, self.path / PRIVATE_DIR / "rejected" / path.name
+            disk.make_directories(path.parent)
+            self._context.warn(
+                f"{wanted.parent} is a file, so the media of that key go to {path.parent}, not "
+                "where their rows say. Use another key."
+            )
+        disk.write_whole(path, [content], durable=False)
+        return path
 
     def media_files(self) -> Iterator[Path]:
         for parent, subdirectories, names in os.walk(self.path):
@@ -224,12 +238,18 @@ class Directory:
 
     def record_clean_close(self, totals: dict[str, float]) -> None:
         if self.is_inspected:
-            self.manifest.closed = {
-                "files": self._stamps(self.logs()),
-                "highest_step": self.highest_step,
-                "totals": self.totals | totals,
-            }
-            self.save_manifest()
+            files, totals = self._stamps(self.logs()), self.totals | totals
+            self._set_closed({"files": files, "highest_step": self.highest_step, "totals": totals})
+
+    def record_in_use(self) -> None:
+        """Tell readers that a half-written last row is no damage."""
+        self._set_closed(None)
+
+    def _set_closed(self, closed: dict[str, Any] | None) -> None:
+        with self._guard:
+            if self.manifest.closed != closed:
+                self.manifest.closed = closed
+                self.save_manifest()
 
     def _size(self, name: str) -> int:
         path = self.path / name
@@ -247,18 +267,21 @@ class Directory:
         if description["format"] == "csv":
             return csv_from_description(name, description)
         known = description["class"] in self._context.sink_classes
-        return _Stored(name, pkgutil.resolve_name(description["class"]) if known else Sink)
+        return _Stored(name, description["class"] if known else None)
 
 
 class _Stored(Sink):
     """Stands for a user's sink, to scan a file that it wrote."""
 
-    def __init__(self, name: str, original: type[Sink]) -> None:
+    def __init__(self, name: str, class_path: str | None) -> None:
         super().__init__(name)
-        self._original = original
+        self._class_path = class_path
 
     def encode(self, rows: Sequence[Row]) -> bytes:
         raise NotImplementedError
 
     def _spans(self, file: BinaryIO) -> Iterator[Span]:
-        return self._original.scan(file)
+        original: Any = Sink
+        with suppress(ImportError, AttributeError, ValueError):
+            original = pkgutil.resolve_name(self._class_path) if self._class_path else Sink
+        return original.scan(file)

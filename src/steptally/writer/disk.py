@@ -20,6 +20,8 @@ class File(io.FileIO):
         )
 
     def write(self, data: Any) -> int:
+        if self.tell() > os.fstat(self.fileno()).st_size:  # Writing there would leave a hole.
+            raise OSError(errno.ESTALE, "it was cut short by something else", self.name)
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(self.fileno(), rest) :]

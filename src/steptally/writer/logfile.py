@@ -6,7 +6,7 @@ back to that place, and gets the same rows again.
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,11 +14,12 @@ from steptally.sinks import Csv, Sink
 from steptally.sinks.csv import Table
 from steptally.sinks.events import EventSink
 from steptally.writer import disk, extents
+from steptally.writer.directory import Context
 
 
 class LogFile:
     def __init__(
-        self, path: Path, sink: Sink, confirmed: tuple[int, int], warn: Callable[[str], None]
+        self, path: Path, sink: Sink, confirmed: tuple[int, int], context: Context
     ) -> None:
         self.path = path
         self.confirmed = confirmed  # Body bytes and columns, as in an Extent.
@@ -26,7 +27,7 @@ class LogFile:
         self.table: Table | None = None
         self.size = 0
         self._sink = sink
-        self._warn = warn
+        self._warn, self._progress = context.warn, context.progress
         self._header_size = 0
         self._synced_size = 0
         self._sync_failed = False
@@ -36,7 +37,7 @@ class LogFile:
         return self._synced_size == self.size and not self._sync_failed
 
     def open(self, preamble: bytes = b"") -> None:
-        size = extents.locate(self.path, self._sink, *self.confirmed)
+        size = found = extents.locate(self.path, self._sink, *self.confirmed)
         if size is None:
             self._warn(f"{self.path} was cut or removed by something else. New rows go on there.")
             disk.make_directories(self.path.parent)
@@ -51,6 +52,8 @@ class LogFile:
         file.seek(size)
         self.size = size or file.write(preamble)
         self._synced_size = min(self._synced_size, size)
+        if found is None:
+            self.confirm()
 
     def confirm(self) -> None:
         self.confirmed = self.size - self._header_size, len(self.table.columns) if self.table else 0
@@ -71,7 +74,9 @@ class LogFile:
         def content() -> Iterator[bytes]:
             assert isinstance(self._sink, Csv)
             with self.path.open("rb") as old:
-                yield from extents.widened(old, self._sink, new_columns, self.size)
+                for block in extents.widened(old, self._sink, new_columns, self.size):
+                    yield block
+                    self._progress()
 
         # Durable, or a power loss after the rename would take rows that were already synced.
         disk.write_whole(self.path, content(), mode=mode)

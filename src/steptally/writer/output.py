@@ -20,7 +20,9 @@ from steptally.channel.consumer import Batch
 from steptally.channel.memory import MAX_SINKS, SharedMemory
 from steptally.channel.segments import Position
 from steptally.sinks import Sink
+from steptally.sinks.base import is_custom
 from steptally.sinks.csv import Table
+from steptally.sinks.events import EventSink
 from steptally.writer.encoding import Chunk, OutputKey
 from steptally.writer.logfile import LogFile, fits
 from steptally.writer.rundir import Reach, RunDirectory
@@ -62,6 +64,8 @@ class Output:
         self.key = key
         self.directory_name = directory_name
         self.failure: str | None = None
+        self.is_custom = is_custom(sink)
+        self.is_slow_to_encode = False
         self._host = host
         self._sink = sink
         self._directory = host.run_directory.directory(directory_name)
@@ -91,6 +95,7 @@ class Output:
         """Say whether to keep encoded bytes for it. If not, its rows wait in the queue."""
         return not self._backlog or (
             self.failure is None
+            and not self.is_slow_to_encode
             and self._held < _MAX_HELD_BYTES
             and Output._held_by_all < _MAX_HELD_BY_ALL_BYTES
         )
@@ -143,7 +148,7 @@ class Output:
             if await self._attempt(durable=False):
                 await anyio.sleep(delay_s)
                 delay_s = min(2 * delay_s, _LAST_RETRY_S)
-        self._is_pumping = False
+        self._is_pumping = self.is_slow_to_encode = False
 
     async def _attempt(self, *, durable: bool) -> str | None:
         async with self._turn:
@@ -173,7 +178,8 @@ class Output:
         for table, group in groupby((c for c in chunks if c.data), attrgetter("table")):
             await self._write(log, table, [chunk.data for chunk in group])
         if (mark := entries[-1].mark) is not None:
-            mark[self.directory_name, self._sink.name] = log.path.name, await in_thread(log.measure)
+            family = self._sink.name if isinstance(self._sink, EventSink) else log.path.name
+            mark[self.directory_name, family] = log.path.name, await in_thread(log.measure)
 
         log.confirm()
         self.position = entries[-1].batch.end
@@ -214,7 +220,8 @@ class Output:
         entry.chunks, entry.size = chunks, size
 
     def _use_file(self, name: str, confirmed: tuple[int, int]) -> None:
-        self._log = LogFile(self._directory.path / name, self._sink, confirmed, self._host.warn)
+        context = self._host.run_directory.context
+        self._log = LogFile(self._directory.path / name, self._sink, confirmed, context)
 
     def _write_ledger(self) -> None:
         assert self._log

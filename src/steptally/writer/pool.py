@@ -24,6 +24,7 @@ _WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally wo
 _SOCKET_BUFFER_BYTES = 2 << 20
 _ATTEMPTS = 3
 _IDLE_S = 30.0
+_STUCK_S = 5.0
 _RETRY_START_S = 5.0
 
 
@@ -44,7 +45,8 @@ class Worker:
             raise
         self.last_used = time.monotonic()
 
-    def encode(self, job: Job, pieces: Sequence[Any]) -> Encoded:
+    def encode(self, job: Job, pieces: Sequence[Any]) -> Encoded | None:
+        self.last_used = time.monotonic()
         send_frame(self._connection, [pickle.dumps(job)])
         send_frame(self._connection, pieces)
         encoded = receive_encoded(self._connection)
@@ -68,7 +70,6 @@ class Pool:
         self._starting = 0
         self._no_start_before = 0.0
         self._changed = anyio.Event()
-        self._own_turn = anyio.Lock(fast_acquire=True)
 
     @property
     def is_ready(self) -> bool:
@@ -76,7 +77,10 @@ class Pool:
 
     def grow_to(self, size: int) -> None:
         if time.monotonic() >= self._no_start_before:
-            for _ in range(size - len(self._workers) - self._starting):
+            # One that is stuck in a run's encoder must not be missed by the other runs.
+            since = time.monotonic() - _STUCK_S
+            usable = sum(w.last_used > since or w in self._idle for w in self._workers)
+            for _ in range(size - usable - self._starting):
                 self._starting += 1
                 self._tasks.start_soon(self._host_worker)
 
@@ -84,14 +88,17 @@ class Pool:
         """Encode in a worker. A batch that keeps killing workers is halved down to its cause."""
         for _ in range(_ATTEMPTS if len(job.part) in (1, job.records) else 1):
             if (worker := await self._take(size)) is None:
-                return [await self.encode_here(job, pieces)]
+                return [await in_thread(encode, job, pieces)]
             try:
                 encoded = await in_thread(worker.encode, job, pieces)
             except OSError:
                 await self._retire(worker)
+            except anyio.get_cancelled_exc_class():
+                self._tasks.start_soon(self._retire, worker)
+                raise
             else:
                 self._offer(worker)
-                return [encoded]
+                return [encoded or await in_thread(encode, job, pieces)]
         if len(job.part) > 1:
             half = len(job.part) // 2
             first = await self.encode(replace(job, part=job.part[:half]), pieces, size)
@@ -100,12 +107,7 @@ class Pool:
             return first + await self.encode(rest, pieces, size)
         if job.distrust is None:
             return await self.encode(replace(job, distrust="custom"), pieces, size)
-        return [await self.encode_here(replace(job, distrust="all"), pieces)]
-
-    async def encode_here(self, job: Job, pieces: Sequence[Any]) -> Encoded:
-        """Encode in the writer, on a thread, so that other runs' flushes go on meanwhile."""
-        async with self._own_turn:
-            return await in_thread(encode, job, pieces)
+        return [await in_thread(encode, replace(job, distrust="all"), pieces)]
 
     def end(self) -> None:
         for worker in self._workers:
@@ -120,7 +122,8 @@ class Pool:
                     return worker
                 await self._retire(worker)
             elif self._workers or self._starting:
-                await self._changed.wait()
+                with anyio.move_on_after(_STUCK_S / 5):
+                    await self._changed.wait()
             else:
                 return None
 

@@ -93,11 +93,13 @@ def _csv_problem(file: BinaryIO, sink: Csv) -> str | None:
     return "it has a quote that is never closed" if b"\n" in file.read() else None
 
 
-def last_totals(path: Path) -> dict[str, float]:
+def last_totals(path: Path, progress: Callable[[], None]) -> dict[str, float]:
     """Return where each of `count()`'s running totals stands in a JSON lines file."""
     found: dict[bytes, bytes] = {}
     with path.open("rb") as file:
-        for line in file:
-            if b'/per_second"' in line:
-                found.update(_TOTAL.findall(line))
+        while lines := file.readlines(disk.CHUNK_BYTES):
+            progress()
+            for line in lines:
+                if b'/per_second"' in line:
+                    found.update(_TOTAL.findall(line))
     return parse_line(b"{%b}" % b",".join(b'%b":%b' % pair for pair in found.items())) or {}

@@ -44,9 +44,8 @@ def rewind(
         return []
 
     changed = {stream: directories[stream] for stream, _ in abandoned}
-    number = 1 + max(
-        (int(old.name) for old in root.glob(f"{PRIVATE_DIR}/rewound/[0-9]*")), default=0
-    )
+    earlier = [old.name for old in root.glob(f"{PRIVATE_DIR}/rewound/*") if old.name.isdecimal()]
+    number = 1 + max(map(int, earlier), default=0)
     plan: dict[str, Any] = {
         "aside": f"{PRIVATE_DIR}/rewound/{number:04d}",
         "rewinds": {stream: old.manifest.rewinds + 1 for stream, old in changed.items()},

@@ -1,15 +1,17 @@
 """All the directories of one run, from its open to its close. The methods block."""
 
+import copy
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from steptally.channel.options import RunOptions
 from steptally.errors import ReadError
-from steptally.layout import read_manifest
+from steptally.layout import MANIFEST, read_manifest
 from steptally.paths import check_relative_path
 from steptally.sinks import Sink
 from steptally.sinks.base import Row
@@ -29,7 +31,7 @@ class RunDirectory:
         self.directories = {"": self.root}
         self.reach_at_open: Reach = {}
         self._options = options
-        self._context = context
+        self.context = context
         self._config: Row | None = None
 
     def open(self, sinks: Sequence[Sink]) -> dict[str, Any]:
@@ -41,7 +43,7 @@ class RunDirectory:
         for directory in self.directories.values():
             directory.inspect()
         if (target := self._options.resume) is not None:
-            self._after_rewind(rewind(self.directories, target, self._context.progress))
+            self._after_rewind(rewind(self.directories, target, self.context.progress))
             if self.root.restart_step is None and isinstance(target, int):
                 self.root.restart_step = target  # For event files that another tool wrote.
         self._finish_opening()
@@ -64,7 +66,7 @@ class RunDirectory:
     def directory(self, name: str) -> Directory:
         """Return the root's or a stream's directory, with no I/O."""
         if name not in self.directories:
-            self.directories[name] = Directory(self.root.path / name, "stream", self._context)
+            self.directories[name] = Directory(self.root.path / name, "stream", self.context)
         return self.directories[name]
 
     def choose_file(self, name: str, sink: Sink) -> tuple[str, tuple[int, int]]:
@@ -72,14 +74,30 @@ class RunDirectory:
         directory = self.directories[name]
         if name:
             is_new = not directory.path.exists()
-            self.root.list_stream(name)  # First: a rewind must find every stream that has rows.
+            # First: a rewind must find every stream that has rows.
+            self.root.list_streams(filter(None, list(self.directories)))
             directory.acquire(0)
             directory.is_inspected |= is_new
-        directory.adopt([sink])
+        directory.record_in_use()
         if isinstance(sink, EventSink):
             return sink._next_file_name(os.listdir(directory.path), time.time()), (0, 0)
+        sink = self._adopt_or_rename(directory, sink)
         path = directory.path / sink.name
         return sink.name, extents.measure(path, sink)[:2] if path.exists() else (0, 0)
+
+    def _adopt_or_rename(self, directory: Directory, sink: Sink) -> Sink:
+        """A stream's rows are accepted before its files are seen, so they must go somewhere."""
+        sink, wanted, problem = copy.copy(sink), Path(sink.name), ""
+        for number in count(1):
+            try:
+                directory.adopt([sink])
+                break
+            except ValueError as error:
+                problem = problem or str(error)
+                sink.name = f"{wanted.stem[:12]}.{number}{wanted.suffix[:6]}"
+        if problem:
+            self.context.warn(f"{problem} Until then, its new rows go to {sink.name}.")
+        return sink
 
     def preamble(self, name: str, sink: Sink) -> bytes:
         if isinstance(sink, EventSink):
@@ -96,7 +114,10 @@ class RunDirectory:
             directory.release()
 
     def _acquire(self) -> None:
+        is_new = not (self.root.path / MANIFEST).exists()
         self.root.acquire(self._options.stall_timeout_s)
+        if is_new:  # Or it was deleted, and the list of streams with it.
+            self.root.list_streams(_find_streams(self.root.path))
         for name in self.root.manifest.streams:
             if (self.root.path / check_relative_path(name, "the stream")).is_dir():
                 self.directory(name).acquire(self._options.stall_timeout_s)
@@ -110,7 +131,7 @@ class RunDirectory:
 
     def _finish_opening(self) -> None:
         if self._options.config is not None:
-            self._config = save_config(self.root.path, self._options.config, self._context.warn)
+            self._config = save_config(self.root.path, self._options.config, self.context.warn)
         for name, directory in self.directories.items():
             for sink_name, reach in directory.survey().items():
                 self.reach_at_open[name, sink_name] = reach
@@ -124,6 +145,13 @@ class RunDirectory:
                 if entry.name not in self.directories
                 and (not entry.is_dir() or _is_other_run(Path(entry)))
             ]
+
+
+def _find_streams(directory: Path, prefix: str = "") -> Iterator[str]:
+    for path in sorted(directory.glob(f"*/{MANIFEST}")):
+        if not _is_other_run(stream := path.parents[1]):
+            yield prefix + stream.name
+            yield from _find_streams(stream, f"{prefix}{stream.name}/")
 
 
 def _is_other_run(path: Path) -> bool:

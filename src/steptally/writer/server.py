@@ -16,7 +16,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from steptally.channel import messages
-from steptally.channel.memory import WRITTEN_RECORDS, SharedMemory
+from steptally.channel.memory import ACTIVITY, WRITTEN_RECORDS, SharedMemory
 from steptally.channel.options import RunOptions
 from steptally.channel.segments import Position
 from steptally.errors import SteptallyError, WriteError
@@ -223,9 +223,9 @@ class _HostedRun:
     async def _give_up_when_stalled(self) -> None:
         """Nobody is left to hear of a dead disk, and a process must not stay behind for ever."""
         timeout_s = min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)
-        written, since = -1, 0.0
-        while written < 0 or time.monotonic() - since < timeout_s:
-            if written != (written := self.memory.words[WRITTEN_RECORDS]):
+        words, progress, since = self.memory.words, (-1, -1), time.monotonic()
+        while time.monotonic() - since < timeout_s:
+            if progress != (progress := (words[WRITTEN_RECORDS], words[ACTIVITY])):
                 since = time.monotonic()
             await anyio.sleep(_RETRY_S)
         self._tasks.cancel_scope.cancel()

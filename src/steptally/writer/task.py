@@ -3,6 +3,7 @@
 Several batches are encoded at once, and they reach the outputs in the order they were cut.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,12 +21,13 @@ from steptally.channel.segments import Position
 from steptally.errors import WriteError
 from steptally.writer.channels import Channels
 from steptally.writer.directory import Context
-from steptally.writer.encoding import Chunk, Encoded, Job, encode
+from steptally.writer.encoding import Chunk, Encoded, encode, extend_import_path, load_sink
 from steptally.writer.output import Output, describe
 from steptally.writer.pool import Pool
 from steptally.writer.rundir import Reach, RunDirectory
 from steptally.writer.threads import in_thread
 
+_PATIENCE_S = 10.0
 _BATCH_BYTES = 512 << 10
 _BIG_BATCH_BYTES = 128 << 10  # Below this, a trip to a worker costs about what it saves.
 _HUGE_BATCH_BYTES = 8 << 20  # Worth waiting for a worker: the writer would keep the memory.
@@ -60,6 +62,8 @@ class RunTask:
         self.memory = memory
         self.tasks = tasks
         self.options = options
+        extend_import_path([os.fsdecode(entry) for entry in options.import_path])
+        load_sink.cache_clear()  # A notebook may have redefined a class under the same name.
         context = Context(self.warn, self._show_progress, frozenset(options.sink_classes))
         self.run_directory = RunDirectory(options, context)
         self.distrusts_sinks = self.is_recovering = False
@@ -67,6 +71,7 @@ class RunTask:
         self._notify = notify
         self._queue = Consumer(memory)
         self._channels = Channels(self)
+        self._big_batch_turn = anyio.Lock(fast_acquire=True)
         self._woken = anyio.Event()
         self._delivery = _Signal()
         self._delivered = self._queue.position
@@ -152,7 +157,7 @@ class RunTask:
         self.run_directory.close(totals)
 
     async def encode_again(self, batch: Batch, output: Output) -> list[Chunk]:
-        results = await self._encode(batch, self._channels.job(batch.records, [output]))
+        results = await self._encode(batch, [output])
         return [done.chunks[output.key] for done in results if output.key in done.chunks]
 
     def batch_written(self, batch: Batch) -> None:
@@ -188,26 +193,37 @@ class RunTask:
 
     async def _encode_and_deliver(self, flight: _InFlight) -> None:
         outputs = [output for output in self._channels.all_outputs() if output.has_room]
-        job = self._channels.job(
-            flight.batch.records, outputs, want_latest=self.options.want_latest
-        )
-        flight.results = await self._encode(flight.batch, job)
+        want_latest = self.options.want_latest
+        if custom := [output for output in outputs if output.is_custom]:
+            with anyio.move_on_after(min(_PATIENCE_S, self.options.stall_timeout_s / 4)):
+                flight.results = await self._encode(flight.batch, outputs, want_latest)
+        if flight.results is None:
+            for output in custom:  # One may hang. They encode alone until they have caught up.
+                output.is_slow_to_encode = True
+            built_in = [output for output in outputs if not output.is_custom]
+            flight.results = await self._encode(flight.batch, built_in, want_latest)
         while self._in_flight and (results := self._in_flight[0].results) is not None:
             self._deliver(self._in_flight.popleft().batch, results)
 
-    async def _encode(self, batch: Batch, job: Job) -> list[Encoded]:
+    async def _encode(
+        self, batch: Batch, outputs: list[Output], want_latest: bool = False
+    ) -> list[Encoded]:
+        job = self._channels.job(batch.records, outputs, want_latest=want_latest)
         pieces = self._queue.read(batch)
         workers, is_big = self.options.workers, batch.size >= _BIG_BATCH_BYTES
+        has_custom = any(output.is_custom for output in outputs)
         if self.distrusts_sinks and batch.records:
             return await self._pool.encode(job, pieces, max(workers, 1))
         if workers and is_big:
             self._pool.grow_to(workers)
             if self._pool.is_ready or batch.size >= _HUGE_BATCH_BYTES:
                 return await self._pool.encode(job, pieces, workers)
-        if is_big:
-            return [await self._pool.encode_here(job, pieces)]
-        if self._channels.has_custom_sinks:  # One that hangs must not take other runs with it.
+        # On a thread, long or unknown work leaves the other runs their turns.
+        if has_custom:
             return [await in_thread(encode, job, pieces)]
+        if is_big:
+            async with self._big_batch_turn:
+                return [await in_thread(encode, job, pieces)]
         return [encode(job, pieces)]
 
     def _deliver(self, batch: Batch, results: list[Encoded]) -> None:

@@ -44,8 +44,11 @@ def send_encoded(connection: socket.socket, encoded: Encoded) -> None:
         send_frame(connection, [frame])
 
 
-def receive_encoded(connection: socket.socket) -> Encoded:
-    encoded: Encoded = pickle.loads(receive_frame(connection))
+def receive_encoded(connection: socket.socket) -> Encoded | None:
+    """Return None if the worker could not take the job."""
+    if not (pickled := receive_frame(connection)):
+        return None
+    encoded: Encoded = pickle.loads(pickled)
     for chunk in encoded.chunks.values():
         chunk.data = receive_frame(connection)
     return encoded
@@ -63,4 +66,10 @@ def main() -> None:
         send_frame(connection, [])  # Ready.
         while True:
             job = pickle.loads(receive_frame(connection))
-            send_encoded(connection, encode(job, [receive_frame(connection)]))
+            records = receive_frame(connection)
+            try:
+                encoded = encode(job, [records])
+            except Exception:  # As when a sink's module has been edited since the writer loaded it.
+                send_frame(connection, [])
+            else:
+                send_encoded(connection, encoded)
