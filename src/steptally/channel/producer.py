@@ -28,6 +28,9 @@ _SMALLEST_BLOCK = 16 << 10
 _SPARE_BLOCKS = 64
 _NOTHING: tuple[int, ...] = ()
 
+# The line of `Producer._append`, for generated code to paste: a call would add a tenth to a row.
+INLINE_APPEND = "if not nothing[:] and (end := (start := queue._end) + size) <= queue._limit and counter.iter == seen: queue._map[start:end] = record; queue._end = end; queue._words[queue._cursor_at] = queue._cursor = queue._cursor + cursor_step; counter.iter = then; counter.last_record = record; return True"
+
 
 class Counter:
     """A step counter that moves in the same instant as its row enters the queue."""

@@ -47,13 +47,13 @@ def unpack_label(label: bytes) -> tuple[int, int, list[str], Callable[[Any], Any
 
 def numbers_layout(
     channel: int, keys: Sequence[str], codes: str
-) -> tuple[Callable[..., bytes], bytes, bytes]:
-    """Return `pack`, `start` and `end`, such that `pack(start, *numbers, end)` is a record."""
+) -> tuple[struct.Struct, bytes, bytes]:
+    """Return `layout`, `start` and `end`: `layout.pack(start, *numbers, end)` is a record."""
     label = pack_label(channel, NUMBERS, keys, codes)
     # Eight bytes, so that the numbers are aligned as they are when unpacked alone.
     start = _LONG_RECORD_START + _sized(_BIN32, struct.calcsize(codes))
     end = _sized(_BIN32, len(label)) + label + ormsgpack.packb(None) * 3
-    return struct.Struct(f"{len(start)}s{codes}{len(end)}s").pack, start, end
+    return struct.Struct(f"{len(start)}s{codes}{len(end)}s"), start, end
 
 
 def pack_values(values: Sequence[Any]) -> tuple[bytes, list[Any]]:

@@ -5,6 +5,7 @@ from time import time
 from typing import Any, Literal
 
 from steptally.channel import records
+from steptally.channel.memory import STORES_REORDER
 from steptally.channel.producer import Counter, Producer, Segment
 from steptally.errors import StorageClosedError
 from steptally.layout import MAX_ROW_BYTES
@@ -23,6 +24,7 @@ class Intake:
         self.max_row_bytes = min(max_pending_bytes, MAX_ROW_BYTES)
         self.refusal = refusal
         self.accepted = 0
+        self.inline_queue: Producer | None = None  # Set if `INLINE_APPEND` is right for it.
         # Like `Producer.append`. False only means "use `commit`".
         self.append: Callable[[bytes, Counter, int, int], bool] = self._append
 
@@ -72,6 +74,7 @@ class QueueIntake(Intake):
     ) -> None:
         super().__init__(max_pending_bytes)
         self.append = queue.append
+        self.inline_queue = None if STORES_REORDER else queue
         self._queue = queue
         self._wake = wake
         self._when_full = when_full

@@ -18,7 +18,7 @@ from steptally.channel.producer import Counter
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.storage.aggregates import Aggregates
 from steptally.storage.intake import Intake, Policy
-from steptally.storage.shapes import Packer, Shape, no_packer
+from steptally.storage.shapes import Destination, Shape, ShortPath, no_short_path
 from steptally.storage.values import (
     MAX_STEP,
     SCALAR_TYPES,
@@ -59,8 +59,8 @@ class Rows:
         self._forget_short_paths()
 
     def _forget_short_paths(self) -> None:
-        self._packer: Packer = no_packer
-        self._frozen_packer: Packer = no_packer
+        self._short_path: ShortPath = no_short_path
+        self._frozen_short_path: ShortPath = no_short_path
         self._checked_keys: set[str] = set()
 
     @property
@@ -79,28 +79,19 @@ class Rows:
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Write one row: at `iter`, which then advances, with the pending values; or at `step`."""
         if type(values) is dict and not self._pending:
-            counter = self._counter
-            at = seen = counter.iter
-            if step is None:
-                then = seen + 1
-            elif type(step) is int and 0 <= step < MAX_STEP:
-                at, then = step, step if step > seen else seen
-            else:
-                return self._log(values, step)
-            packer, append = self._packer, self._append
-            record = packer(values, at) or self._pack_known(values, at)
-            if record and append(record, counter, seen, then):
-                return None
-        return self._log(values, step)
+            short_path = self._short_path
+            if short_path(values, step) or self._log_known_keys(values, step):
+                return
+        self._log(values, step)
 
-    def _pack_known(self, values: dict[str, Any], step: int) -> bytes | None:
-        """Pack a row whose keys are not those of the last one, but have a packer."""
+    def _log_known_keys(self, values: dict[str, Any], step: Any) -> bool | None:
+        """Try the short path of these keys, which are not those of the last row."""
         given = tuple(values)
         shape = self._shapes.get((self._prefix(), given) if self._is_scoped else ("", given))
         if shape is None:
-            return None
-        self._packer = no_packer if self._is_scoped else shape.packer
-        return shape.packer(values, step)
+            return False
+        self._short_path = no_short_path if self._is_scoped else shape.short_path
+        return shape.short_path(values, step)
 
     def put(self, key: str, value: Any) -> None:
         """Add a value to the pending row. The last value of a key wins."""
@@ -200,7 +191,7 @@ class Rows:
         is_plain = _all_scalars(map(type, cells))
         self._write(shape, cells, step, advance=int(step is None), is_plain=is_plain)
         if is_plain:
-            shape.note_use(cells, self._root_counter)
+            self._note_long_way(shape, cells)
         return None
 
     def _put_at(self, values: Mapping[str, Any], step: int | None) -> None:
@@ -254,15 +245,18 @@ class Rows:
 
     def _write_frozen(self, row: dict[str, Any], advance: int, policy: Policy | None) -> None:
         """Write, at `iter`, a row whose keys are full and whose values are snapshots."""
-        counter, packer, append = self._counter, self._frozen_packer, self._append
-        seen = counter.iter
-        if (record := packer(row, seen)) and append(record, counter, seen, seen + advance):
+        tried = self._frozen_short_path
+        if advance and tried(row, None):
             return
         shape, cells = self._find_shape("", tuple(row)), tuple(row.values())
         self._write(shape, cells, None, advance, is_plain=True, policy=policy)
-        if shape.packer in (packer, no_packer) and _all_scalars(map(type, cells)):
-            shape.note_use(cells, self._root_counter)
-        self._frozen_packer = shape.packer
+        if shape.short_path in (tried, no_short_path) and _all_scalars(map(type, cells)):
+            self._note_long_way(shape, cells)
+        self._frozen_short_path = shape.short_path
+
+    def _note_long_way(self, shape: Shape, scalars: tuple[Any, ...]) -> None:
+        if shape.is_due():
+            shape.specialize(scalars, Destination(self._intake, self._counter, self._root_counter))
 
     def _write_apart(
         self,

@@ -284,4 +284,5 @@ class _Stored(Sink):
         original: Any = Sink
         with suppress(ImportError, AttributeError, ValueError):
             original = pkgutil.resolve_name(self._class_path) if self._class_path else Sink
-        return original.scan(file)
+        spans: Iterator[Span] = original.scan(file)
+        return spans
