@@ -1,10 +1,13 @@
 """What it costs to have steptally at all: start-up, idling and memory."""
 
+import compileall
 import os
 import subprocess
 import sys
+from pathlib import Path
 from time import perf_counter
 
+import steptally
 from benchmarks.contenders import Steptally
 from benchmarks.harness import Bench, run_probe
 from benchmarks.peers import PEERS
@@ -30,6 +33,8 @@ _IDLE_S = 2.0
 
 
 async def run(bench: Bench) -> None:
+    # An install compiles the source, and a checkout may never have been.
+    compileall.compile_dir(Path(steptally.__file__).parent, quiet=1)
     _time_baseline()  # Fills the page cache.
     for _ in range(bench.rounds):
         figures = run_probe(bench, "first_open", max(_IDLE_S * bench.scale, 0.5))

@@ -48,8 +48,9 @@ def test_files_are_the_same_with_and_without_the_pool(tmp_path, monkeypatch):
         warm_pool(storage)
     files = []
     for name, options in enumerate([{"workers": 2}, {"workers": 0}, {"writer": "thread"}]):
-        for module in (rows, intake, shapes):
+        for module in (rows, intake):
             monkeypatch.setattr(module, "time", lambda: 1.5)
+        monkeypatch.setitem(shapes._CONSTANTS, "time", lambda: 1.5)
         chance, run = np.random.default_rng(0), tmp_path / str(name)
         with EventStorage(run, **options) as storage:
             for n in range(12_000):

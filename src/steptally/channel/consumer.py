@@ -69,6 +69,14 @@ class Consumer:
             return None
         return Batch(start, self.position, self._segment, pieces, size, records, at_mark)
 
+    def has_more_than(self, size: int) -> bool:
+        """Say whether more than `size` bytes wait beyond the last batch."""
+        segment, waiting = self._segment, -(self._cursor & BYTES_MASK)
+        while segment and waiting <= size:
+            segment, end = self._extent(segment)
+            waiting += end & BYTES_MASK
+        return waiting > size
+
     def read(self, batch: Batch) -> list[memoryview]:
         """Return views of the batch's bytes, which are valid until it is released."""
         whole = memoryview(self._memory.map)

@@ -25,7 +25,7 @@ _SOCKET_BUFFER_BYTES = 2 << 20
 _ATTEMPTS = 3
 _IDLE_S = 30.0
 _STUCK_S = 5.0
-_RETRY_START_S = 5.0
+_RETRY_START_S = 1.0
 
 
 class Worker:

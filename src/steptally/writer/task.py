@@ -30,6 +30,8 @@ from steptally.writer.threads import in_thread
 _PATIENCE_S = 10.0
 _BATCH_BYTES = 512 << 10
 _BIG_BATCH_BYTES = 128 << 10  # Below this, a trip to a worker costs about what it saves.
+# While the writer keeps up alone, workers would only take cores and memory from the training.
+_BEHIND_BYTES = 1 << 20
 _HUGE_BATCH_BYTES = 8 << 20  # Worth waiting for a worker: the writer would keep the memory.
 
 
@@ -66,7 +68,7 @@ class RunTask:
         load_sink.cache_clear()  # A notebook may have redefined a class under the same name.
         context = Context(self.warn, self._show_progress, frozenset(options.sink_classes))
         self.run_directory = RunDirectory(options, context)
-        self.distrusts_sinks = self.is_recovering = False
+        self.distrusts_sinks = self.is_recovering = self._is_behind = False
         self._pool = pool
         self._notify = notify
         self._queue = Consumer(memory)
@@ -185,6 +187,8 @@ class RunTask:
                 return
             if self._channels.has_news():
                 await self._channels.refresh()
+            is_catching_up = self._is_behind and bool(self._in_flight)
+            self._is_behind = is_catching_up or self._queue.has_more_than(_BEHIND_BYTES)
             flight = _InFlight(batch)
             self._in_flight.append(flight)
             self.tasks.start_soon(self._encode_and_deliver, flight)
@@ -214,7 +218,7 @@ class RunTask:
         has_custom = any(output.is_custom for output in outputs)
         if self.distrusts_sinks and batch.records:
             return await self._pool.encode(job, pieces, max(workers, 1))
-        if workers and is_big:
+        if workers and is_big and (self._is_behind or batch.size >= _HUGE_BATCH_BYTES):
             self._pool.grow_to(workers)
             if self._pool.is_ready or batch.size >= _HUGE_BATCH_BYTES:
                 return await self._pool.encode(job, pieces, workers)
