@@ -18,7 +18,9 @@ ACTORS = Table("The example's actors", higher_is_better=True)
 SPEED = "environment steps per second"
 
 _BALANCING_WEIGHTS = np.array([1.0, 3.0, 30.0, 8.0])
-_EPISODES_PER_ACTOR = 6  # Over a second in all, so that the writer's tick falls inside.
+_EPISODES_PER_ACTOR = 4  # Enough rows to wake the writer several times meanwhile.
+# The two that the target compares take more turns: the machine's own speed drifts by more.
+_TURNS = (*(Steptally, Nothing) * 3, OrjsonBuffered, OrjsonPerRow)
 _VALUES_PER_ROW = 3
 
 
@@ -26,7 +28,7 @@ async def run(bench: Bench) -> None:
     envs = [gymnasium.make(Config.environment) for _ in range(Config.actors)]
     episodes = max(1, round(_EPISODES_PER_ACTOR * bench.scale))
     await _play_all(envs, 1, None)
-    for kind in bench.interleave((Steptally, Nothing, OrjsonBuffered, OrjsonPerRow)):
+    for kind in bench.interleave(_TURNS):
         async with bench.trial(kind, []) as contender:
             start = perf_counter()
             steps = await _play_all(envs, episodes, None if kind is Nothing else contender)
