@@ -22,6 +22,7 @@ from faulty_disk import FaultyDisk
 from support import (
     Script,
     counting,
+    csv_rows,
     descendants,
     has_ended,
     json_rows,
@@ -29,6 +30,7 @@ from support import (
     series,
     series_by_format,
     wait_until,
+    writer_of,
 )
 
 PROGRAM = """
@@ -41,7 +43,7 @@ PROGRAM = """
     chance = random.Random(seed)
     with open("counts", "r+b") as file:
         counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
-    options = dict(flush_period=chance.choice([0.002, 0.05, 1]), workers=chance.choice([0, 1, 2]))
+    options = dict(flush_period=chance.choice([0.002, 0.05, 1]), workers=chance.choice([1, 2]))
     padding = "x" * chance.choice([0, 0, 2000])
     storage = EventStorage("run", **options).open()
     print("open", flush=True)
@@ -52,7 +54,12 @@ PROGRAM = """
             storage.log({"n": n, "text": f'"{n}",\\n{padding}', f"late{n // 400}": 1})
             n = counts[0] = n + 1
         try:
-            if (roll := chance.random()) < 0.05:
+            if os.path.exists("overload"):
+                for _ in range(30):
+                    storage.stream("bulk", ["csv"]).log({"n": counts[3], "text": "x" * 100_000})
+                    counts[3] += 1
+                storage.flush_history()
+            elif (roll := chance.random()) < 0.05:
                 storage.put_image("image", [[0.0, 1.0]])
             elif roll < 0.15:
                 storage.flush_history(durable=roll < 0.07)
@@ -73,13 +80,13 @@ def run_round(seed, folder):
     """Run one round in an empty folder. Return what was done in it."""
     chance = random.Random(seed)
     run, disk, done = folder / "run", FaultyDisk(folder / "disk"), Counter()
-    (folder / "counts").write_bytes(bytes(24))
+    (folder / "counts").write_bytes(bytes(32))
     program = Script(folder / "program.py", PROGRAM, seed, disk.writer_code())
     try:
         program.read_line()
         for _ in range(chance.randrange(4)):
             time.sleep(chance.random() * 0.25)
-            done[harm(chance, program, disk)] += 1
+            done[harm(chance, program, disk, folder)] += 1
         time.sleep(chance.random() * 0.1)
         ending = chance.choice(ENDINGS)
         done[f"end by {ending}"] += 1
@@ -87,24 +94,30 @@ def run_round(seed, folder):
     finally:
         disk.mend()
         program.end()
-    accepted, flushed, _ = read_counts(folder)
+    accepted, flushed, _, bulk = read_counts(folder)
     check(folder, accepted, flushed if ending == "everything" else accepted, ending != "everything")
-    done["rows"] += 2 * accepted
+    done["rows"] += 2 * accepted + bulk
     return done
 
 
 def read_counts(folder):
-    """Rows accepted, rows flushed, and flushes."""
+    """Rows accepted, rows flushed, flushes, and bulk rows accepted."""
     return memoryview((folder / "counts").read_bytes()).cast("q").tolist()
 
 
-def harm(chance, program, disk):
+def harm(chance, program, disk, folder):
     victim = chance.choice(["writer", "worker", "failing call", "deadly call"])
-    if victim in ("writer", "worker"):
-        processes = descendants(victim, program.pid)[:1]
-        for process in processes:
-            kill(process)
-        return f"{victim} killed" if processes else "none to kill"
+    if victim == "writer":
+        kill(writer_of(program.pid))
+        return "writer killed"
+    if victim == "worker":
+        disk.mend()
+        (folder / "overload").touch()  # Workers start only when the writer falls behind.
+        worker = wait_until(lambda: descendants("worker", program.pid))[0]
+        time.sleep(chance.random() * 0.4)
+        kill(worker)
+        (folder / "overload").unlink()
+        return "worker killed"
     action = "fail" if victim == "failing call" else "die"
     disk.set(
         action, skip=chance.randrange(12), times=chance.choice([1, 5]) if action == "fail" else 1
@@ -146,6 +159,9 @@ def check(folder, accepted, promised, must_agree):
             assert points == counting(len(points))
             assert promised <= len(points) <= accepted + 1
         assert not must_agree or len({len(points) for points in found.values()}) == 1
+    bulk = [int(row["n"]) for row in csv_rows(run / "bulk")]
+    assert bulk == list(range(len(bulk)))
+    assert not must_agree or len(bulk) >= read_counts(folder)[3]
     assert all((run / row["image"]).exists() for row in json_rows(run) if "image" in row)
 
     if (folder / "mark").exists():
