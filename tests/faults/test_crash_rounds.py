@@ -55,10 +55,11 @@ def resume_and_go_on(run, resume):
     with suppress(WriteError):
         storage.close()
     storage.flush_history()
-    retrying(lambda: EventStorage(run).open()).close()
 
 
-def check(run):
+def check(run, disk):
+    disk.mend()
+    EventStorage(run).open().close()
     assert series(run, "n") == series(run / "side", "n") == counting(6)
     assert [row["n"] for row in json_rows(run / "new")] == [4, 5]
     images = [run / row["image"] for row in json_rows(run) if "image" in row]
@@ -90,7 +91,7 @@ def test_each_operation_fails_or_kills_the_writer(tmp_path, disk, action, every,
     for run, resume, skip in each_operation(tmp_path, disk, by_mark, every):
         disk.set(action, skip=skip, times=1)
         resume_and_go_on(run, resume)
-        check(run)
+        check(run, disk)
 
 
 @pytest.mark.timeout(1800)
@@ -114,7 +115,7 @@ def test_both_die_at_each_operation_of_a_rewind(tmp_path, disk, script, by_mark)
         assert series(run, "n") == series(run / "side", "n")
         assert series(run, "n") in (counting(4), counting(8))
         resume_and_go_on(run, resume)
-        check(run)
+        check(run, disk)
         assert len(series_by_format(run, "late")["csv"]) == (not by_mark)
         if program.process.returncode == 0:
             break
