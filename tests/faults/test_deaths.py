@@ -78,7 +78,7 @@ def test_an_open_waits_for_the_writer_that_is_still_draining(script, run):
     try:
         program.end()
         with pytest.raises(StorageBusyError, match="still being written"):
-            EventStorage(run, stall_timeout=0.5).open()
+            EventStorage(run, stall_timeout=2).open()
     finally:
         writer.resume()
     with EventStorage(run) as storage:

@@ -161,6 +161,13 @@ def test_a_writer_that_is_stopped_does_not_hang_a_flush(run, own_writer):
     assert series(run, "n") == counting(1)
 
 
+def test_a_writer_that_is_slow_to_start_is_no_stall(run, own_writer, monkeypatch):
+    monkeypatch.setattr(launch, "WRITER_CODE", f"import time; time.sleep(3); {launch.WRITER_CODE}")
+    with EventStorage(run, stall_timeout=2) as storage:
+        log_numbers(storage, 1)
+    assert series(run, "n") == counting(1)
+
+
 def test_a_failing_close_does_not_replace_the_users_exception(run, disk, warned):
     with pytest.raises(ZeroDivisionError), EventStorage(run) as storage:
         disk.set("fail")

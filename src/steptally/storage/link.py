@@ -28,6 +28,7 @@ from steptally.storage.notices import warn
 _MAX_FRUITLESS_RESTARTS = 8
 _DISTRUST_AFTER_RESTARTS = 3
 _MAX_FAILED_STARTS = 3
+_START_TIMEOUT_S = 60.0
 _STEADY_S = 30.0
 _WATCH_S = 0.25
 _STALL_WARNING_S = 10.0
@@ -82,7 +83,7 @@ class Link:
         self._wakes_due: set[int] = set()
         self._failed_starts = 0
         self._started_at = 0.0
-        self._is_ending = False
+        self._is_ending = self._has_spoken = False
         # Both start now: at exit, when a dead writer may need restarting, no thread can.
         for name, target in (("send", self._do_chores), ("listen", self._listen)):
             threading.Thread(target=target, name=f"steptally-{name}", daemon=True).start()
@@ -235,14 +236,15 @@ class Link:
             except queue.Empty:
                 self._watch_for_stalls()
                 continue
-            had_started = self._listen_to(writer.connection)
+            self._listen_to(writer.connection)
+            had_started, self._has_spoken = self._has_spoken, False
             if self._is_ending:
                 return
             self._chores.put(partial(self._replace_writer, had_started))
 
-    def _listen_to(self, connection: socket.socket) -> bool:
-        """Handle messages until the writer ends. Say whether it ever spoke."""
-        received, has_spoken, watched_at = bytearray(), False, 0.0
+    def _listen_to(self, connection: socket.socket) -> None:
+        """Handle messages until the writer ends."""
+        received, watched_at = bytearray(), 0.0
         with suppress(OSError, ValueError), selectors.DefaultSelector() as selector:
             selector.register(connection, selectors.EVENT_READ)
             while True:
@@ -251,12 +253,11 @@ class Link:
                         break
                     received += data
                     for message in messages.take_messages(received):
-                        has_spoken = True
+                        self._has_spoken = True
                         self._handle(*message)
                 if time.monotonic() - watched_at >= _WATCH_S:
                     watched_at = time.monotonic()
                     self._watch_for_stalls()
-        return has_spoken
 
     def _handle(self, kind: str, number: int, request: int, content: Any) -> None:
         if (run := self._runs.get(number)) is None:
@@ -294,11 +295,15 @@ class Link:
             if (run := self._runs.get(request.run)) is None:
                 continue
             written, activity = run.client.progress()
-            if (progress := (min(written, request.records), activity)) != request.progress:
+            progress = min(written, request.records), activity, self._has_spoken
+            if progress != request.progress:
                 request.progress, request.progress_at = progress, now
             options, stalled_s = run.client.options, now - request.progress_at
             stall = f"{os.fsdecode(options.path)}: nothing has been written for {stalled_s:.0f} s"
-            if stalled_s >= options.stall_timeout_s:
+            # Starting Python on a busy machine is no stall of the disk.
+            if stalled_s >= max(
+                options.stall_timeout_s, 0 if self._has_spoken else _START_TIMEOUT_S
+            ):
                 self._fail(number, errors.WriteError.__name__, f"{stall} (see stall_timeout=)")
             elif stalled_s >= _STALL_WARNING_S and not request.has_warned:
                 for other in list(self._requests.values()):
