@@ -86,7 +86,6 @@ class EventStorage(Recording):
         self._given_dir = given_dir
         self._name = ""
         self._sinks: tuple[PickledSink, ...] = ()
-        self._sink_names = ()
         self._family: Family | None = None
         self._opening: Future[None] | None = None
         self._closing: Future[Any] | None = None

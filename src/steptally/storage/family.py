@@ -69,7 +69,6 @@ class Family:
             if self.session and self._members:
                 self.session.declare(name, sinks)
             storage._name, storage._sinks = name, sinks
-            storage._sink_names = tuple(sink.name for sink in sinks)
             storage._channel = len(self._members)
             storage._counter.iter = self._counters.get(name, 0)
             storage._aggregates = Aggregates(self._totals.get(name, {}))

@@ -19,13 +19,18 @@ from steptally.sinks.events import read_steps
 from steptally.storage import media
 from steptally.storage.aggregates import Timer
 from steptally.storage.rows import HAS_AGGREGATES, Rows
+from steptally.storage.settings import PickledSink
 from steptally.storage.values import check_key, check_number, check_step, check_text, too_large
 
 SaveFunc = Callable[[str], object]
 
 
 class Recording(Rows, ABC):
-    _sink_names: tuple[str, ...]
+    _sinks: tuple[PickledSink, ...]
+
+    @property
+    def _sink_names(self) -> tuple[str, ...]:
+        return tuple(sink.name for sink in self._sinks)
 
     @abstractmethod
     def _check_subdirectory(self, name: str, what: str) -> None: ...
