@@ -26,6 +26,9 @@ MAX_ROW_BYTES = 128 << 20
 MAX_NESTING = 64
 MAX_KEY_LENGTH = 1024
 MAX_COLUMNS = 2048
+MAX_STEP = 2**63 - 1  # Exclusive, so that the step after any step is still an int64.
+MAX_STREAMS = 4096  # The root included.
+MAX_SINKS = 16
 
 Kind = Literal["run", "shard", "stream"]
 

@@ -1,0 +1,54 @@
+"""Where the queue's bytes lie.
+
+The queue is one endless stream of records, and a position is a count of its bytes. The caller
+publishes records by moving ACCEPTED on, in one store. The writer frees them by moving RELEASED on.
+
+    words | 64 warm blocks | a ring of cold blocks
+
+The stream is cut into numbered blocks of 64 KiB. When the caller begins one, it takes the first
+warm block that is free, and notes the number among the HOLDERS. If all are in use, the block has
+its own place in the ring. So a writer that keeps up makes the same few pages go round, and only a
+backlog touches the ring, whose pages go back to the system as they are released.
+
+`c/queue.c` does the caller's half of this too.
+"""
+
+from collections.abc import Iterator
+
+BLOCK_BYTES = 64 << 10  # Whole pages, also where a page is that large.
+WARM_BLOCKS = 64
+RING_START = (1 + WARM_BLOCKS) * BLOCK_BYTES
+
+# Words. The two positions have a cache line each. A holder is a block's number plus one.
+ACCEPTED, RELEASED, HOLDERS = 0, 8, 16
+
+_SPARE_BYTES = 8 << 20  # Lets a close or a checkpoint go past the cap.
+
+
+def area_size(max_bytes: int) -> int:
+    return RING_START + -(-(max_bytes + _SPARE_BYTES) // BLOCK_BYTES) * BLOCK_BYTES
+
+
+def most_bytes(area: memoryview) -> int:
+    """Return the backlog past which two blocks could fall on one place in the ring."""
+    return len(area) - RING_START - BLOCK_BYTES
+
+
+def read_holders(words: memoryview) -> list[int]:
+    return words[HOLDERS : HOLDERS + WARM_BLOCKS].tolist()
+
+
+def block_start(area: memoryview, holders: list[int], number: int) -> int:
+    if number + 1 in holders:
+        return (1 + holders.index(number + 1)) * BLOCK_BYTES
+    return RING_START + number * BLOCK_BYTES % (len(area) - RING_START)
+
+
+def places(area: memoryview, holders: list[int], start: int, end: int) -> Iterator[slice]:
+    """Yield the slices of `area` that hold the stream from `start` to `end`."""
+    while start < end:
+        number, offset = divmod(start, BLOCK_BYTES)
+        first = block_start(area, holders, number) + offset
+        size = min(end - start, BLOCK_BYTES - offset)
+        yield slice(first, first + size)
+        start += size

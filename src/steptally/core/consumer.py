@@ -1,0 +1,89 @@
+"""The writer's end of the queue. Space is released only once its records are in every file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from steptally import core
+from steptally.core import blocks
+from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, RELEASED, RING_START
+from steptally.core.memory import STORES_REORDER, WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory, fence
+from steptally.core.records import DAMAGED
+
+_RELEASED_SLOT = 0
+
+
+@dataclass(slots=True)
+class Batch:
+    """Consecutive records, still in the queue."""
+
+    start: int
+    end: int
+    rows: int
+    unusual_bytes: int  # Those of records that only Python can encode.
+    ends_at_mark: bool
+    is_last: bool  # Whether it took all that there was.
+    outputs_waiting: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+
+class Consumer:
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory = memory
+        self._area = memory.queue_area()
+        self._words = self._area.cast("Q")
+        self._released, self._rows_released = memory.read_slot(_RELEASED_SLOT) or (0, 0)
+        self.position: int = self._released  # Where the next batch starts.
+        self._publish()
+
+    def close(self) -> None:
+        self._words.release()
+        self._area.release()
+
+    def accepted(self) -> int:
+        """Return the position after the last whole record."""
+        position = self._words[ACCEPTED]
+        if STORES_REORDER:
+            fence()
+        return position
+
+    def cut(self, max_bytes: int, stops: Sequence[int] = ()) -> Batch | None:
+        """Take the next batch, of about `max_bytes`. It ends at the first mark or stop it meets."""
+        start, accepted = self.position, self.accepted()
+        if start == accepted:
+            return None
+        limit = next((stop for stop in stops if stop > start), accepted)
+        window = b"".join(self._read(start, min(limit, start + max_bytes)))
+        size, rows, unusual_bytes, ends_at_mark = core.measure(window, max_bytes)
+        if not start < (end := start + size) <= limit:
+            raise ValueError(DAMAGED)
+        self.position = end
+        return Batch(start, end, rows, unusual_bytes, ends_at_mark, end == accepted)
+
+    def read(self, batch: Batch) -> list[memoryview]:
+        """Return views of the batch's bytes, which are valid until it is released."""
+        return self._read(batch.start, batch.end)
+
+    def release(self, batch: Batch) -> None:
+        """Give up the space of the oldest batch."""
+        self._released, self._rows_released = batch.end, self._rows_released + batch.rows
+        # First: a restarted writer must not look for records in pages that are gone.
+        self._memory.write_slot(_RELEASED_SLOT, (self._released, self._rows_released))
+        for number in range(batch.start // BLOCK_BYTES, batch.end // BLOCK_BYTES):
+            start = blocks.block_start(self._area, blocks.read_holders(self._words), number)
+            if start >= RING_START:
+                self._memory.give_back(start)
+        self._publish()
+
+    def _read(self, start: int, end: int) -> list[memoryview]:
+        holders = blocks.read_holders(self._words)
+        return [self._area[place] for place in blocks.places(self._area, holders, start, end)]
+
+    def _publish(self) -> None:
+        if STORES_REORDER:
+            fence()
+        self._words[RELEASED] = self._released
+        self._memory.words[WRITTEN_ROWS] = self._rows_released
+        self._memory.words[WRITTEN_BYTES] = self._released

@@ -1,0 +1,145 @@
+"""What the queue holds. A record stands alone, so any process can decode any run of records.
+
+    head, 40 bytes | a msgpack map of keys to values | raw arrays
+
+The head has the sizes, the stream, the kind, and the stamps: step, time and the root's step.
+
+- In a ROW, the map is the row.
+- In COLUMNS, it gives each key's struct code, and an array for each key follows. The rows are at
+  consecutive steps from the head's, unless there is a column named `iter`.
+- A MARK has no rows. It is the place of a checkpoint.
+- In the other kinds, the map refers to the arrays, which are copied once and never converted on
+  the caller's side.
+
+`c/core.h` has the same head, and the first three kinds.
+"""
+
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ormsgpack
+
+from steptally.layout import ROOT_STEP, STEP, TIME
+
+ROW, COLUMNS, MARK, ARRAY_ROW, HISTOGRAM, IMAGE, TEXT, TENSOR, SERIALIZED = range(9)
+
+HEAD = struct.Struct("<IIIHB?qdq")
+DAMAGED = "a record in the queue is damaged"
+
+_ARRAY_EXTENSION = 1
+
+Row = dict[str, Any]
+
+
+class Head(NamedTuple):
+    size: int  # Of the whole record.
+    map_size: int
+    rows: int
+    stream: int
+    kind: int
+    has_root: bool
+    step: int
+    time: float
+    root_step: int
+
+    def stamps(self) -> Row:
+        stamps = {STEP: self.step, TIME: self.time}
+        return stamps | {ROOT_STEP: self.root_step} if self.has_root else stamps
+
+
+class Record(NamedTuple):
+    """A record before it has its head, which it gets in the instant that it enters the queue."""
+
+    kind: int
+    parts: Sequence[Any]  # The map, then the arrays. With none, it only moves the counter.
+    size: int  # Head included.
+    step: int | None  # None: at the counter.
+    advance: int | None  # The counter goes up to `step`, and this far on. None: it stays.
+    rows: int = 1
+
+
+def no_record(step: int | None, advance: int | None) -> Record:
+    return Record(ROW, (), 0, step, advance, 0)
+
+
+def pack(kind: int, values: Row, step: int | None, advance: int | None) -> Record:
+    """Pack plain values and numpy arrays. A ROW that has arrays becomes an ARRAY_ROW."""
+    arrays: list[Any] = []
+    array_bytes = 0
+
+    def refer_to(array: Any) -> ormsgpack.Ext:
+        nonlocal array_bytes
+        reference = ormsgpack.packb((array_bytes, array.dtype.str, array.shape))
+        arrays.append(array)
+        array_bytes += array.nbytes
+        return ormsgpack.Ext(_ARRAY_EXTENSION, reference)
+
+    packed = ormsgpack.packb(values, default=refer_to)
+    kind = ARRAY_ROW if arrays and kind == ROW else kind
+    return Record(kind, (packed, *arrays), HEAD.size + len(packed) + array_bytes, step, advance)
+
+
+def pack_columns(codes: dict[str, str], columns: Sequence[Any], step: int | None) -> Record:
+    """With a column of steps, `step` is the highest of them."""
+    packed, rows = ormsgpack.packb(codes), len(columns[0])
+    size = HEAD.size + len(packed) + sum([column.nbytes for column in columns])
+    return Record(COLUMNS, (packed, *columns), size, step, rows if step is None else 0, rows)
+
+
+def read_head(data: bytes, start: int = 0) -> Head:
+    if start + HEAD.size > len(data):
+        raise ValueError(DAMAGED)
+    head = Head._make(HEAD.unpack_from(data, start))
+    if head.size < HEAD.size + head.map_size or head.kind > SERIALIZED:
+        raise ValueError(DAMAGED)
+    return head
+
+
+def unpack(data: bytes, *, skip_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
+    """Yield the head and the values of each row in a run of whole records."""
+    view, start = memoryview(data), 0
+    while start < len(data):
+        head = read_head(data, start)
+        if start + head.size > len(data):
+            raise ValueError(DAMAGED)
+        body = view[start + HEAD.size : start + head.size]
+        start += head.size
+        if head.kind == COLUMNS:
+            yield from _unpack_columns(head, body)
+        elif head.kind != MARK:
+            yield head, unpack_values(head, body[: head.map_size] if skip_arrays else body)
+
+
+def unpack_values(head: Head, body: bytes | memoryview) -> Row:
+    """Undo `pack`. A row's arrays become lists, and one that was left out becomes a description."""
+    values: Row
+    if head.kind == ROW:
+        values = ormsgpack.unpackb(body)
+        return values
+    arrays = memoryview(body)[head.map_size :]
+
+    def resolve(_: int, reference: bytes) -> Any:
+        import numpy as np
+
+        start, dtype, shape = ormsgpack.unpackb(reference)
+        if HEAD.size + len(body) < head.size:
+            return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
+        array = np.frombuffer(arrays, dtype, math.prod(shape), start).reshape(shape)
+        array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+        return array.tolist() if head.kind == ARRAY_ROW else array
+
+    values = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
+    return values
+
+
+def _unpack_columns(head: Head, body: memoryview) -> Iterator[tuple[Head, Row]]:
+    columns, start = {}, head.map_size
+    for key, code in ormsgpack.unpackb(body[:start]).items():
+        layout = struct.Struct(f"<{head.rows}{code}")
+        columns[key] = layout.unpack_from(body, start)
+        start += layout.size
+    steps = columns.pop(STEP, range(head.step, head.step + head.rows))
+    for step, *values in zip(steps, *columns.values(), strict=True):
+        yield head._replace(kind=ROW, step=step), dict(zip(columns, values, strict=True))

@@ -1,0 +1,276 @@
+"""The core in plain Python. It defines what the C does, and stands in where there is none.
+
+Any thread or signal handler may append at any instant, so no lock will do: a handler would wait
+for the code that it interrupted, or walk into its half-made change. Instead an append is planned
+from a copy of the state, and made in one uninterruptible step if the state is still the same.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from itertools import chain, islice, starmap
+from operator import call, eq, setitem
+from time import time
+from typing import Any, Literal, Protocol
+
+from steptally.core import blocks, records
+from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
+from steptally.core.memory import STORES_REORDER
+from steptally.core.records import HEAD, Record
+from steptally.layout import MAX_STEP
+
+Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
+Pending = dict[Any, Any]
+Call = tuple[Any, ...]  # A function written in C, and its arguments.
+
+_MAX_PLAIN_BYTES = 1 << 20
+_fence = threading.Lock()
+# A release followed by an acquire keeps stores in order, as x86 does by itself.
+_FENCE: list[Call] = [(_fence.acquire,), (_fence.release,)] * 2 if STORES_REORDER else []
+
+
+def atomically(conditions: Sequence[Call], changes: Sequence[Call]) -> bool:
+    """Make every change if every condition holds, and else none.
+
+    The calls all happen inside `all`, with no bytecode between them. Only between bytecodes does
+    CPython switch threads, or run a signal handler or a tracer.
+    """
+    making = islice(starmap(call, changes), len(changes), None)  # Calls each, and yields nothing.
+    return all(chain(starmap(call, conditions), making))
+
+
+class Queue:
+    """The caller's end. With no `area` it counts rows, and keeps none."""
+
+    def __init__(
+        self,
+        area: memoryview | None,
+        max_bytes: int,
+        max_row_bytes: int,
+        wake_bytes: int,
+        wake: Callable[[], object] | None,
+    ) -> None:
+        self.max_row_bytes = max_row_bytes
+        self.state: dict[str, Any] = {"position": 0, "rows": 0, "refusal": None}
+        self._has_area = area is not None
+        self._views = None if area is None else (area, area.cast("Q"))
+        self._max_bytes = max_bytes
+        self._wake_bytes = wake_bytes
+        self._wake = wake
+        self._woken_at = 0
+
+    @property
+    def refusal(self) -> str | None:
+        """Once this is set, only an append that is `closing` gets in."""
+        refusal: str | None = self.state["refusal"]
+        return refusal
+
+    def refuse(self, reason: str) -> None:
+        self.state["refusal"] = reason
+
+    def release(self) -> None:
+        """Let go of the area."""
+        self._views = None
+
+    def accepted(self) -> tuple[int, int]:
+        """Return the position after every record so far, and the number of their rows."""
+        state = self.state.copy()
+        return state["position"], state["rows"]
+
+    def mark(self, position: int) -> Outcome:
+        """Append a MARK, if `position` is still the end of the queue."""
+        seen = self.state.copy()
+        if seen["refusal"] is not None:
+            return "closed"
+        head = HEAD.pack(HEAD.size, 0, 0, 0, records.MARK, False, 0, 0.0, 0)
+        changes = self.plan(seen, [head], 0, past_cap=True)
+        if isinstance(changes, str):
+            return changes
+        is_in = seen["position"] == position and atomically([(eq, self.state, seen)], changes)
+        return "accepted" if is_in else "stale"
+
+    def plan(
+        self, seen: dict[str, Any], parts: Sequence[Any], rows: int, *, past_cap: bool
+    ) -> list[Call] | Outcome:
+        """Return the changes that append `parts` to the queue as it was `seen`."""
+        if not (self._has_area and parts):
+            return [(setitem, self.state, "rows", seen["rows"] + rows)]
+        if (views := self._views) is None:
+            return "closed"
+        area, words = views
+        start, released = seen["position"], words[RELEASED]
+        end = start + sum(map(len, parts))
+        is_within_cap = past_cap or released >= start or end - released <= self._max_bytes
+        if not is_within_cap or end - released > blocks.most_bytes(area):
+            return "full"
+
+        changes: list[Call] = [*_FENCE]
+        holders = blocks.read_holders(words)
+        for number in range(-(-start // BLOCK_BYTES), -(-end // BLOCK_BYTES)):
+            free = (at for at, held in enumerate(holders) if held * BLOCK_BYTES <= released)
+            if (index := next(free, None)) is None:
+                break
+            holders[index] = number + 1
+            changes.append((setitem, words, HOLDERS + index, number + 1))
+        for part in parts:
+            for place in blocks.places(area, holders, start, start + len(part)):
+                size = place.stop - place.start
+                changes.append((setitem, area, place, part[:size]))
+                part, start = part[size:], start + size
+        changes += _FENCE
+        changes.append((setitem, words, ACCEPTED, end))
+        changes.append((self.state.update, {"position": end, "rows": seen["rows"] + rows}))
+        return changes
+
+    def wake_if_due(self) -> None:
+        if (views := self._views) and self._wake:
+            position = self.state["position"]
+            if position - max(self._woken_at, views[1][RELEASED]) >= self._wake_bytes:
+                self._woken_at = position
+                self._wake()
+
+
+class Calls(Protocol):
+    """The calls for which the C has shortcuts. What it cannot vouch for, it passes on."""
+
+    def log(self, values: Any, step: Any = None) -> None: ...
+    def put(self, key: str, value: Any) -> None: ...
+    def put_all(self, values: Any) -> None: ...
+    def step(self, flush: bool = False) -> None: ...
+
+
+class Appender:
+    """One stream's counter, pending row and last row, which change as its records go in."""
+
+    def __init__(
+        self, queue: Queue, stream: int, step: int, root: "Appender | None", general: Calls
+    ) -> None:
+        self.pending: Pending = {}
+        self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
+        self.log, self.step = general.log, general.step
+        self.put, self.put_all = general.put, general.put_all
+        self._queue = queue
+        self._stream = stream
+        self._root = root
+        self._state: dict[str, Any] = {"iter": step, "turn": 0, "last": None, "edit": None}
+
+    @property
+    def iter(self) -> int:
+        return int(self._state["iter"])
+
+    @iter.setter
+    def iter(self, step: int) -> None:
+        self._state["iter"] = step
+
+    @property
+    def turn(self) -> int:
+        """How often pending values have been written."""
+        return int(self._state["turn"])
+
+    def last(self) -> tuple[bytes, bytes] | None:
+        """Return the head of the last row, and what was kept of its body."""
+        last: tuple[bytes, bytes] | None = self._state["last"]
+        return last
+
+    def hold(self, values: Pending) -> Outcome:
+        """Add to the pending row."""
+        while (seen := self._queue.state.copy())["refusal"] is None:
+            if self.iter >= MAX_STEP:
+                return "out of steps"
+            changes = [(self.pending.update, values), (setitem, self._state, "edit", object())]
+            if atomically([(eq, self._queue.state, seen)], changes):
+                return "accepted"
+        return "closed"
+
+    def append(
+        self,
+        new: Sequence[Record],
+        kept: bytes | None,
+        taken: tuple[int, Pending] | None,
+        at_time: float | None,
+        closing: bool,
+    ) -> Outcome:
+        """Stamp and append all the records, and move the counter; or else change nothing.
+
+        `kept` makes the final record the last row. `taken` is a turn and a copy of the pending row
+        that the records hold: those values leave it, unless a later turn has made the copy stale.
+        """
+        bodies = [[_as_bytes(part) for part in record.parts] for record in new]
+        at_time = time() if at_time is None else at_time
+        queue, rows = self._queue, sum([record.rows for record in new])
+        while True:
+            queue_seen, seen = queue.state.copy(), self._state.copy()
+            if queue_seen["refusal"] is not None and not closing:
+                return "closed"
+            if taken and taken[0] != seen["turn"]:
+                return "stale"
+            if (stamped := self._stamp(new, bodies, seen["iter"], at_time)) is None:
+                return "out of steps"
+            parts, last_head, counter = stamped
+            changes = queue.plan(queue_seen, parts, rows, past_cap=closing)
+            if isinstance(changes, str):
+                return changes
+
+            changes.append((setitem, self._state, "iter", counter))
+            if kept is not None:
+                changes.append((setitem, self._state, "last", (last_head, kept)))
+            if taken:
+                pending, written = self.pending.copy(), taken[1]
+                newer = {k: v for k, v in pending.items() if written.get(k, written) is not v}
+                changes += [(self.pending.clear,), (self.pending.update, newer)]
+                changes.append((setitem, self._state, "turn", seen["turn"] + 1))
+            if atomically([(eq, queue.state, queue_seen), (eq, self._state, seen)], changes):
+                queue.wake_if_due()
+                return "accepted"
+
+    def _stamp(
+        self, new: Sequence[Record], bodies: list[list[Any]], counter: int, at_time: float
+    ) -> tuple[list[Any], bytes, int] | None:
+        """Return the heads and bodies, the final head, and the counter after them all."""
+        root = (True, self._root.iter) if self._root else (False, 0)
+        parts, head = [], b""
+        for (kind, _, _, step, advance, rows), body in zip(new, bodies, strict=True):
+            step = counter if step is None else step
+            if step + (advance or 1) > MAX_STEP:
+                return None
+            if advance is not None:
+                counter = max(counter, step) + advance
+            if body:
+                sizes = HEAD.size + sum(map(len, body)), len(body[0]), rows
+                head = HEAD.pack(*sizes, self._stream, kind, root[0], step, at_time, root[1])
+                parts += [head, *body]
+        return parts, head, counter
+
+
+def _as_bytes(part: Any) -> memoryview:
+    view = memoryview(part)
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+
+
+def learn_scalar(sample: Any, kind: str) -> None:
+    """Show the C a numpy scalar, and its dtype's kind, so that it takes the next of that type."""
+
+
+def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
+    """Find a batch at the start of `data`: whole records, or one of which only the head is there.
+
+    It ends at a mark, or once it would take `max_bytes` as rows. Return its size, its rows, how
+    many of its bytes the C cannot encode, and whether it ends at a mark.
+    """
+    size = rows = unusual = weight = 0
+    while size + HEAD.size <= len(data) and weight < max_bytes:
+        head = records.read_head(data, size)
+        if size and size + head.size > len(data):
+            break
+        size += head.size
+        if head.kind == records.MARK:
+            return size, rows, unusual, True
+        rows += head.rows
+        weight += head.size + max(head.rows - 1, 0) * (HEAD.size + head.map_size)
+        is_plain = head.kind == records.ROW and head.size <= _MAX_PLAIN_BYTES
+        unusual += 0 if is_plain or head.kind == records.COLUMNS else head.size
+    return size, rows, unusual, False
+
+
+def split(data: bytes) -> list[Any]:
+    """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
+    return [data]
