@@ -7,21 +7,49 @@ PIP := -m pip install --quiet --disable-pip-version-check
 HEAVY := .venv-integrations
 # MindInsight pins an old protobuf and numpy.
 MINDINSIGHT := .venv-mindinsight
+OLDEST := .venv-oldest
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench test-integrations test-crashes
+C_SOURCES := $(wildcard src/steptally/core/c/*.c)
+C_FILES := $(C_SOURCES) $(wildcard src/steptally/core/c/*.h)
+EXTENSION := steptally/core/_compiled.abi3.so
+PACKAGE := pyproject.toml setup.py $(C_FILES)
+COMPILE = $(CC) -std=c11 -shared -fPIC -Wall -Wextra -Wshadow -Wconversion -Werror $(C_SOURCES) \
+	-isystem "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+# Python leaks at exit by design; tests/core/test_leaks.py counts references and bytes instead.
+SANITIZED = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
+	PYTHONMALLOC=malloc PYTHONPATH=$(abspath build/sanitized) STEPTALLY_TEST_NEEDS_CORE=1
+
+.PHONY: demo test lint bench fuzz sanitized
+.PHONY: test-twin test-sanitized test-oldest test-integrations test-crashes
 
 demo: $(VENV)/.has-demo
+	$(BIN)/steptally --version
 	$(BIN)/python examples/actor_learner.py
 	$(BIN)/steptally plot runs/cartpole/episodes --key return --smooth 0.95
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n 2
 
+test-twin: $(VENV)/.has-test
+	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest -q -n 2 tests/storage tests/sinks tests/faults tests/adapters
+
+test-sanitized: sanitized
+	$(SANITIZED) $(BIN)/pytest -q -n 2 tests/core tests/storage/test_rows.py tests/storage/test_batches.py
+
+fuzz: sanitized
+	$(SANITIZED) $(BIN)/python tests/fuzzing.py $(or $(ROUNDS),1000000) $(SEED)
+
+test-oldest: $(OLDEST)/.has-test
+	$(OLDEST)/bin/pytest -q -n 2 tests/core tests/storage tests/sinks tests/cli
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(COMPILE) -O3 -o /dev/null
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -33,15 +61,31 @@ test-crashes: $(VENV)/.has-test
 	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest -q -n 2 tests/faults/test_crash_rounds.py
 	$(BIN)/python tests/crash_rounds.py $(or $(ROUNDS),1000)
 
+# A copy of the package, with the CRC that processors without the instruction use.
+sanitized: $(VENV)/.has-test
+	rm -rf build/sanitized
+	mkdir -p build/sanitized
+	cp -R src/steptally build/sanitized
+	$(COMPILE) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -DSTEPTALLY_PORTABLE \
+		-o build/sanitized/$(EXTENSION)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+# The old extension goes first: if the C does not build, the install succeeds without it.
+$(VENV)/.has-%: $(PACKAGE) | $(BIN)/python
+	rm -f src/$(EXTENSION)
 	$(BIN)/python $(PIP) --editable ".[$*]"
 	touch $@
 
+$(OLDEST)/.has-test: $(PACKAGE)
+	$(PYTHON) -m venv $(OLDEST)
+	sed -n '/^dependencies = /,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/python $(PIP) --requirement $(OLDEST)/bounds.txt --editable ".[test]"
+	touch $@
+
 # The CPU build of torch is a tenth of the size. If pip finds none, set TORCH_INDEX to PyTorch's.
-$(HEAVY)/.has-tools: pyproject.toml
+$(HEAVY)/.has-tools: $(PACKAGE)
 	$(PYTHON) -m venv $(HEAVY)
 	$(HEAVY)/bin/python $(PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(TORCH)
 	$(HEAVY)/bin/python $(PIP) $(TORCH) --editable ".[test,test-integrations]"

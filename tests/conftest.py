@@ -4,7 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from steptally import SteptallyWarning
-from steptally.storage import context, launch
+from steptally.link import launch
+from steptally.storage import process
 
 from faulty_disk import FaultyDisk
 from support import Script
@@ -52,9 +53,9 @@ def script(tmp_path):
 @pytest.fixture
 def own_writer():
     """A writer that no other test shares, so that it can be harmed."""
-    context._close_everything()
+    process.close_everything()
     yield
-    context._close_everything()
+    process.close_everything()
 
 
 @pytest.fixture

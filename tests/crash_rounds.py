@@ -35,8 +35,9 @@ from support import (
 
 PROGRAM = """
     import json, mmap, os, random, resource, select, sys
+    import numpy as np
     from steptally import EventStorage, WriteError
-    from steptally.storage import launch
+    from steptally.link import launch
 
     seed, launch.WRITER_CODE = int(sys.argv[1]), sys.argv[2]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -56,7 +57,7 @@ PROGRAM = """
         try:
             if os.path.exists("overload"):
                 for _ in range(30):
-                    storage.stream("bulk", ["csv"]).log({"n": counts[3], "text": "x" * 100_000})
+                    storage.stream("bulk", ["csv"]).log({"n": counts[3], "array": np.zeros(12_000)})
                     counts[3] += 1
                 storage.flush_history()
             elif (roll := chance.random()) < 0.05:

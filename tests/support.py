@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -94,6 +95,15 @@ def series(directory, key):
     found = series_by_format(directory, key)
     assert found["jsonl"] == found["csv"] == found["events"]
     return found["jsonl"]
+
+
+def timeless_files(directory):
+    """Each format's bytes and each image's, without the times, or the checksums made of them."""
+    texts = [(directory / name).read_bytes() for name in ("history.json", "progress.csv")]
+    texts = [re.sub(rb"\b[12]\d{9}\.\d+|_[0-9a-f]{8}\.png", b"", text) for text in texts]
+    (event_file,) = directory.glob("*tfevents*")
+    images = sorted(path.read_bytes() for path in directory.rglob("*.png"))
+    return texts, [payload[9:] for payload in payloads(event_file)], images
 
 
 def counting(count):

@@ -1,5 +1,6 @@
 """A metrics logger for async training and RL code that never blocks the event loop."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from steptally.errors import (
@@ -12,16 +13,17 @@ from steptally.errors import (
     StorageClosedError,
     WriteError,
 )
-from steptally.storage.context import get_event_storage
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.session import Stats
+from steptally.storage.event_storage import EventStorage, get_event_storage
 
 if TYPE_CHECKING:
+    from steptally.core import COMPILED
     from steptally.reading import Run, open_run, read_lined_json, read_stats
+    from steptally.storage.stats import Stats
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "COMPILED",
     "EventStorage",
     "NoStorageError",
     "QueueFullError",
@@ -42,11 +44,12 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        # The readers load on first use: a process that only logs should not pay for them.
+        # These load on first use: a process should not pay for what it does not call.
         if name in __all__:
-            from steptally import reading
-
-            return getattr(reading, name)
+            home = {"COMPILED": "core", "Stats": "storage.stats"}.get(name, "reading")
+            return getattr(import_module(f"steptally.{home}"), name)
+        if name == "sinks":
+            return import_module("steptally.sinks")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

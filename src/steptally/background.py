@@ -3,35 +3,86 @@
 import _thread
 import sys
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 Schedule = Callable[[Callable[[], object]], object]
 
 
-def done(result: T) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_result(result)
-    return future
+class Promise(Generic[T]):
+    """A result to come. Unlike a `Future` it has no lock, which a Ctrl-C could leave held, or a
+    signal handler wait for. Each waiter brings a gate of its own.
+    """
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self.error: BaseException | None = None
+        self._value: Any = None
+        self._callbacks: dict[Callable[[], object], bool] = {}
+
+    def settle(self, value: T | None = None, error: BaseException | None = None) -> None:
+        """Only the first call counts."""
+        if not self.is_done:
+            self._value, self.error, self.is_done = value, error, True
+            for callback in list(self._callbacks):
+                self._call_once(callback)
+
+    def fulfil(self, call: Callable[[], T]) -> None:
+        try:
+            value = call()
+        except BaseException as error:
+            self.settle(error=error)
+        else:
+            self.settle(value)
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Call `callback` on the thread that settles this, or now if that is past."""
+        self._callbacks[callback] = True
+        if self.is_done:
+            self._call_once(callback)
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Block, and say whether it is done."""
+        gate = _thread.allocate_lock()
+        gate.acquire()
+        self.then(gate.release)
+        gate.acquire(timeout=-1 if timeout_s is None else min(timeout_s, _thread.TIMEOUT_MAX))
+        self._callbacks.pop(gate.release, None)
+        return self.is_done
+
+    def result(self) -> T:
+        if not self.is_done:
+            self.wait()
+        if self.error is not None:
+            raise self.error
+        value: T = self._value
+        return value
+
+    def _call_once(self, callback: Callable[[], object]) -> None:
+        if self._callbacks.pop(callback, False):
+            callback()
 
 
-def fulfil(future: Future[T], call: Callable[[], T]) -> None:
+def done(value: T) -> Promise[T]:
+    promise: Promise[T] = Promise()
+    promise.settle(value)
+    return promise
+
+
+def start_thread(function: Callable[[], object]) -> None:
+    """Start a daemon thread. Unlike `Thread.start`, this does not wait for it."""
+    _thread.start_new_thread(function, ())
+
+
+def in_background(call: Callable[[], T]) -> Promise[T]:
+    promise: Promise[T] = Promise()
     try:
-        result = call()
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
-
-
-def in_background(call: Callable[[], T]) -> Future[T]:
-    """Run `call` on a new daemon thread. Unlike `Thread.start`, this does not wait for it."""
-    future: Future[T] = Future()
-    _thread.start_new_thread(fulfil, (future, call))
-    return future
+        start_thread(lambda: promise.fulfil(call))
+    except RuntimeError:  # Python 3.12.0 to 3.12.2 start none once the main thread has ended.
+        promise.fulfil(call)
+    return promise
 
 
 def running_loop() -> Schedule | None:
@@ -39,24 +90,25 @@ def running_loop() -> Schedule | None:
     schedule: Schedule | None = None
     if (trio := _running_trio()) is not None:
         schedule = trio.lowlevel.current_trio_token().run_sync_soon
-    elif (asyncio := sys.modules.get("asyncio")) and (loop := asyncio._get_running_loop()):
-        schedule = loop.call_soon_threadsafe
+    elif (events := sys.modules.get("asyncio.events")) and hasattr(events, "get_running_loop"):
+        with suppress(RuntimeError):
+            schedule = events.get_running_loop().call_soon_threadsafe
     return schedule
 
 
-async def wait(future: Future[T]) -> T:
-    """Return the future's result. Cancelling abandons the wait, never the work."""
-    await _until_done(future)
-    return future.result()
+async def wait(promise: Promise[T]) -> T:
+    """Return the promise's result. Cancelling abandons the wait, never the work."""
+    await _until_done(promise)
+    return promise.result()
 
 
-async def wait_shielded(future: Future[T]) -> T:
-    """Like `wait`, but a cancellation is held back until the future is done."""
+async def wait_shielded(promise: Promise[T]) -> T:
+    """Like `wait`, but a cancellation is held back until the promise is done."""
     cancelled: BaseException | None = None
     with _shield():
-        while not future.done():
+        while not promise.is_done:
             try:
-                await _until_done(future)
+                await _until_done(promise)
             except BaseException as error:
                 asyncio = sys.modules.get("asyncio")
                 if asyncio is None or not isinstance(error, asyncio.CancelledError):
@@ -64,20 +116,20 @@ async def wait_shielded(future: Future[T]) -> T:
                 cancelled = error  # No scope stops a native `task.cancel()`.
     if cancelled is not None:
         raise cancelled
-    return future.result()
+    return promise.result()
 
 
-async def _until_done(future: Future[Any]) -> None:
+async def _until_done(promise: Promise[Any]) -> None:
     schedule = running_loop()
     if schedule is None:
         raise RuntimeError("steptally can be awaited under asyncio or trio only")
     done = (_running_trio() or sys.modules["asyncio"]).Event()
 
-    def wake(_: Future[Any]) -> None:
+    def wake() -> None:
         with suppress(RuntimeError):  # The loop has ended.
             schedule(done.set)
 
-    future.add_done_callback(wake)
+    promise.then(wake)
     await done.wait()
 
 

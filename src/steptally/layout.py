@@ -1,12 +1,6 @@
-"""The names, limits and manifest of a run directory, shared by writing and reading."""
+"""The names and limits of a run directory, shared by writing and reading."""
 
-from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
-from typing import Any, Literal
-
-import orjson
-
-from steptally.errors import ReadError
+from typing import Literal
 
 FORMAT_VERSION = 1
 
@@ -14,6 +8,14 @@ PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
+
+# For each sink that can be asked for by name: its file, or the name of its family of files.
+BUILT_IN_SINKS = {
+    "jsonl": "history.json",
+    "csv": "progress.csv",
+    "tensorboard": "tensorboard",
+    "mindspore": "mindspore",
+}
 
 STEP = "iter"
 TIME = "_time"
@@ -31,40 +33,3 @@ MAX_STREAMS = 4096  # The root included.
 MAX_SINKS = 16
 
 Kind = Literal["run", "shard", "stream"]
-
-
-@dataclass
-class Manifest:
-    """What `.steptally/run.json` says of its directory."""
-
-    id: str
-    kind: Kind
-    format: int = FORMAT_VERSION
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    streams: list[str] = field(default_factory=list)
-    rewinds: int = 0
-    # Left by a clean close, so that the next open need not scan files that have not changed.
-    closed: dict[str, Any] | None = None
-
-    def to_json(self) -> bytes:
-        return orjson.dumps(asdict(self), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
-
-
-def read_manifest(directory: Path) -> Manifest | None:
-    """Return the directory's manifest, or None if it has none. Refuse a newer format."""
-    path = directory / MANIFEST
-    try:
-        stored = orjson.loads(path.read_bytes())
-        if stored["format"] > FORMAT_VERSION:
-            raise ReadError(
-                f"{directory} has format version {stored['format']}, and this steptally knows "
-                f"up to {FORMAT_VERSION}. Nothing was changed; upgrade steptally to open it."
-            )
-        return Manifest(**{f.name: stored[f.name] for f in fields(Manifest) if f.name in stored})
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise ReadError(
-            f"{path} is damaged ({error!r}). Nothing was changed; delete that one file, and the "
-            "logs beside it will be used as they are."
-        ) from error

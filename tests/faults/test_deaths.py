@@ -3,10 +3,11 @@
 import os
 import signal
 
+import numpy as np
 import pytest
 
 from steptally import EventStorage, StorageBusyError, WriteError
-from steptally.storage import launch
+from steptally.link import launch
 
 from support import (
     counting,
@@ -109,7 +110,7 @@ def test_close_copes_with_a_dead_writer_and_the_directory_stays_claimed(run, own
 
 def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, monkeypatch, warned):
     says_hello_and_dies = (
-        "import os, sys; from steptally.channel.messages import *; "
+        "import os, sys; from steptally.link.protocol import *; "
         "os.write(int(sys.argv[1]), pack_message(STARTED, 0, 0, None)); sys.exit('no luck')"
     )
     with EventStorage(run, flush_period=1000) as storage:
@@ -127,7 +128,7 @@ def test_workers_die(run, own_writer):
     with EventStorage(run, workers=2) as storage:
         while killed < 4:
             for _ in range(500):
-                storage.log({"n": storage.iter, "padding": "x" * 4000})
+                storage.log({"n": storage.iter, "padding": np.zeros(500)})
             for worker in descendants("worker"):
                 kill(worker)
                 killed += 1

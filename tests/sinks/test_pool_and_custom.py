@@ -1,15 +1,13 @@
 """The process pool, and sinks that users write."""
 
-import os
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from steptally import EventStorage
-from steptally.storage import intake, rows, shapes
 
-from support import descendants, json_rows, payloads, wait_until, writer_of
+from support import descendants, json_rows, timeless_files, wait_until, writer_of
 from user_sinks import CallerOnly, Lines, WhoEncodes
 
 
@@ -43,14 +41,11 @@ def test_big_batches_go_to_workers_side_by_side_and_come_out_in_order(run, own_w
     assert any({a[0], b[0]} == workers and b[1] < a[2] for a, b in pairwise(found))
 
 
-def test_files_are_the_same_with_and_without_the_pool(tmp_path, monkeypatch):
+def test_files_are_the_same_with_and_without_the_pool(tmp_path):
     with EventStorage(tmp_path / "warm", sinks=[WhoEncodes("who")], workers=2) as storage:
         warm_pool(storage)
     files = []
     for name, options in enumerate([{"workers": 2}, {"workers": 0}, {"writer": "thread"}]):
-        for module in (rows, intake):
-            monkeypatch.setattr(module, "time", lambda: 1.5)
-        monkeypatch.setitem(shapes._CONSTANTS, "time", lambda: 1.5)
         chance, run = np.random.default_rng(0), tmp_path / str(name)
         with EventStorage(run, **options) as storage:
             for n in range(12_000):
@@ -58,9 +53,7 @@ def test_files_are_the_same_with_and_without_the_pool(tmp_path, monkeypatch):
                 storage.log({f"k{key}": n / 7 for key in keys} | {"text": "x" * 200})
                 if n % 2000 == 0:
                     storage.put_image("image", chance.random((300, 300)))
-        (events,) = run.glob("*tfevents*")
-        texts = [(run / name).read_bytes() for name in ("history.json", "progress.csv")]
-        files.append((texts, list(payloads(events))[1:], sorted(os.listdir(run / "image"))))
+        files.append(timeless_files(run))
     assert files[0] == files[1] == files[2]
 
 

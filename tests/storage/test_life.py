@@ -102,8 +102,6 @@ async def test_a_cancelled_open_leaves_the_directory_free(run):
     opening.cancel()
     with pytest.raises(asyncio.CancelledError):
         await opening
-    while storage._closing is None:
-        await asyncio.sleep(0.001)
     await storage.aclose()
     async with EventStorage(run) as second:
         assert second.writable

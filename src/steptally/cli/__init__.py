@@ -13,18 +13,20 @@ from steptally.cli.ls import ls
 from steptally.cli.output import note
 from steptally.cli.plot import plot
 from steptally.cli.tail import tail
+from steptally.core import COMPILED
 from steptally.errors import SteptallyError, SteptallyWarning
 
 __all__ = ["main"]
 
 _INTERRUPTED = 130
+_CORE = "compiled core" if COMPILED else "pure Python"
 
 
 @click.group(
     commands=[ls, tail, plot, compare, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="steptally")
+@click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
 def steptally() -> None:
     """Look at training runs: steptally's, and other tools' CSV, JSON lines and event files.
 

@@ -34,8 +34,9 @@ class Consumer:
         self._memory = memory
         self._area = memory.queue_area()
         self._words = self._area.cast("Q")
-        self._released, self._rows_released = memory.read_slot(_RELEASED_SLOT) or (0, 0)
-        self.position: int = self._released  # Where the next batch starts.
+        stored: Sequence[int] = memory.read_slot(_RELEASED_SLOT) or (0, 0)
+        self._released, self._rows_released = stored
+        self.position = self._released  # Where the next batch starts.
         self._publish()
 
     def close(self) -> None:

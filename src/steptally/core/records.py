@@ -53,7 +53,7 @@ class Record(NamedTuple):
     """A record before it has its head, which it gets in the instant that it enters the queue."""
 
     kind: int
-    parts: Sequence[Any]  # The map, then the arrays. With none, it only moves the counter.
+    parts: tuple[Any, ...]  # The map, then the arrays. With none, it only moves the counter.
     size: int  # Head included.
     step: int | None  # None: at the counter.
     advance: int | None  # The counter goes up to `step`, and this far on. None: it stays.
@@ -81,11 +81,12 @@ def pack(kind: int, values: Row, step: int | None, advance: int | None) -> Recor
     return Record(kind, (packed, *arrays), HEAD.size + len(packed) + array_bytes, step, advance)
 
 
-def pack_columns(codes: dict[str, str], columns: Sequence[Any], step: int | None) -> Record:
-    """With a column of steps, `step` is the highest of them."""
+def pack_columns(codes: dict[str, str], columns: Sequence[memoryview]) -> Record:
+    """With a column of steps, the record leaves the counter as it is."""
     packed, rows = ormsgpack.packb(codes), len(columns[0])
     size = HEAD.size + len(packed) + sum([column.nbytes for column in columns])
-    return Record(COLUMNS, (packed, *columns), size, step, rows if step is None else 0, rows)
+    step, advance = (0, None) if STEP in codes else (None, rows)
+    return Record(COLUMNS, (packed, *columns), size, step, advance, rows)
 
 
 def read_head(data: bytes, start: int = 0) -> Head:
@@ -114,11 +115,6 @@ def unpack(data: bytes, *, skip_arrays: bool = False) -> Iterator[tuple[Head, Ro
 
 def unpack_values(head: Head, body: bytes | memoryview) -> Row:
     """Undo `pack`. A row's arrays become lists, and one that was left out becomes a description."""
-    values: Row
-    if head.kind == ROW:
-        values = ormsgpack.unpackb(body)
-        return values
-    arrays = memoryview(body)[head.map_size :]
 
     def resolve(_: int, reference: bytes) -> Any:
         import numpy as np
@@ -126,11 +122,11 @@ def unpack_values(head: Head, body: bytes | memoryview) -> Row:
         start, dtype, shape = ormsgpack.unpackb(reference)
         if HEAD.size + len(body) < head.size:
             return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
-        array = np.frombuffer(arrays, dtype, math.prod(shape), start).reshape(shape)
+        array = np.frombuffer(body, dtype, math.prod(shape), head.map_size + start).reshape(shape)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
         return array.tolist() if head.kind == ARRAY_ROW else array
 
-    values = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
+    values: Row = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
     return values
 
 

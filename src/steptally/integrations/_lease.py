@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import StorageBusyError, StorageClosedError
+from steptally.integrations._storage import HostedStorage
 from steptally.sinks import Sink
-from steptally.storage.event_storage import EventStorage
 from steptally.storage.settings import check_output_dir
 
 # Given again, these would rewind the run, or repeat a warning, at every reopening.
@@ -23,8 +23,8 @@ _FIRST_OPEN_ONLY = ("resume", "start_iter", "config")
 
 @dataclass
 class _Shared:
-    storage: EventStorage
-    outlets: dict[tuple[str, str], EventStorage] = field(default_factory=dict)
+    storage: HostedStorage
+    outlets: dict[tuple[str, str], HostedStorage] = field(default_factory=dict)
 
 
 _shared: dict[tuple[str, object], _Shared] = {}
@@ -42,7 +42,7 @@ if hasattr(os, "register_at_fork"):
 
 def check_options(options: dict[str, Any]) -> dict[str, Any]:
     """Refuse bad `EventStorage` options now, and not in the middle of training."""
-    EventStorage(None, **options)
+    HostedStorage(None, **options)
     return options
 
 
@@ -73,10 +73,10 @@ class Lease:
         return self.__dict__.copy()
 
     @property
-    def storage(self) -> EventStorage:
+    def storage(self) -> HostedStorage:
         return self._acquire().storage
 
-    def use(self, action: Callable[[EventStorage], object]) -> None:
+    def use(self, action: Callable[[HostedStorage], object]) -> None:
         """Log something, even if another thread closes the shared storage just then."""
         try:
             action(self.storage)
@@ -115,14 +115,14 @@ class Lease:
     def _must_reopen(self) -> bool:
         return self._is_new and bool(self._options)
 
-    def _open(self) -> EventStorage:
+    def _open(self) -> HostedStorage:
         try:
-            return EventStorage(self.directory, **self._options).open()
+            return HostedStorage(self.directory, **self._options).open()
         except StorageBusyError:
             if not self._shard_if_busy:
                 raise
         options: dict[str, Any] = {**self._options, "shard": f"process{os.getpid()}"}
-        return EventStorage(self.directory, **options).open()
+        return HostedStorage(self.directory, **options).open()
 
 
 class OutletLease(Lease):
@@ -131,16 +131,11 @@ class OutletLease(Lease):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         super().__init__(directory, {"sinks": ()})
 
-    def outlet(self, subdirectory: str, sink: Sink) -> EventStorage:
+    def outlet(self, subdirectory: str, sink: Sink) -> HostedStorage:
         held, key = self._acquire(), (subdirectory, sink.name)
         if key not in held.outlets:
-            held.outlets[key] = held.storage._outlet(subdirectory, [sink])
+            held.outlets[key] = held.storage.outlet(subdirectory, [sink])
         return held.outlets[key]
 
     def _must_reopen(self) -> bool:
         return False
-
-    def _open(self) -> EventStorage:
-        storage = super()._open()
-        storage._is_nested = True  # It has no files, so get_event_storage() must pass it over.
-        return storage

@@ -12,9 +12,9 @@ from typing import Any
 
 from steptally.errors import SteptallyError
 from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_ROW_BYTES, RESERVED_KEYS
+from steptally.notices import warn
 from steptally.paths import check_file_name
 from steptally.storage.event_storage import EventStorage
-from steptally.storage.notices import warn
 from steptally.storage.settings import check_config
 from steptally.storage.values import Snapshot, check_step
 
@@ -159,4 +159,4 @@ def _size(value: Any) -> int:
     snapshot = Snapshot(MAX_ROW_BYTES)
     with suppress(TypeError, ValueError):
         snapshot.take(value, "")
-    return snapshot._size
+    return snapshot.size

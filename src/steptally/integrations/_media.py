@@ -4,17 +4,17 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from steptally import proto
 from steptally.integrations._lenient import as_config, as_file_name, as_key
-from steptally.sinks import proto
-from steptally.sinks.events import SUMMARY_FIELD, WALL_TIME_FIELD
+from steptally.integrations._storage import HostedStorage
+from steptally.proto import SUMMARY_FIELD, WALL_TIME_FIELD
 from steptally.sinks.tensorboard import _hparams
-from steptally.storage.event_storage import EventStorage
 from steptally.storage.values import as_numpy
 
 _GRID_COLUMNS = 8
 
 
-def put_image(storage: EventStorage, tag: object, image: Any, axes: str, step: int) -> None:
+def put_image(storage: HostedStorage, tag: object, image: Any, axes: str, step: int) -> None:
     """`axes` names each dimension by N, C, H or W. A batch becomes a grid."""
     import numpy as np
 
@@ -35,7 +35,7 @@ def put_image(storage: EventStorage, tag: object, image: Any, axes: str, step: i
         storage.put_image(as_file_name(f"{key}/"), pixels, step, layout="HWC")
 
 
-def put_figure(storage: EventStorage, tag: object, figure: Any, close: bool, step: int) -> None:
+def put_figure(storage: HostedStorage, tag: object, figure: Any, close: bool, step: int) -> None:
     """Draw a matplotlib figure, or a list of them."""
     import numpy as np
     from matplotlib import pyplot
@@ -52,9 +52,9 @@ def put_figure(storage: EventStorage, tag: object, figure: Any, close: bool, ste
     put_image(storage, tag, np.stack(drawn), "NHWC", step)
 
 
-def put_hparams(storage: EventStorage, hparams: Mapping[str, Any]) -> None:
+def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
     """Fill this run's line in TensorBoard's hparams table, if it has event files."""
-    if hparams and "tensorboard" in storage._sink_names:
+    if hparams and "tensorboard" in storage.sink_names:
         summary = proto.message(SUMMARY_FIELD, _hparams(as_config(hparams)))
         storage.put_serialized("tensorboard", proto.double(WALL_TIME_FIELD, time.time()) + summary)
 

@@ -8,7 +8,7 @@ from steptally.integrations import _media
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_key, as_scalar, as_text
-from steptally.storage.event_storage import EventStorage
+from steptally.integrations._storage import HostedStorage
 
 with needs("sb3", "stable-baselines3"):
     from stable_baselines3.common.logger import Figure, HParam, Image, KVWriter, Video
@@ -35,7 +35,7 @@ class SteptallyOutputFormat(KVWriter):
         self._lease.close()
 
     def _write(
-        self, storage: EventStorage, values: Mapping[str, Any], exclusions: Exclusions, step: int
+        self, storage: HostedStorage, values: Mapping[str, Any], exclusions: Exclusions, step: int
     ) -> None:
         step, row = self._lenient.step(step, storage), {}
         for key, value in values.items():
@@ -51,7 +51,7 @@ class SteptallyOutputFormat(KVWriter):
             self._lenient.log(storage, row, step)
 
     def _put_media(
-        self, storage: EventStorage, key: str, value: Any, step: int, for_charts_only: bool
+        self, storage: HostedStorage, key: str, value: Any, step: int, for_charts_only: bool
     ) -> bool:
         """Log what does not belong in the row, and say whether this value was such."""
         if isinstance(value, Image):

@@ -5,14 +5,13 @@ import os
 import socket
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Self
 
+from steptally.errors import SteptallyError
 from steptally.integrations import _media
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_file_name, as_key, as_scalar, as_text
-from steptally.integrations._packed import log_packed, pack_row
-from steptally.storage.event_storage import EventStorage
+from steptally.integrations._storage import HostedStorage
 
 __all__ = ["SummaryWriter"]
 
@@ -92,7 +91,7 @@ class SummaryWriter:
     ) -> None:
         """Log each number to the stream `<main_tag>_<tag>`, so that they share one chart."""
 
-        def add(run: EventStorage, step: int) -> None:
+        def add(run: HostedStorage, step: int) -> None:
             for tag, value in tag_scalar_dict.items():
                 stream = _stream(run, f"{main_tag}_{tag}".replace("/", "_"), step)
                 self._log(stream, main_tag, value, step, walltime)
@@ -177,7 +176,7 @@ class SummaryWriter:
             if not isinstance(run_name, str | None):
                 run_name, global_step = None, run_name
 
-        def add(run: EventStorage, step: int) -> None:
+        def add(run: HostedStorage, step: int) -> None:
             stream = _stream(run, run_name or name or str(time.time()), step)
             _media.put_hparams(stream, hparam_dict)
             self._lenient.log(stream, {k: as_scalar(v) for k, v in metric_dict.items()}, step)
@@ -192,8 +191,8 @@ class SummaryWriter:
         """Write everything and release the directory. Logging again opens it again."""
         self._lease.close()
 
-    def _add(self, tag: str, step: Any, action: Callable[[EventStorage, int], None]) -> None:
-        def add(run: EventStorage) -> None:
+    def _add(self, tag: str, step: Any, action: Callable[[HostedStorage, int], None]) -> None:
+        def add(run: HostedStorage) -> None:
             with self._lenient.skipping(tag):
                 action(run, 0 if step is None else self._lenient.step(step, run))
 
@@ -201,21 +200,21 @@ class SummaryWriter:
             self._lease.use(add)
 
     def _log(
-        self, storage: EventStorage, tag: str, value: Any, step: int, walltime: float | None
+        self, storage: HostedStorage, tag: str, value: Any, step: int, walltime: float | None
     ) -> None:
         row = {tag: as_scalar(value)}
-        packed = None
         if walltime is not None:
-            with suppress(Exception):  # The row is then logged at the present time.
+            try:
                 if math.isfinite(walltime):
-                    packed = pack_row(row, step, float(walltime), storage._intake.max_row_bytes)
-        if packed is None:
-            self._lenient.log(storage, row, step)
-        else:
-            log_packed(storage, packed)
+                    return storage.log_at(float(walltime), row, step)
+            except SteptallyError:
+                raise
+            except Exception:
+                pass  # The row is then logged at the present time.
+        return self._lenient.log(storage, row, step)
 
 
-def _stream(run: EventStorage, name: str, step: int) -> EventStorage:
+def _stream(run: HostedStorage, name: str, step: int) -> HostedStorage:
     run.iter = step  # `purge_step` rewinds a stream by the root's step.
     try:
         return run.stream(name)

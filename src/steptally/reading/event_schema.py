@@ -5,17 +5,17 @@ import struct
 from functools import lru_cache
 from typing import NamedTuple
 
+from steptally import proto
 from steptally.layout import ROOT_STEP, STEP, TIME
-from steptally.reading.records import Row
-from steptally.reading.summaries import Summaries
-from steptally.sinks import proto
-from steptally.sinks.events import (
+from steptally.proto import (
     ROOT_STEP_FIELD,
     STEP_FIELD,
     SUMMARY_FIELD,
     VERSION_FIELD,
     WALL_TIME_FIELD,
 )
+from steptally.reading.records import Row
+from steptally.reading.summaries import Summaries
 
 _DOUBLE = struct.Struct("<d")
 _VARINT = rb"([\x80-\xff]{0,9}[\x00-\x7f])"

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from steptally.errors import ReadError
-from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME, Manifest, read_manifest
+from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
+from steptally.manifest import Manifest, read_manifest
 from steptally.reading.cursor import unreadable
 from steptally.reading.events import is_event_file_name, is_mindspore_name
 from steptally.reading.logfile import LogFile

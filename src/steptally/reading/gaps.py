@@ -16,7 +16,8 @@ from typing import TypeGuard
 import orjson
 
 from steptally.errors import ReadError, SteptallyWarning
-from steptally.layout import MANIFEST, TIME, read_manifest
+from steptally.layout import MANIFEST, TIME
+from steptally.manifest import read_manifest
 from steptally.reading.cursor import BLOCK_BYTES, LIVE_SECONDS
 from steptally.reading.events import is_event_file_name
 from steptally.reading.folders import Folder, Place

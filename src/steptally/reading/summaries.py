@@ -8,9 +8,9 @@ import re
 import struct
 from typing import Any, NamedTuple
 
+from steptally import proto
 from steptally.layout import RESERVED_KEYS
 from steptally.reading.records import Row
-from steptally.sinks import proto
 
 _TAG, _SIMPLE_VALUE, _MINDSPORE_SCALAR, _TENSOR, _METADATA = 1, 2, 3, 8, 9
 _DTYPE, _SHAPE, _CONTENT, _STRINGS = 1, 2, 4, 8

@@ -71,6 +71,11 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
+def imported_classes(base: Any = Sink) -> list[str]:
+    subclasses = base.__subclasses__()
+    return [name for cls in subclasses for name in (class_path(cls), *imported_classes(cls))]
+
+
 def whole_number(value: object) -> int | None:
     if isinstance(value, float) and value.is_integer():
         return int(value)

@@ -4,14 +4,18 @@ import csv
 import json
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import orjson
 
 from steptally.layout import EXTRA, MAX_COLUMNS, ROOT_STEP
 from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, whole_number
 from steptally.sinks.cells import escape_formula, flatten, unescape_formula
+
+if TYPE_CHECKING:
+    from steptally.core.parsed import ParsedRows
 
 _NUMBERS = frozenset({float, int, bool})
 _NOT_LOGGED = orjson.Fragment(b"")
@@ -73,6 +77,18 @@ class Csv(Sink):
             join, cell = self._delimiter.join, self._encode_cell
             body = table.line_end.join([*(join(map(cell, line)) for line in lines), b""])
         return body, table
+
+    def _encode_parsed(self, rows: "ParsedRows", table: Table) -> bytes:
+        """`table` has a column for each of the rows' keys."""
+        places = _places(table.columns)
+        return rows.csv(
+            [places[key] for key in rows.flat_keys()],
+            len(table.columns),
+            self._delimiter,
+            self._quote,
+            table.line_end,
+            self._encode_cell,
+        )
 
     def _encode_numbers(self, lines: list[list[Any]], line_end: bytes) -> bytes | None:
         """Let orjson format a whole batch, several times faster than `repr` a cell."""
@@ -208,6 +224,11 @@ def _add_columns(columns: dict[str, Any], rows: Sequence[Row]) -> Sequence[Row]:
         kept = {key: value for key, value in row.items() if key in columns}
         fitted.append({**kept, EXTRA: extra} if extra else row)
     return fitted
+
+
+@lru_cache(maxsize=16)
+def _places(columns: tuple[str, ...]) -> dict[str, int]:
+    return {key: place for place, key in enumerate(columns)}
 
 
 def _json_text(value: Any) -> bytes:

@@ -7,17 +7,25 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import add
-from typing import Any, BinaryIO, ClassVar
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
+from steptally import proto
 from steptally.layout import ROOT_STEP, STEP, TIME
-from steptally.sinks import proto
+from steptally.proto import (
+    ROOT_STEP_FIELD,
+    STEP_FIELD,
+    SUMMARY_FIELD,
+    VERSION_FIELD,
+    WALL_TIME_FIELD,
+    read_steps,
+)
 from steptally.sinks.base import Row, Sink, Span
-from steptally.sinks.cells import flatten
 from steptally.sinks.framing import FOOTER, HEADER, frame, whole_payloads
 from steptally.sinks.media import SerializedEvent
 
-WALL_TIME_FIELD, STEP_FIELD, VERSION_FIELD, SUMMARY_FIELD = 1, 2, 3, 5
-ROOT_STEP_FIELD = 1000  # Ours: it lets a resume by step rewind a stream's event files.
+if TYPE_CHECKING:
+    from steptally.core.parsed import ParsedRows
+
 HPARAMS_TAG = "_hparams_/session_start_info"
 
 _pack_float32 = struct.Struct("<f").pack
@@ -55,15 +63,19 @@ class EventSink(Sink):
                 records.append(frame(start + _summary_start(len(summary)) + summary + end))
         return b"".join(records)
 
-    def _encode_mixed(self, values: Row) -> Iterator[bytes]:
+    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytes:
+        starts = _scalar_starts(self._scalar_field)
+        return rows.events([starts[key] for key in rows.flat_keys()])
+
+    def _encode_mixed(self, values: Row, prefix: str = "") -> Iterator[bytes]:
         scalar_starts = _scalar_starts(self._scalar_field)
         for key, value in values.items():
             if isinstance(value, int | float):
-                yield scalar_starts[key] + _float32(value)
+                yield scalar_starts[prefix + key] + _float32(value)
             elif type(value) is dict:
-                yield from self._encode_mixed(flatten(value, key + "/"))
+                yield from self._encode_mixed(value, f"{prefix}{key}/")
             elif fields := self._encode_media(value):
-                yield summary_value(key, fields)
+                yield summary_value(prefix + key, fields)
 
     @abstractmethod
     def _encode_media(self, value: Any) -> bytes | None:
@@ -87,19 +99,6 @@ class EventSink(Sink):
     def scan(cls, file: BinaryIO) -> Iterator[Span]:
         for payload in whole_payloads(file):
             yield Span(HEADER.size + len(payload) + FOOTER.size, *read_steps(payload))
-
-
-def read_steps(payload: bytes) -> tuple[int | None, int | None]:
-    """Return an event's step and root step, or Nones if it holds no logged values."""
-    fields = {number: value for number, _, value in proto.read_fields(payload)}
-    summary = fields.get(SUMMARY_FIELD)
-    if not isinstance(summary, bytes) or b"_hparams_/" in summary[:20]:
-        return None, None
-    step, root_step = fields.get(STEP_FIELD, 0), fields.get(ROOT_STEP_FIELD)
-    return (
-        proto.signed(step) if isinstance(step, int) else None,
-        proto.signed(root_step) if isinstance(root_step, int) else None,
-    )
 
 
 def event(time: float, *fields: bytes) -> bytes:

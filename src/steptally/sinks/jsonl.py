@@ -3,13 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
 
 from steptally.layout import NONFINITE, ROOT_STEP
 from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, whole_number
 from steptally.sinks.cells import find_nonfinite
+
+if TYPE_CHECKING:
+    from steptally.core.parsed import ParsedRows
 
 _OUR_LINE = re.compile(rb'\{"iter":(-?\d+),"_time":[^,}]*(?:,"_root_iter":(-?\d+))?')
 
@@ -28,6 +31,9 @@ class Jsonl(Sink):
         if b"null" not in encoded:
             return bytes(encoded)
         return b"".join([dumps(name_nonfinite(row), option=newline) for row in rows])
+
+    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytes:
+        return rows.jsonl(lambda row: self.encode([row]))
 
     @classmethod
     def scan(cls, file: BinaryIO) -> Iterator[Span]:

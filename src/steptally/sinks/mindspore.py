@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
-from steptally.sinks import proto
+from steptally import proto
 from steptally.sinks.events import EventSink, image_field
 from steptally.sinks.media import Histogram, Image, Tensor
 

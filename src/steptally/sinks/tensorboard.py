@@ -6,13 +6,12 @@ from typing import Any
 
 import orjson
 
-from steptally.sinks import proto
+from steptally import proto
+from steptally.proto import STEP_FIELD, SUMMARY_FIELD
 from steptally.sinks.base import Row
 from steptally.sinks.cells import flatten
 from steptally.sinks.events import (
     HPARAMS_TAG,
-    STEP_FIELD,
-    SUMMARY_FIELD,
     EventSink,
     event,
     image_field,

@@ -5,9 +5,14 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+
+from steptally.layout import RESERVED_KEYS
+from steptally.sinks.cells import flatten
+from steptally.storage.settings import Settings
+from steptally.storage.stream import Stream
 
 _TERMINAL_PERIOD_S = 0.2
 _LONGEST_PLAIN_PERIOD_S = 30.0
@@ -16,20 +21,18 @@ _DEFAULT_KEYS = 6
 
 
 class Console:
+    """`written` is kept up to date with the writer's word on each stream's latest values."""
+
     def __init__(
-        self,
-        read_step: Callable[[], int],
-        read_values: Callable[[], Mapping[str, Any]],
-        keys: tuple[str, ...] | None,
-        total_steps: int | None,
-        period_s: float,
+        self, root: Stream, written: Mapping[str, dict[str, Any]], settings: Settings
     ) -> None:
-        self._read_step = read_step
-        self._read_values = read_values
-        self._keys = keys
-        self._total_steps = total_steps
-        self._period_s = min(max(period_s, _TERMINAL_PERIOD_S), _LONGEST_PLAIN_PERIOD_S)
-        self._samples = deque([(time.monotonic(), read_step())])
+        self._root = root
+        self._written = written
+        self._keys = None if isinstance(settings.console, bool) else settings.console
+        self._total_steps = settings.total_steps
+        period_s = max(settings.flush_period, _TERMINAL_PERIOD_S)
+        self._period_s = min(period_s, _LONGEST_PLAIN_PERIOD_S)
+        self._samples = deque([(time.monotonic(), root.appender.iter)])
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="steptally-console", daemon=True)
         self._thread.start()
@@ -46,7 +49,7 @@ class Console:
             shown, is_last = None, False
             while not is_last:
                 is_last = self._stopped.wait(period_s)
-                step, values = self._read_step(), self._chosen_values()
+                step, values = self._root.appender.iter, self._chosen_values()
                 line = format_line(step, self._total_steps, self._rate(step), values)
                 if on_terminal:
                     width = os.get_terminal_size(stream.fileno()).columns or 80
@@ -57,7 +60,7 @@ class Console:
                 stream.flush()
 
     def _chosen_values(self) -> dict[str, Any]:
-        values = self._read_values()
+        values = _latest_values(self._written, self._root.last_row(max_bytes=1 << 16))
         if self._keys is not None:
             return {key: values[key] for key in self._keys if key in values}
         numbers = [key for key, value in values.items() if isinstance(value, int | float)]
@@ -70,6 +73,17 @@ class Console:
         then, old_step = self._samples[0]
         self._samples.append((now, step))
         return max(step - old_step, 0) / max(now - then, 1e-6)
+
+
+def _latest_values(
+    written: Mapping[str, dict[str, Any]], last_row: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Return each key's latest value: the writer's word for each stream, then the newest row."""
+    latest = dict(written)
+    values = latest.pop("", {}) | flatten(last_row or {})
+    for name, of_stream in latest.items():
+        values |= {f"{name}/{k}": v for k, v in of_stream.items() if k not in RESERVED_KEYS}
+    return {key: value for key, value in values.items() if key not in RESERVED_KEYS}
 
 
 def format_line(step: int, total: int | None, rate: float, values: Mapping[str, Any]) -> str:

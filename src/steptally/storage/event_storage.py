@@ -1,33 +1,53 @@
-"""`EventStorage`: its life, its streams, and waiting for its files."""
+"""`EventStorage`: the public face of a stream, and of the run that it belongs to.
 
+What it imports is what `import steptally` costs. The rest is loaded by the first open.
+"""
+
+import contextvars
 import os
 import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
-from steptally.background import Schedule, done, in_background, running_loop, wait, wait_shielded
-from steptally.errors import SteptallyError, StorageClosedError
-from steptally.sinks import Sink
-from steptally.storage import context
+from steptally.background import Promise, done, in_background, wait, wait_shielded
+from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
+from steptally.notices import warn
+from steptally.storage import process  # noqa: F401  It registers the close at exit.
 from steptally.storage import settings as checks
-from steptally.storage.family import Family
-from steptally.storage.intake import OnFull
 from steptally.storage.marks import Mark, check_mark
-from steptally.storage.notices import warn
-from steptally.storage.recording import Recording
-from steptally.storage.session import Session, Stats
-from steptally.storage.settings import PickledSink, Settings
-from steptally.storage.values import check_step
+from steptally.storage.opening import Opening
+from steptally.storage.overload import OnFull
+from steptally.storage.settings import Settings
+from steptally.storage.timer import Timer
+from steptally.storage.values import check_key, check_step
 
-Sinks = Iterable[str | Sink]
+if TYPE_CHECKING:
+    from steptally.sinks import Sink
+    from steptally.storage.run import OpenRun
+    from steptally.storage.stats import Stats
+    from steptally.storage.stream import Stream
+
+Sinks = Iterable["str | Sink"]
+SaveFunc = Callable[[str], object]
+
+_NOT_OPEN = "This storage is not open, so nothing was logged. Use `async with`, `with` or open()."
 
 
-class EventStorage(Recording):
+class _Entered(NamedTuple):
+    storage: "EventStorage"
+    run: "OpenRun"
+    stream: "Stream"
+
+
+_entered: ContextVar[tuple[_Entered, ...]] = ContextVar("steptally_entered", default=())
+_top_level: dict["EventStorage", "OpenRun"] = {}
+
+
+class EventStorage:
     """Logs rows to a run directory, and leaves the writing to another process."""
 
     output_dir: Path | None
@@ -79,46 +99,55 @@ class EventStorage(Recording):
         self._set_up(settings, checks.check_output_dir(output_dir))
 
     def _set_up(self, settings: Settings, given_dir: str | None) -> None:
-        super().__init__()
         self.output_dir = None if given_dir is None else Path(given_dir)
-        self._counter.iter = settings.start_iter or 0
         self._settings = settings
         self._given_dir = given_dir
-        self._name = ""
-        self._sinks: tuple[PickledSink, ...] = ()
-        self._family: Family | None = None
-        self._opening: Future[None] | None = None
-        self._closing: Future[Any] | None = None
-        self._is_nested = False
+        self._opening: Opening | None = None
+        self._parts: tuple[OpenRun, Stream] | None = None  # From the open on, also once closed.
+        self._streams: dict[str, EventStorage] = {}  # By directory, and shared by the whole run.
+        self._prefix: ContextVar[str] = ContextVar("steptally_scope", default="")
+        self._is_scoped = False
+
+    def _adopt(self, run: "OpenRun", stream: "Stream") -> None:
+        if self._is_scoped:
+            stream.appender.get_prefix = self._prefix.get
+        self._parts = run, stream
+        # A Python frame would cost as much as the call. What a subclass overrides stays its own.
+        for name, method in _SHORTCUTS.items():
+            if getattr(type(self), name) is method:
+                vars(self).setdefault(name, getattr(stream.appender, name))
+
+    @property
+    def _run(self) -> "OpenRun":
+        if self._parts is None:
+            raise StorageClosedError(_NOT_OPEN)
+        return self._parts[0]
+
+    @property
+    def _stream(self) -> "Stream":
+        if self._parts is None:
+            raise StorageClosedError(_NOT_OPEN)
+        return self._parts[1]
+
+    @property
+    def _is_open(self) -> bool:
+        return self._parts is not None and self._parts[0].is_open
+
+    @property
+    def writable(self) -> bool:
+        """Whether rows logged now will reach files."""
+        return self._is_open and self._run.writes
 
     def __repr__(self) -> str:
         path = None if self.output_dir is None else str(self.output_dir)
-        return (
-            f"<EventStorage {path!r}, iter={self.iter}, {'open' if self._is_open else 'not open'}>"
-        )
+        state = "open" if self._is_open else "not open"
+        return f"<EventStorage {path!r}, iter={self.iter}, {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError(
             "An EventStorage cannot be copied or sent to another process. Open one there, with a "
             "shard= of its own."
         )
-
-    @property
-    def writable(self) -> bool:
-        """Whether rows logged now will reach files."""
-        return self._is_open and self._session is not None
-
-    @property
-    def _is_open(self) -> bool:
-        return self._intake.refusal is None
-
-    @property
-    def _session(self) -> Session | None:
-        return self._family.session if self._family else None
-
-    @property
-    def _is_stream(self) -> bool:
-        return self._family is not None and self._family.root is not self
 
     # Life.
 
@@ -132,24 +161,23 @@ class EventStorage(Recording):
 
     def close(self) -> None:
         """Write everything, pending values included, and release the directory."""
-        is_first = self._closing is None
-        if (error := self._start_closing().exception()) and is_first:
-            raise error
+        self._start_closing().wait()
+        self._raise_close_error()
 
     async def aclose(self) -> None:
         """Like `close`, without blocking the event loop. A cancellation waits for it."""
-        is_first = self._closing is None
-        with suppress(*() if is_first else (SteptallyError,)):
+        with suppress(SteptallyError):
             await wait_shielded(self._start_closing())
+        self._raise_close_error()
 
     def __enter__(self) -> Self:
         self._open_sync(self._parent())
-        context.entered.set((*context.entered.get(), self))
+        _entered.set((*_entered.get(), _Entered(self, self._run, self._stream)))
         return self
 
     async def __aenter__(self) -> Self:
         await self._open_async(self._parent())
-        context.entered.set((*context.entered.get(), self))
+        _entered.set((*_entered.get(), _Entered(self, self._run, self._stream)))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -162,7 +190,7 @@ class EventStorage(Recording):
 
     @contextmanager
     def _leaving(self, users_error: BaseException | None) -> Iterator[None]:
-        context.entered.set(tuple(other for other in context.entered.get() if other is not self))
+        _entered.set(tuple(entry for entry in _entered.get() if entry.storage is not self))
         try:
             yield
         except SteptallyError as error:
@@ -170,191 +198,318 @@ class EventStorage(Recording):
                 raise
             warn(str(error))  # The user's own exception comes out unchanged.
 
-    def _parent(self) -> "EventStorage | None":
-        name = self._given_dir
-        is_bare = (
-            name is not None and name == os.path.basename(name) and name not in (".", "..", "~")
-        )
-        can_nest = is_bare and self._settings.nested and not self._is_open
-        return context.innermost() if can_nest else None
+    def _parent(self) -> _Entered | None:
+        name = self._given_dir or "."
+        is_bare = name == os.path.basename(name) and name not in (".", "..", "~")
+        return _innermost() if is_bare and self._settings.nested else None
 
-    def _open_sync(self, parent: "EventStorage | None") -> Self:
-        with self._opening_inside(parent) as opening:
-            opening.result()
+    def _open_sync(self, parent: _Entered | None) -> Self:
+        if opening := self._opening_inside(parent):
+            waiter = object()
+            try:
+                self._finish_opening(opening.join(waiter).result(), parent)
+            finally:
+                opening.leave(waiter, is_adopted=self._parts is not None)
         return self
 
-    async def _open_async(self, parent: "EventStorage | None") -> Self:
-        with self._opening_inside(parent) as opening:
-            await wait(opening)
+    async def _open_async(self, parent: _Entered | None) -> Self:
+        if opening := self._opening_inside(parent):
+            waiter = object()
+            try:
+                self._finish_opening(await wait(opening.join(waiter)), parent)
+            finally:
+                opening.leave(waiter, is_adopted=self._parts is not None)
         return self
 
-    @contextmanager
-    def _opening_inside(self, parent: "EventStorage | None") -> Iterator[Future[None]]:
-        if self._is_open or self._closing is not None or self._is_stream:
-            self._intake.check_open()
-            yield done(None)
-            return
-        if self._opening is None or self._opening.done():
-            name = ""
+    def _opening_inside(self, parent: _Entered | None) -> Opening | None:
+        """Return the attempt to wait for, or None if the storage is open already."""
+        if self._parts is not None:
+            self._stream.check_open()
+            return None
+        if self._opening is None or not self._opening.waiters:
+            directory = Path(self._given_dir) if self._given_dir else None
+            inside = None
             if parent is not None:
-                key = parent.full_key(self._given_dir or "")
-                name = f"{self._given_dir}_{parent.iter}"
-            self._opening = in_background(partial(self._open, parent, name, running_loop()))
-        opening = self._opening
-        try:
-            yield opening
-        except BaseException:
-            # Cancelled or interrupted: the open goes on in its thread, and nobody would close it.
-            opening.add_done_callback(lambda _: opening.exception() or self._start_closing())
-            raise
-        if parent is not None and self.output_dir is not None:
-            parent._put_frozen({key: str(self.output_dir)}, None)
+                parent.stream.full_key(self._given_dir or "")
+                directory = Path(f"{directory}_{parent.storage.iter}")
+                inside = parent.run, parent.stream
+            self._opening = Opening(self._settings, directory, inside)
+        elif parent is not None:
+            raise StorageBusyError(
+                f"The nested storage {self._given_dir!r} is being entered by another task. Nothing "
+                "was changed; enter it once, outside those tasks, or give each its own."
+            )
+        return self._opening
 
-    def _open(self, parent: "EventStorage | None", name: str, loop: Schedule | None) -> None:
-        directory = None if self._given_dir is None else Path(self._given_dir).expanduser()
-        if parent is not None:
-            above = parent._artifact_directory()
-            directory = None if above is None else above / name
-        if directory is not None and self._settings.shard is not None:
-            directory /= self._settings.shard
-        family = Family(self, self._settings, directory)
-        self.output_dir, self._is_nested = directory, parent is not None
-        family.enrol(self, "", self._settings.sinks)
-        context.open_roots[self] = None
-        family.start_helpers(loop)
+    def _finish_opening(self, run: "OpenRun", parent: _Entered | None) -> None:
+        self.output_dir = run.directory
+        if parent is not None and run.directory is not None:
+            parent.stream.put(self._given_dir or "", str(run.directory))
+        if parent is None and self._stands_for_the_process():
+            _top_level[self] = run
+        self._adopt(run, run.root)
 
-    def _start_closing(self) -> Future[Any]:
-        if self._family is None:
-            return done(None)
-        if self._is_stream:
-            if self._is_open:
-                self._write_pending()
-            return done(None)
-        with self._family.guard:
-            if self._closing is None:
-                context.open_roots.pop(self, None)
-                self._closing = self._family.close(
-                    f"The storage of {self.output_dir} is closed, so nothing was logged. "
-                    "To go on with the run, open a new EventStorage there."
-                )
-            return self._closing
+    def _stands_for_the_process(self) -> bool:
+        """Say whether `get_event_storage` may give this storage outside any `with` block."""
+        return True
 
-    def _disown(self, reason: str) -> None:
-        """In a forked child. A storage that writes nothing can go on accepting rows there."""
-        if self._family and self._family.session:
-            self._closing = done(None)
-            self._family.guard = threading.RLock()
-            self._family.refuse(reason)
-            context.open_roots.pop(self, None)
+    def _start_closing(self) -> Promise[None]:
+        if self._parts is None:
+            return self._opening.undone() if self._opening else done(None)
+        run, stream = self._parts
+        if stream is run.root:
+            run.start_closing()
+            _top_level.pop(self, None)
+            return run.closed
+        if run.is_open:
+            stream.write_pending()
+        return done(None)
 
-    # Rows and streams.
+    def _raise_close_error(self) -> None:
+        is_root = self._parts is not None and self._stream is self._run.root
+        if is_root and (error := self._run.take_close_error()):
+            raise error
+
+    # Rows.
+
+    @property
+    def iter(self) -> int:
+        """The step of the next row. Setting it first writes the pending row, at the old step."""
+        return self._parts[1].appender.iter if self._parts else self._settings.start_iter or 0
+
+    @iter.setter
+    def iter(self, step: int) -> None:
+        self._stream.move_to(check_step(step, "iter"))
+
+    def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        """Write one row: at `iter`, which then advances, with the pending values; or at `step`."""
+        self._stream.appender.log(values, step)
+
+    def log_batch(self, columns: Mapping[str, Any], steps: Any = None) -> None:
+        """Write the rows that a `log` for each index of the columns would, all or none.
+
+        A column is an array, a tensor or a list. `steps` is one step for each row, or one for all.
+        """
+        self._stream.log_batch(columns, steps)
+
+    def put(self, key: str, value: Any) -> None:
+        """Add a value to the pending row. The last value of a key wins."""
+        self._stream.appender.put(key, value)
+
+    def put_scalars(self, **values: Any) -> None:
+        """Put each value, or none if one is refused. detectron2's two options are understood."""
+        values.pop("smoothing_hint", None)
+        self._put_at(values, values.pop("cur_iter", None))
+
+    def put_scalar(
+        self, name: str, value: Any, smoothing_hint: bool = True, cur_iter: int | None = None
+    ) -> None:
+        """detectron2's `put`. Nothing is smoothed: every value is kept as it is."""
+        self._put_at({name: value}, cur_iter)
+
+    def _put_at(self, values: dict[str, Any], step: int | None) -> None:
+        stream = self._stream
+        if step is None:
+            stream.appender.put_all(values)
+        else:
+            stream.put_at(values, check_step(step, "cur_iter"), stream.prefix())
 
     def step(self, flush: bool = False) -> None:
         """Write the pending row, if it holds anything, and advance `iter`.
 
         `flush=True` waits for the write; on an event loop's thread it only wakes the writer.
         """
-        if self._pending:
-            self._write_pending(None, 1)
-        else:
-            self._intake.check_open()
-            self._counter.iter += 1
-        if flush and (session := self._session):
-            if running_loop():
-                session.wake()
-            else:
-                self.flush_history()
+        self._stream.appender.step(flush)
+
+    def get_last(self) -> dict[str, Any] | None:
+        """Return the last finished row, or None if there is none yet."""
+        return self._stream.last_row() if self._parts else None
+
+    def full_key(self, key: str) -> str:
+        """Return the key as it would be stored, with this task's scopes before it."""
+        return self._stream.full_key(key)
+
+    def scope(self, prefix: str) -> AbstractContextManager[None]:
+        """Prefix keys with `prefix/` inside a `with` block, for this task only."""
+        return self._prefixed(prefix, nest=True)
+
+    def name_scope(self, name: str) -> AbstractContextManager[None]:
+        """detectron2's `scope`, which replaces an outer prefix instead of adding to it."""
+        return self._prefixed(name, nest=False)
+
+    @contextmanager
+    def _prefixed(self, prefix: str, *, nest: bool) -> Iterator[None]:
+        part = check_key(prefix.rstrip("/") if isinstance(prefix, str) else prefix, inside="scope")
+        self._is_scoped = True
+        if self._parts:
+            self._stream.appender.get_prefix = self._prefix.get
+        outer = self._prefix.get()
+        token = self._prefix.set(f"{outer if nest else ''}{part}/")
+        try:
+            yield
+        finally:
+            try:
+                self._prefix.reset(token)
+            except ValueError:  # A generator may end in another task than it began in.
+                self._prefix.set(outer)
 
     def stream(self, name: str, sinks: Sinks | None = None) -> "EventStorage":
         """Return the storage in the subdirectory `name`, which has a step counter of its own."""
-        family = self._open_family()
-        path = f"{self._name}/{name}" if self._name else name
-        if sinks is None and isinstance(name, str) and (known := family.streams.get(path)):
+        parent = self._stream
+        parent.check_open()
+        path = f"{parent.name}/{name}" if parent.name else name
+        if sinks is None and isinstance(name, str) and (known := self._streams.get(path)):
             return known
-        wanted = self._sinks if sinks is None else checks.check_sinks(sinks, self._settings.writer)
-        with family.guard:
-            path = family.check_subdirectory(self._name, name, "the stream")
-            if (stream := family.streams.get(path)) is None:
-                stream = self._new_member(path, wanted)
-                stream._root_counter = family.root._counter
-                family.streams[path] = stream
-            elif sinks is not None and set(wanted) != set(stream._sinks):
-                raise ValueError(f"the stream {name!r} already writes to {stream._sink_names}")
-        return stream
+        wanted = None if sinks is None else checks.check_sinks(sinks, self._settings.writer)
+        stream = self._run.stream(parent, name, wanted)
+        return self._streams.setdefault(stream.name, self._storage_of(stream))
 
-    def _outlet(self, directory: str, sinks: Sinks) -> "EventStorage":
-        """For adapters: a storage whose rows go to these sinks alone, and carry no `_root_iter`.
-
-        Several can share a directory: "", or one below the root.
-        """
-        if directory:
-            directory = self._open_family().check_subdirectory("", directory, "the directory")
-        return self._new_member(directory, checks.check_sinks(sinks, self._settings.writer))
-
-    def _new_member(self, name: str, sinks: tuple[PickledSink, ...]) -> "EventStorage":
-        family = self._open_family()
-        member = EventStorage.__new__(EventStorage)
-        root_dir = family.root.output_dir
-        member._set_up(self._settings, None if root_dir is None else str(root_dir / name))
-        family.enrol(member, name, sinks)
+    def _storage_of(self, stream: "Stream") -> "EventStorage":
+        member: EventStorage = self._new_member()
+        above = self._run.directory
+        member._set_up(self._settings, None if above is None else str(above / stream.name))
+        member._streams = self._streams
+        member._adopt(self._run, stream)
         return member
 
-    def _open_family(self) -> Family:
-        self._intake.check_open()
-        assert self._family
-        return self._family
+    def _new_member(self) -> "EventStorage":
+        return object.__new__(EventStorage)
 
-    def _check_subdirectory(self, name: str, what: str) -> None:
-        self._open_family().check_subdirectory(self._name, name, what)
+    # Aggregates.
 
-    def _artifact_directory(self) -> Path | None:
-        if self._session is None or self.output_dir is None:
-            return None
-        absolute = self._session.directory / self._name
-        # As given, unless the working directory has changed since the open.
-        return self.output_dir if self.output_dir.absolute() == absolute else absolute
+    def observe(self, key: str, value: Any, weight: float = 1) -> None:
+        """Add to this step's `key/mean`, `key/min`, `key/max` and `key/count`, the total weight."""
+        stream = self._stream
+        stream.aggregates.observe(stream.full_key(key), value, weight)
 
-    def _artifact_saved(self, path: str) -> None:
-        if self._session:
-            self._session.artifacts.append(os.fsencode(Path(path).absolute()))
+    def count(self, key: str, n: float = 1) -> None:
+        """Add to the running `key/total`, and to this step's `key/per_second`."""
+        stream = self._stream
+        stream.aggregates.count(stream.full_key(key), n)
+
+    def timer(self, key: str) -> Timer:
+        """Observe seconds: use it in `with` or `async with`, or to decorate a function."""
+        check_key(key, inside="timer()")
+        return Timer(partial(self._observe_seconds, key))
+
+    def _observe_seconds(self, key: str, seconds: float) -> None:
+        if self._is_open:  # An error here would replace the block's own.
+            self.observe(key, seconds)
+
+    # Media and artifacts.
+
+    def put_histogram(self, key: str, values: Any, step: int | None = None) -> None:
+        """Log the distribution of `values`. NaN and infinities are counted apart."""
+        self._stream.media.put_histogram(self.full_key(key), values, step)
+
+    def put_image(
+        self, key: str, pixels: Any, step: int | None = None, *, layout: str | None = None
+    ) -> None:
+        """Log an image: uint8, or float from 0 to 1. `layout` settles an ambiguous shape."""
+        self._stream.media.put_image(self._file_key(key), pixels, step, layout)
+
+    def put_text(self, key: str, text: str, step: int | None = None) -> None:
+        """Log text, which TensorBoard shows as Markdown."""
+        self._stream.media.put_text(self.full_key(key), text, step)
+
+    def put_tensor(self, key: str, array: Any, step: int | None = None) -> None:
+        """Log a whole array, with its shape and dtype."""
+        self._stream.media.put_tensor(self._file_key(key), array, step)
+
+    def put_serialized(self, sink: str, data: bytes) -> None:
+        """Append one serialized Event message, without framing, to that sink's file, in order."""
+        self._stream.check_open()
+        self._stream.media.put_serialized(sink, data)
+
+    @overload
+    def put_artifact(self, key: str, ext: str, save_func: SaveFunc) -> str | None: ...
+    @overload
+    def put_artifact(self, key: str, ext: str, p: str, save_func: SaveFunc) -> str | None: ...
+    def put_artifact(self, key: str, ext: str, p: Any = None, save_func: Any = None) -> str | None:  # type: ignore[misc]
+        """Call `save_func(path)` now, put the path under `key`, and return it.
+
+        If the storage is not writable, it calls nothing and returns None.
+        """
+        artifact = self._run.plan_artifact(self._stream, self._file_key(key), ext, p, save_func)
+        return artifact.put(artifact.save())
+
+    @overload
+    async def aput_artifact(self, key: str, ext: str, save_func: SaveFunc) -> str | None: ...
+    @overload
+    async def aput_artifact(
+        self, key: str, ext: str, p: str, save_func: SaveFunc
+    ) -> str | None: ...
+    async def aput_artifact(  # type: ignore[misc]
+        self, key: str, ext: str, p: Any = None, save_func: Any = None
+    ) -> str | None:
+        """Like `put_artifact`, with `save_func` on a thread. The row keeps the step of the call."""
+        artifact = self._run.plan_artifact(self._stream, self._file_key(key), ext, p, save_func)
+        saving = in_background(partial(contextvars.copy_context().run, artifact.save))
+        return artifact.put(await wait(saving))
+
+    def _file_key(self, key: str) -> str:
+        full = self.full_key(key)
+        self._run.check_subdirectory(self._stream, full, "the key")
+        return full
 
     # Waiting.
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         """Return the counts of rows for the whole run: the root and its streams."""
-        return self._family.stats() if self._family else Stats(0, 0, 0, 0)
+        if self._parts:
+            return self._run.stats()
+        from steptally.storage.stats import Stats
+
+        return Stats(0, 0, 0, 0)
 
     async def flush(self, durable: bool = True) -> None:
         """Wait until every row accepted so far is in every file, and fsynced if `durable`."""
-        await wait(self._start_flush(durable))
+        await wait(self._run.flush(bool(durable)))
 
     def flush_history(self, durable: bool = False) -> None:
         """Like `flush`, but blocking."""
-        self._start_flush(durable).result()
+        self._run.flush(bool(durable)).result()
 
     async def drain(self) -> None:
         """Return at once, unless the backlog is high: then wait for room."""
-        if (session := self._open_family().session) and (room := session.room()):
+        if room := self._run.room():
             await wait(room)
 
     async def checkpoint(self) -> Mark:
         """Flush durably, and return a JSON-able mark for `resume=`."""
-        family, files = self._open_family(), None
-        while files is None:
-            snapshot, flushing = family.start_checkpoint()
-            files = await wait(flushing)
-        return family.mark(snapshot, files)
+        while True:
+            make_mark, flushing = self._run.start_checkpoint()
+            if (files := await wait(flushing)) is not None:
+                return make_mark(files)
 
     def checkpoint_sync(self) -> Mark:
         """Like `checkpoint`, but blocking."""
-        family, files = self._open_family(), None
-        while files is None:
-            snapshot, flushing = family.start_checkpoint()
-            files = flushing.result()
-        return family.mark(snapshot, files)
+        while True:
+            make_mark, flushing = self._run.start_checkpoint()
+            if (files := flushing.result()) is not None:
+                return make_mark(files)
 
-    def _start_flush(self, durable: bool) -> Future[Any]:
-        # After a close that failed, a flush waits for the rows that it left.
-        if self._family is None:
-            raise StorageClosedError(self._intake.refusal)
-        return self._session.flush(bool(durable)) if self._session else done(None)
+
+_SHORTCUTS = {name: getattr(EventStorage, name) for name in ("log", "put", "step")}
+
+
+def _innermost() -> _Entered | None:
+    return next((entry for entry in reversed(_entered.get()) if entry.run.is_open), None)
+
+
+def get_event_storage() -> EventStorage:
+    """Return the storage whose `with` block this code is in, or else the process's only one."""
+    if entry := _innermost():
+        return entry.storage
+    candidates = [storage for storage, run in _top_level.copy().items() if run.is_open]
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        raise NoStorageError(
+            f"{len(candidates)} storages are open, and this code is in the `with` block of none. "
+            "Pass it the one you mean."
+        )
+    raise NoStorageError(
+        "No storage is open in this process. Call this inside `async with EventStorage(...)`; "
+        "a child process opens its own, with shard=."
+    )

@@ -1,6 +1,5 @@
 """A mark: the small JSON value that `checkpoint()` returns and `resume=` takes."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,4 +44,6 @@ def check_mark(mark: Mapping[str, Any]) -> Mark:
         is_whole = False
     if not is_whole:
         raise ValueError("resume= must be a step, or a mark exactly as checkpoint() returned it")
-    return copy.deepcopy(dict(mark))
+    copied = {name: dict(of_one) for name, of_one in mark["totals"].items()}
+    files = {name: list(extent) for name, extent in mark["files"].items()}
+    return make_mark(mark["run"], {**mark["streams"], "": mark["iter"]}, copied, files)

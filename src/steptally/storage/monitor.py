@@ -5,19 +5,23 @@ import time
 from collections.abc import Callable
 
 from steptally.background import Schedule
+from steptally.storage import rows
+from steptally.storage.stats import Stats
+from steptally.storage.stream import Stream
 
 _PROBE_PERIOD_S = 0.02
 
 
 class Monitor:
-    """Calls `report` each period with the worst lag in it, or None if there is no loop."""
+    """Logs a row each period, with the worst lag in it if there is a loop."""
 
     def __init__(
-        self, schedule: Schedule | None, period_s: float, report: Callable[[float | None], None]
+        self, schedule: Schedule | None, period_s: float, health: Stream, stats: Callable[[], Stats]
     ) -> None:
         self._schedule = schedule
         self._period_s = period_s
-        self._report = report
+        self._health = health
+        self._stats = stats
         self._asked_at: float | None = None
         self._worst_s = 0.0
         self._is_stopped = False
@@ -38,8 +42,19 @@ class Monitor:
             self._worst_s = max(self._worst_s, now - due, now - (self._asked_at or now))
             if now >= report_at and not self._is_stopped:
                 worst_s, self._worst_s = self._worst_s, 0.0
-                self._report(worst_s if self._schedule else None)
+                self._report(worst_s)
                 report_at = now + self._period_s
+
+    def _report(self, lag_s: float) -> None:
+        stats = self._stats()
+        row = {
+            **({"loop_lag_s": lag_s} if self._schedule else {}),
+            "pending_rows": stats.accepted - stats.written,
+            "pending_bytes": stats.pending_bytes,
+            "dropped": stats.dropped,
+        }
+        record = rows.pack(row, None, 1, self._health.max_row_bytes)
+        self._health.write([record], urgency="optional")
 
     def _probe(self, schedule: Schedule) -> None:
         asked_at = self._asked_at = time.monotonic()

@@ -1,48 +1,35 @@
 """The constructor's arguments, each checked before anything is opened."""
 
-import dataclasses
 import math
 import numbers
 import os
-import pickle
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from steptally.channel.memory import MAX_SINKS
-from steptally.channel.records import Array
-from steptally.layout import MAX_NESTING
+from steptally.layout import BUILT_IN_SINKS, MAX_NESTING, MAX_SINKS
 from steptally.paths import check_file_name
-from steptally.sinks import Csv, Jsonl, MindSpore, Sink, TensorBoard
-from steptally.sinks.base import is_custom
-from steptally.storage.intake import OnFull
 from steptally.storage.marks import Mark
-from steptally.storage.values import Snapshot, check_step
+from steptally.storage.overload import OnFull
+from steptally.storage.values import Snapshot, check_step, dataclass_items, is_dataclass_instance
 
-_SINKS: dict[str, Callable[[], Sink]] = {
-    "jsonl": Jsonl,
-    "csv": Csv,
-    "tensorboard": TensorBoard,
-    "mindspore": MindSpore,
-}
 _MIN_PENDING_BYTES = 64 << 10
 _MAX_PENDING_BYTES = 1 << 40
 _MAX_DEFAULT_WORKERS = 4
 _MAX_CONFIG_VALUE_BYTES = 1 << 20
 
 
-class PickledSink(NamedTuple):
+class DeclaredSink(NamedTuple):
     name: str
-    pickled: bytes
-    is_custom: bool
+    source: bytes | str  # A pickle, or the name of a built-in sink, which the caller need not load.
+    is_custom: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     start_iter: int | None
     flush_period: float
-    sinks: tuple[PickledSink, ...]
+    sinks: tuple[DeclaredSink, ...]
     config: dict[str, Any] | None
     mark: Mark | None
     resume_step: int | None
@@ -125,21 +112,35 @@ def check_console(console: Any) -> bool | tuple[str, ...]:
     return keys
 
 
-def check_sinks(sinks: Any, writer: str) -> tuple[PickledSink, ...]:
-    if isinstance(sinks, str | Sink) or not isinstance(sinks, Iterable):
+def check_sinks(sinks: Any, writer: str) -> tuple[DeclaredSink, ...]:
+    if isinstance(sinks, str) or _is_sink(sinks) or not isinstance(sinks, Iterable):
         sinks = [sinks]
-    checked = tuple(_pickle_sink(sink, writer) for sink in sinks)
+    checked = tuple(_declare_sink(sink, writer) for sink in sinks)
     names = [sink.name for sink in checked]
     if len(set(names)) < len(names) or len(names) > MAX_SINKS:
         raise ValueError(f"sinks must be at most {MAX_SINKS}, each with its own file, not {names}")
     return checked
 
 
-def _pickle_sink(sink: Any, writer: str) -> PickledSink:
+def _is_sink(value: Any) -> bool:
+    base = sys.modules.get("steptally.sinks.base")
+    return base is not None and isinstance(value, base.Sink)
+
+
+def _declare_sink(sink: Any, writer: str) -> DeclaredSink:
     if isinstance(sink, str):
-        sink = _SINKS[check_choice(str(sink), "a sink's name", *_SINKS)]()
-    if not isinstance(sink, Sink):
+        source = check_choice(str(sink), "a sink's name", *BUILT_IN_SINKS)
+        return DeclaredSink(BUILT_IN_SINKS[source], source)
+    if not _is_sink(sink):
         raise TypeError(f"a sink must be a name or a Sink instance, not {sink!r:.100}")
+
+    import pickle
+
+    from steptally.sinks.base import is_custom
+    from steptally.sinks.named import name_of
+
+    if source := name_of(sink):
+        return DeclaredSink(sink.name, source)
     kind = type(sink).__qualname__
     name = check_file_name(getattr(sink, "name", None), f"{kind}.name, set by Sink.__init__,")
     try:
@@ -154,7 +155,7 @@ def _pickle_sink(sink: Any, writer: str) -> PickledSink:
             f"The writer cannot import the sink {kind} from the main script, which it never runs. "
             'Move the class to an importable module, or pass writer="thread".'
         )
-    return PickledSink(name, pickled, is_custom(sink))
+    return DeclaredSink(name, pickled, is_custom(sink))
 
 
 def check_config(config: Any) -> dict[str, Any] | None:
@@ -170,8 +171,8 @@ def check_config(config: Any) -> dict[str, Any] | None:
 def _fields_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return value.items()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if is_dataclass_instance(value):
+        return dataclass_items(value)
     if any(kind.__name__.endswith("Namespace") for kind in type(value).__mro__):
         return list(vars(value).items())
     return None
@@ -200,7 +201,7 @@ def _with_lists(plain: Any) -> Any:
         return {key: _with_lists(item) for key, item in plain.items()}
     if isinstance(plain, list):
         return [_with_lists(item) for item in plain]
-    return plain.array.tolist() if isinstance(plain, Array) else plain
+    return plain.tolist() if hasattr(plain, "tolist") else plain
 
 
 def _as_text(value: Any) -> str:

@@ -1,7 +1,5 @@
 """Turning a logged value into plain data, or refusing it by its key. Nothing is rounded."""
 
-import dataclasses
-import datetime
 import enum
 import math
 import operator
@@ -10,13 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.channel.records import Array
-from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, RESERVED_KEYS
-
-MAX_STEP = 2**63 - 1  # Exclusive, so that the step after any step is still an int64.
-
-# Types that msgpack takes as they are. numpy's scalar types join as they are first met.
-SCALAR_TYPES: set[type] = {float, int, bool, str, type(None)}
+from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_STEP, RESERVED_KEYS
 
 _FLOATS = frozenset({float, bool, type(None)})
 
@@ -36,6 +28,9 @@ def check_text(text: str, what: str) -> str:
 
 def check_key(key: object, prefix: str = "", *, inside: str | None = None) -> str:
     """Return the key as it is stored. `inside` names the value whose nested key it is."""
+    is_plain = type(key) is str and key.isascii() and 0 < len(key) <= MAX_KEY_LENGTH - len(prefix)
+    if is_plain and key not in RESERVED_KEYS:
+        return f"{prefix}{key}"
     where = "" if inside is None else f" in {inside!r}"
     if not isinstance(key, str):
         raise TypeError(f"the key {key!r:.100}{where} must be a string, not {type(key).__name__}")
@@ -91,12 +86,12 @@ def is_numeric(array: Any) -> bool:
 
 
 class Snapshot:
-    """Copies the values of one row. Arrays are only marked, unless `copy_arrays`."""
+    """Copies the values of one row. Numeric arrays stay the caller's own, unless `copy_arrays`."""
 
     def __init__(self, max_bytes: int, *, copy_arrays: bool = False) -> None:
         self._max_bytes = max_bytes
         self._copy_arrays = copy_arrays
-        self._size = 0  # Never more than the packed size.
+        self.size = 0  # Never more than the packed size.
         # A container that appears many times is walked once, so the size limit is met quickly.
         self._seen: dict[tuple[int, int], tuple[Any, Any, int]] = {}
 
@@ -111,15 +106,13 @@ class Snapshot:
         if kind is str:
             self._grow(len(value), key)
             return check_text(value, f"the text of {key!r}")
-        if kind is Array:  # Taken before, by `put`.
-            return value
         if depth >= MAX_NESTING:
             raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep, or in itself")
-        if isinstance(value, list | tuple | Mapping) or _is_dataclass_instance(value):
+        if isinstance(value, list | tuple | Mapping) or is_dataclass_instance(value):
             return self._take_container(value, key, depth)
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic | numpy.ndarray):
-            return self._take_numpy(value, key, depth, numpy)
+            return self.take_numpy(value, key, depth)
         simpler = _simplify(value, key)
         return self.take(simpler, key, depth + (type(simpler) is kind))
 
@@ -127,7 +120,7 @@ class Snapshot:
         if seen := self._seen.get((id(value), depth)):
             self._grow(seen[2], key)
             return seen[1]
-        size_before = self._size
+        size_before = self.size
         copy: Any
         if isinstance(value, list | tuple):
             self._grow(len(value), key)
@@ -135,38 +128,34 @@ class Snapshot:
             if not _FLOATS.issuperset(map(type, copy)):
                 copy = [self.take(item, key, depth + 1) for item in copy]
         else:
-            if isinstance(value, Mapping):
-                items = list(value.items())
-            else:
-                items = [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value)]
+            items = list(value.items()) if isinstance(value, Mapping) else dataclass_items(value)
             self._grow(len(items), key)
             copy = {
                 check_key(name, inside=key): self.take(item, f"{key}/{name}", depth + 1)
                 for name, item in items
             }
-        self._seen[id(value), depth] = value, copy, self._size - size_before
+        self._seen[id(value), depth] = value, copy, self.size - size_before
         return copy
 
-    def _take_numpy(self, value: Any, key: str, depth: int, numpy: Any) -> Any:
+    def take_numpy(self, value: Any, key: str, depth: int) -> Any:
+        numpy = sys.modules["numpy"]
         if value.dtype.kind == "M":
             return self.take(value.astype(str).tolist(), key, depth)
         if not is_numeric(value) and value.dtype.kind not in "UTO":
             if value.dtype.name.startswith(("bfloat", "float8")):
                 return self.take(as_numpy(value), key, depth)
             raise TypeError(f"{key!r}: numpy's {value.dtype} cannot be logged exactly; convert it")
-        if is_numeric(value) and type(value) is numpy.dtype(value.dtype.name).type:
-            SCALAR_TYPES.add(type(value))
         self._grow(value.nbytes if is_numeric(value) else value.size, key)
         if not (value.ndim and is_numeric(value)) or hasattr(value, "mask"):
             return self.take(value.tolist(), key, depth + bool(value.dtype.kind == "O"))
         if depth + value.ndim > MAX_NESTING:
             raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep")
         self._grow(0 if value.size else math.prod(filter(None, value.shape)), key)
-        return Array(numpy.array(value) if self._copy_arrays else numpy.asarray(value))
+        return numpy.array(value) if self._copy_arrays else numpy.asarray(value)
 
     def _grow(self, size: int, key: str) -> None:
-        self._size += size
-        if self._size > self._max_bytes:
+        self.size += size
+        if self.size > self._max_bytes:
             raise too_large(key, self._max_bytes)
 
 
@@ -188,7 +177,8 @@ def _simplify(value: Any, key: str) -> Any:
         return int.__int__(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    if isinstance(value, datetime.date | datetime.time):
+    datetime = sys.modules.get("datetime")
+    if datetime and isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if not isinstance(value, type) and callable(getattr(value, "item", None)):
         try:
@@ -209,5 +199,11 @@ def _element_count(value: Any) -> int:
     return int(math.prod(getattr(value, "shape", ())))
 
 
-def _is_dataclass_instance(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+def is_dataclass_instance(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, type)
+
+
+def dataclass_items(value: Any) -> list[tuple[str, Any]]:
+    import dataclasses  # Slow to import, and loaded by whoever made this one.
+
+    return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]

@@ -3,62 +3,88 @@
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
-from steptally.channel import records
-from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally import core
+from steptally.core import records
+from steptally.core.parsed import ParsedRows
+from steptally.layout import STEP, TIME
 from steptally.sinks.base import Row
 from steptally.sinks.media import Image, SerializedEvent, Tensor, Text
 
 MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
 
 Files = dict[str, bytes]
+Part = ParsedRows | list[Row]
 
 
-@dataclass
 class Decoded:
-    """One channel's share of a batch."""
+    """One stream's share of a batch, in order: runs that the C has parsed, and other rows."""
 
-    rows: list[Row] = field(default_factory=list)
-    files: Files = field(default_factory=dict)
-    has_serialized: bool = False
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.files: Files = {}
 
+    @cached_property
+    def rows(self) -> list[Row]:
+        return list(chain.from_iterable(map(rows_of, self.parts)))
 
-def decode(batch: Sequence[Any], *, describe_arrays: bool = False) -> dict[int, Decoded]:
-    """Sort records by channel. `describe_arrays` skips the work that an array would take."""
-    channels: dict[int, Decoded] = defaultdict(Decoded)
-    last_label = None
-    for cells, label, step, time, root_step in batch:
-        if label != last_label:
-            last_label = label
-            channel, kind, keys, unpack = records.unpack_label(label)
-            decoded = channels[channel]
-            add = decoded.rows.append
-        if kind == records.NUMBERS:
-            add(dict(zip(keys, unpack(cells))))  # noqa: B905  Passing strict= is slower.
-            continue
-        row: Row = {STEP: step, TIME: time}
-        if root_step is not None:
-            row[ROOT_STEP] = root_step
-        if kind == records.ROW:
-            row.update(zip(keys, cells))  # noqa: B905
-        elif kind == records.SERIALIZED:
-            row = SerializedEvent(row)
-            row.sink, (row.payload,) = keys[0], records.unpack_values(cells, as_lists=False)
-            decoded.has_serialized = True
-        elif kind == records.ARRAY_ROW or describe_arrays:
-            values = records.unpack_values(cells[:1] if describe_arrays else cells, as_lists=True)
-            row.update(zip(keys, values, strict=False))
+    def highest_step(self) -> int:
+        return max(
+            max(row[STEP] for row in part) if isinstance(part, list) else part.highest_step
+            for part in self.parts
+        )
+
+    def add(self, row: Row) -> None:
+        if self.parts and isinstance(last := self.parts[-1], list):
+            last.append(row)
         else:
-            row[keys[0]] = _decode_media(kind, keys[0], cells, row, decoded.files)
-        add(row)
-    return channels
+            self.parts.append([row])
 
 
-def _decode_media(kind: int, key: str, cells: Sequence[bytes], row: Row, files: Files) -> Any:
-    value, *options = records.unpack_values(cells, as_lists=False)
+def rows_of(part: Part) -> list[Row]:
+    return part if isinstance(part, list) else part.rows()
+
+
+def decode(data: bytes) -> dict[int, Decoded]:
+    """Sort records by stream."""
+    streams: dict[int, Decoded] = defaultdict(Decoded)
+    for run in core.split(data):
+        if isinstance(run, bytes):
+            _add_rows(streams, records.unpack(run))
+        else:
+            streams[run.stream].parts.append(run)
+    return streams
+
+
+def decode_some(data: bytes, wanted: range, *, describe_arrays: bool) -> dict[int, Decoded]:
+    """Decode only some rows, in Python. `describe_arrays` skips the work that an array takes."""
+    streams: dict[int, Decoded] = defaultdict(Decoded)
+    found = islice(records.unpack(data, skip_arrays=describe_arrays), wanted.start, wanted.stop)
+    _add_rows(streams, found, describe_arrays)
+    return streams
+
+
+def _add_rows(
+    streams: dict[int, Decoded], found: Iterable[tuple[records.Head, Row]], as_is: bool = False
+) -> None:
+    for head, values in found:
+        decoded, row = streams[head.stream], head.stamps()
+        if head.kind == records.SERIALIZED:
+            row = SerializedEvent(row)
+            ((row.sink, row.payload),) = values.items()
+        elif as_is or head.kind in (records.ROW, records.ARRAY_ROW):
+            row.update(values)
+        else:
+            ((key, value),) = values.items()
+            row[key] = _decode_media(head.kind, key, value, row, decoded.files)
+        decoded.add(row)
+
+
+def _decode_media(kind: int, key: str, value: Any, row: Row, files: Files) -> Any:
     if kind == records.TEXT:
         return Text(value)
 
@@ -74,7 +100,7 @@ def _decode_media(kind: int, key: str, cells: Sequence[bytes], row: Row, files: 
     if kind == records.HISTOGRAM:
         return media.make_histogram(value)
     if kind == records.IMAGE:
-        pixels = media.to_pixels(value, *options)
+        pixels = media.to_pixels(*value)
         png = media.encode_png(pixels)
         image = Image(add_file(png, "png"))
         image.png, image.shape = png, (pixels.shape[0], pixels.shape[1], pixels.shape[2])

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from steptally.channel.locks import OWNER_LOCK, WRITER_LOCK, Lock
 from steptally.errors import StorageBusyError
-from steptally.layout import MANIFEST, PRIVATE_DIR, Kind, Manifest, read_manifest
+from steptally.layout import MANIFEST, PRIVATE_DIR, Kind
+from steptally.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.manifest import Manifest, read_manifest
 from steptally.sinks import Jsonl, MindSpore, Sink, Span, TensorBoard
 from steptally.sinks.base import Row
 from steptally.sinks.csv import csv_from_description

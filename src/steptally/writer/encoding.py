@@ -6,32 +6,33 @@ A row that breaks an encoder is set aside for that sink alone, and stops nothing
 import pickle
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import itemgetter
+from itertools import chain
 from typing import Any, Literal
 
-from steptally.channel.records import unpack_records
-from steptally.layout import PRIVATE_DIR, STEP
-from steptally.sinks import Csv, Jsonl, Sink
+from steptally import core
+from steptally.layout import MAX_COLUMNS, PRIVATE_DIR, STEP
+from steptally.sinks import Csv, Jsonl, MindSpore, Sink, TensorBoard
 from steptally.sinks.base import Row, is_custom
 from steptally.sinks.cells import flatten
 from steptally.sinks.csv import Table
 from steptally.sinks.events import EventSink
 from steptally.sinks.media import SerializedEvent
-from steptally.writer.decoding import Decoded, Files, decode
+from steptally.sinks.named import BY_NAME
+from steptally.writer.decoding import Decoded, Files, Part, decode, decode_some
 
-OutputKey = tuple[int, int]  # A channel, and the index of one of its sinks.
+OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
 _MAX_LATEST_VALUES = 4096
 
 
 @dataclass(frozen=True)
 class Job:
-    records: int
+    rows: int
     part: range
-    sinks: dict[OutputKey, bytes]  # Pickled. Outputs that are left out get no chunk.
+    sinks: dict[OutputKey, bytes | str]  # Outputs that are left out get no chunk.
     tables: dict[OutputKey, Table]
     import_path: tuple[str, ...]
     want_latest: bool = False
@@ -54,7 +55,7 @@ class Chunk:
 @dataclass
 class Encoded:
     chunks: dict[OutputKey, Chunk] = field(default_factory=dict)
-    highest_steps: dict[int, int] = field(default_factory=dict)  # Of every channel with a row.
+    highest_steps: dict[int, int] = field(default_factory=dict)  # Of every stream with a row.
     latest: dict[int, Row] = field(default_factory=dict)
 
 
@@ -63,38 +64,49 @@ def extend_import_path(entries: Sequence[str]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def load_sink(pickled: bytes) -> Sink:
-    sink: Sink = pickle.loads(pickled)
+def load_sink(source: bytes | str) -> Sink:
+    sink: Sink = BY_NAME[source]() if isinstance(source, str) else pickle.loads(source)
     return sink
+
+
+def is_native(sink: Sink, table: Table | None) -> bool:
+    """Say whether the C can encode for this sink. A subclass may have its own `encode`."""
+    if type(sink) is Csv:
+        has_overflowed = table is not None and len(table.columns) > MAX_COLUMNS
+        return core.COMPILED and not (sink._quote_all or has_overflowed)
+    return core.COMPILED and type(sink) in (Jsonl, TensorBoard, MindSpore)
 
 
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     extend_import_path(job.import_path)
-    batch = unpack_records(pieces, job.records)[job.part.start : job.part.stop]
-    channels = decode(batch, describe_arrays=job.distrust == "all")
+    data = b"".join(pieces)
+    if len(job.part) == job.rows and not job.distrust:
+        streams = decode(data)
+    else:
+        streams = decode_some(data, job.part, describe_arrays=job.distrust == "all")
     encoded = Encoded()
-    for channel, decoded in channels.items():
-        encoded.highest_steps[channel] = max(map(itemgetter(STEP), decoded.rows))
+    for stream, decoded in streams.items():
+        encoded.highest_steps[stream] = decoded.highest_step()
         if job.want_latest:
-            encoded.latest[channel] = _latest_values(decoded.rows)
-    for key, pickled in job.sinks.items():
-        if key[0] in channels:
-            sink = load_sink(pickled)
-            encoded.chunks[key] = _encode_for(sink, channels[key[0]], job.tables.get(key), job)
+            encoded.latest[stream] = _latest_values(decoded.rows)
+    for key, source in job.sinks.items():
+        if key[0] in streams:
+            sink = load_sink(source)
+            encoded.chunks[key] = _encode_for(sink, streams[key[0]], job.tables.get(key), job)
     return encoded
 
 
 def _encode_for(sink: Sink, decoded: Decoded, table: Table | None, job: Job) -> Chunk:
-    rows = decoded.rows
-    if decoded.has_serialized:
-        rows = [row for row in rows if type(row) is not SerializedEvent or row.sink == sink.name]
     chunk = Chunk(b"", table, {} if isinstance(sink, EventSink) else dict(decoded.files))
     if job.distrust == "all" or (job.distrust == "custom" and is_custom(sink)):
+        rows = _meant_for(sink, decoded.rows)
         _set_aside(chunk, sink, rows, "it kills the process that encodes it")
         return chunk
     try:
-        chunk.data, chunk.table = _encode_rows(sink, rows, table)
+        natively = is_native(sink, table) and _encode_parts(sink, decoded.parts, table)
+        chunk.data, chunk.table = natively or _encode_rows(sink, decoded.rows, table)
     except Exception:
+        rows = _meant_for(sink, decoded.rows)
         good, bad, cause = [], [], ""
         for row in rows:
             try:
@@ -111,8 +123,37 @@ def _encode_for(sink: Sink, decoded: Decoded, table: Table | None, job: Job) -> 
     return chunk
 
 
+def _encode_parts(
+    sink: Any, parts: list[Part], table: Table | None
+) -> tuple[bytes, Table | None] | None:
+    """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
+    if isinstance(sink, Csv):
+        table = table or sink._empty_table()
+        keys = chain(table.columns, *[_flat_keys(sink, part) for part in parts])
+        table = Table(tuple(dict.fromkeys(keys)), table.line_end)
+        if len(table.columns) > MAX_COLUMNS:
+            return None
+    encoded = [
+        _encode_rows(sink, part, table)[0]
+        if isinstance(part, list)
+        else sink._encode_parsed(part, table)
+        for part in parts
+    ]
+    return b"".join(encoded), table
+
+
+def _flat_keys(sink: Sink, part: Part) -> Iterable[str]:
+    if isinstance(part, list):
+        return chain.from_iterable(map(flatten, _meant_for(sink, part)))
+    return part.flat_keys()
+
+
+def _meant_for(sink: Sink, rows: list[Row]) -> list[Row]:
+    return [row for row in rows if type(row) is not SerializedEvent or row.sink == sink.name]
+
+
 def _encode_rows(sink: Sink, rows: list[Row], table: Table | None) -> tuple[bytes, Table | None]:
-    if not rows:
+    if not (rows := _meant_for(sink, rows)):
         return b"", table
     if isinstance(sink, Csv):
         return sink._encode_into(table or sink._empty_table(), rows)

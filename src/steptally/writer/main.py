@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import anyio
 
-from steptally.channel.memory import SharedMemory
+from steptally.core.memory import SharedMemory
 from steptally.writer.server import Server
 from steptally.writer.worker import collect_garbage_rarely
 

@@ -1,4 +1,4 @@
-"""One sink of one channel. It keeps its own pace, so a failing file holds up no other.
+"""One sink of one stream. It keeps its own pace, so a failing file holds up no other.
 
 After each append it notes, in the shared ledger, the queue position and the file size that go
 together. A restarted writer goes on from there, so no row is lost or written twice.
@@ -7,6 +7,7 @@ together. A restarted writer goes on from there, so no row is lost or written tw
 import asyncio
 import time
 from collections import deque
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -16,17 +17,17 @@ import anyio
 from aiofiles.threadpool.binary import AsyncFileIO
 from anyio.abc import TaskGroup
 
-from steptally.channel.consumer import Batch
-from steptally.channel.memory import MAX_SINKS, SharedMemory
-from steptally.channel.segments import Position
+from steptally.core.consumer import Batch
+from steptally.core.memory import SharedMemory
+from steptally.layout import MAX_SINKS
 from steptally.sinks import Sink
 from steptally.sinks.base import is_custom
 from steptally.sinks.csv import Table
 from steptally.sinks.events import EventSink
-from steptally.writer.encoding import Chunk, OutputKey
+from steptally.writer.encoding import Chunk, OutputKey, is_native
 from steptally.writer.logfile import LogFile, fits
 from steptally.writer.rundir import Reach, RunDirectory
-from steptally.writer.threads import executor, in_thread
+from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
 _MAX_HELD_BY_ALL_BYTES = 48 << 20
@@ -40,6 +41,7 @@ class Host(Protocol):
 
     memory: SharedMemory
     tasks: TaskGroup
+    appends: Executor
     run_directory: RunDirectory
     is_recovering: bool
 
@@ -76,10 +78,9 @@ class Output:
         self._is_pumping = False
         self._next_complaint = 0.0
         self._log: LogFile | None = None
-        self.position = Position(0, 0)
+        self.position = 0
         if host.is_recovering and (stored := host.memory.read_slot(self._slot)):
-            serial, cursor, file_name, body_bytes, columns = stored
-            self.position = Position(serial, cursor)
+            self.position, file_name, body_bytes, columns = stored
             self._use_file(file_name or sink.name, (body_bytes, columns))
 
     @property
@@ -91,6 +92,10 @@ class Output:
         return self._log.table if self._log else None
 
     @property
+    def is_native(self) -> bool:
+        return is_native(self._sink, self.table)
+
+    @property
     def has_room(self) -> bool:
         """Say whether to keep encoded bytes for it. If not, its rows wait in the queue."""
         return not self._backlog or (
@@ -100,7 +105,7 @@ class Output:
             and Output._held_by_all < _MAX_HELD_BY_ALL_BYTES
         )
 
-    def is_behind(self, position: Position, *, durable: bool) -> bool:
+    def is_behind(self, position: int, *, durable: bool) -> bool:
         if self._backlog and self._backlog[0].batch.start < position:
             return True
         return durable and self._log is not None and not (self._log.file and self._log.is_synced)
@@ -127,7 +132,7 @@ class Output:
             self._log.confirm()
             self._write_ledger()
 
-    async def catch_up(self, position: Position, *, durable: bool) -> str | None:
+    async def catch_up(self, position: int, *, durable: bool) -> str | None:
         """Try once to write everything before `position`. Return why that failed, if it did."""
         while self.is_behind(position, durable=False):
             if failure := await self._attempt(durable=False):
@@ -209,7 +214,7 @@ class Output:
         elif table is not None and table != log.table:
             await in_thread(log.widen, table)
         assert log.file
-        file = AsyncFileIO(log.file, asyncio.get_running_loop(), executor)
+        file = AsyncFileIO(log.file, asyncio.get_running_loop(), self._host.appends)
         written = await file.write(b"".join(parts))
         log.size += written
 
@@ -226,7 +231,7 @@ class Output:
     def _write_ledger(self) -> None:
         assert self._log
         name = None if self._log.path.name == self._sink.name else self._log.path.name
-        self._host.memory.write_slot(self._slot, (*self.position, name, *self._log.confirmed))
+        self._host.memory.write_slot(self._slot, (self.position, name, *self._log.confirmed))
 
     def _complain(self, chunks: list[Chunk]) -> None:
         complaint = next((chunk.complaint for chunk in chunks if chunk.complaint), None)

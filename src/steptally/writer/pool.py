@@ -86,7 +86,7 @@ class Pool:
 
     async def encode(self, job: Job, pieces: Sequence[Any], size: int) -> list[Encoded]:
         """Encode in a worker. A batch that keeps killing workers is halved down to its cause."""
-        for _ in range(_ATTEMPTS if len(job.part) in (1, job.records) else 1):
+        for _ in range(_ATTEMPTS if len(job.part) in (1, job.rows) else 1):
             if (worker := await self._take(size)) is None:
                 return [await in_thread(encode, job, pieces)]
             try:

@@ -12,7 +12,8 @@ from typing import Any
 
 import orjson
 
-from steptally.layout import MANIFEST, PRIVATE_DIR, read_manifest
+from steptally.layout import MANIFEST, PRIVATE_DIR
+from steptally.manifest import read_manifest
 from steptally.sinks import Sink
 from steptally.sinks.events import EventSink
 from steptally.writer import disk, extents

@@ -9,9 +9,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from steptally.channel.options import RunOptions
 from steptally.errors import ReadError
-from steptally.layout import MANIFEST, read_manifest
+from steptally.layout import MANIFEST
+from steptally.link.protocol import RunOptions
+from steptally.manifest import read_manifest
 from steptally.paths import check_relative_path
 from steptally.sinks import Sink
 from steptally.sinks.base import Row

@@ -15,11 +15,10 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from steptally.channel import messages
-from steptally.channel.memory import ACTIVITY, WRITTEN_RECORDS, SharedMemory
-from steptally.channel.options import RunOptions
-from steptally.channel.segments import Position
+from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
 from steptally.errors import SteptallyError, WriteError
+from steptally.link import protocol
+from steptally.link.protocol import RunOptions
 from steptally.writer.output import describe
 from steptally.writer.pool import Pool
 from steptally.writer.task import RunTask
@@ -51,7 +50,7 @@ class Server:
             self.pool = Pool(tasks)
             try:
                 tasks.start_soon(self._send_all)
-                self.send(messages.STARTED, 0, 0, None)
+                self.send(protocol.STARTED, 0, 0, None)
                 async with anyio.create_task_group() as runs:
                     await self._receive_all(runs, parent)
                     for run in list(self._runs.values()):
@@ -62,7 +61,7 @@ class Server:
 
     def send(self, kind: str, run: int, request: int, content: Any) -> None:
         """Queue a message, from any of the writer's threads."""
-        message = messages.pack_message(kind, run, request, content)
+        message = protocol.pack_message(kind, run, request, content)
         if asyncio._get_running_loop() is self._loop:
             self._outbox.put_nowait(message)
         else:
@@ -91,7 +90,7 @@ class Server:
             if not data:
                 return
             received += data
-            for verb, run, request, arguments in messages.take_messages(received):
+            for verb, run, request, arguments in protocol.take_messages(received):
                 self._dispatch(runs, verb, run, request, arguments)
 
     def _read(self) -> bytes:
@@ -102,7 +101,7 @@ class Server:
         return data
 
     def _dispatch(self, runs: TaskGroup, verb: str, run: int, request: int, arguments: Any) -> None:
-        if verb == messages.OPEN:
+        if verb == protocol.OPEN:
             if self._local_memories is None:
                 memory = SharedMemory.attach(self._descriptors.popleft())
             else:
@@ -118,7 +117,7 @@ class Server:
         del self._runs[run]
         if self._local_memories is None:
             hosted.memory.close()
-        self.send(messages.FINISHED, run, 0, None)
+        self.send(protocol.FINISHED, run, 0, None)
 
 
 class _HostedRun:
@@ -157,6 +156,7 @@ class _HostedRun:
                     self.submit(waiting)
         with anyio.move_on_after(min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)):
             await in_thread(self._task.close, self._totals)
+        self._task.leave_queue()
         if refusal is not None:
             self._refuse(request, refusal)
 
@@ -164,7 +164,7 @@ class _HostedRun:
         verb, number, arguments = request
         if self._early is not None:
             self._early.append(request)
-        elif verb == messages.WAKE:
+        elif verb == protocol.WAKE:
             self._task.wake()
         elif not self._tasks.cancel_scope.cancel_called:
             self._tasks.start_soon(self._handle, verb, number, arguments)
@@ -177,30 +177,30 @@ class _HostedRun:
                 problem = describe(error, self._task.run_directory.root.path)
                 if problem != self._problem:
                     self._problem = problem
-                    self._notify(messages.FAILING, problem)
+                    self._notify(protocol.FAILING, problem)
                 for _, number, _ in self._early or ():
                     self._refuse(number, WriteError(problem))
-                self._early = [early for early in self._early or () if early[0] == messages.CLOSE]
+                self._early = [early for early in self._early or () if early[0] == protocol.CLOSE]
                 await anyio.sleep(_RETRY_S)
             else:
                 if self._problem:
-                    self._notify(messages.FAILING, None)
+                    self._notify(protocol.FAILING, None)
                 return
 
     async def _handle(self, verb: str, request: int, arguments: Any) -> None:
-        position = Position(*arguments["position"])
+        position = arguments["position"]
         artifacts = [Path(os.fsdecode(path)) for path in arguments["artifacts"]]
         try:
-            if verb == messages.CHECKPOINT:
+            if verb == protocol.CHECKPOINT:
                 self._answer(request, await self._task.checkpoint(position, artifacts))
                 return
             await self._task.flush(position, arguments["durable"], artifacts)
         except WriteError as error:
             self._refuse(request, error)
-            if verb != messages.CLOSE:
+            if verb != protocol.CLOSE:
                 return
             await self._keep_trying(partial(self._task.flush, position, True, []))
-        if verb == messages.CLOSE:
+        if verb == protocol.CLOSE:
             self._totals = arguments["totals"]
             self._tasks.cancel_scope.cancel()  # FINISHED is the answer, once the locks are free.
         else:
@@ -217,7 +217,7 @@ class _HostedRun:
         self._tasks.start_soon(self._give_up_when_stalled)
         while self._early is not None:
             await anyio.sleep(0.01)
-        await self._keep_trying(partial(self._task.flush, self._task.final_position(), True, []))
+        await self._keep_trying(partial(self._task.flush, self._task.accepted(), True, []))
         self._tasks.cancel_scope.cancel()
 
     async def _give_up_when_stalled(self) -> None:
@@ -225,7 +225,7 @@ class _HostedRun:
         timeout_s = min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)
         words, progress, since = self.memory.words, (-1, -1), time.monotonic()
         while time.monotonic() - since < timeout_s:
-            if progress != (progress := (words[WRITTEN_RECORDS], words[ACTIVITY])):
+            if progress != (progress := (words[WRITTEN_ROWS], words[ACTIVITY])):
                 since = time.monotonic()
             await anyio.sleep(_RETRY_S)
         self._tasks.cancel_scope.cancel()
@@ -234,9 +234,9 @@ class _HostedRun:
         self._server.send(kind, self._run, 0, content)
 
     def _answer(self, request: int, content: Any) -> None:
-        self._server.send(messages.REPLY, self._run, request, content)
+        self._server.send(protocol.REPLY, self._run, request, content)
 
     def _refuse(self, request: int, error: Exception) -> None:
         if not isinstance(error, SteptallyError | ValueError):
             error = WriteError(describe(error, self._task.run_directory.root.path))
-        self._server.send(messages.ERROR, self._run, request, (type(error).__name__, str(error)))
+        self._server.send(protocol.ERROR, self._run, request, (type(error).__name__, str(error)))

@@ -6,30 +6,31 @@ Several batches are encoded at once, and they reach the outputs in the order the
 import os
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from steptally.channel import messages
-from steptally.channel.consumer import Batch, Consumer
-from steptally.channel.memory import ACTIVITY, SharedMemory
-from steptally.channel.options import RunOptions
-from steptally.channel.segments import Position
+from steptally.core.consumer import Batch, Consumer
+from steptally.core.memory import ACTIVITY, SharedMemory
 from steptally.errors import WriteError
-from steptally.writer.channels import Channels
+from steptally.link import protocol
+from steptally.link.protocol import RunOptions
 from steptally.writer.directory import Context
 from steptally.writer.encoding import Chunk, Encoded, encode, extend_import_path, load_sink
 from steptally.writer.output import Output, describe
 from steptally.writer.pool import Pool
 from steptally.writer.rundir import Reach, RunDirectory
-from steptally.writer.threads import in_thread
+from steptally.writer.streams import Streams
+from steptally.writer.threads import SharedTrips, in_thread
 
 _PATIENCE_S = 10.0
 _BATCH_BYTES = 512 << 10
-_BIG_BATCH_BYTES = 128 << 10  # Below this, a trip to a worker costs about what it saves.
+_QUICK_BYTES = 128 << 10  # Of records that Python must encode.
 # While the writer keeps up alone, workers would only take cores and memory from the training.
 _BEHIND_BYTES = 1 << 20
 _HUGE_BATCH_BYTES = 8 << 20  # Worth waiting for a worker: the writer would keep the memory.
@@ -63,6 +64,7 @@ class RunTask:
     ) -> None:
         self.memory = memory
         self.tasks = tasks
+        self.appends: Executor = SharedTrips()
         self.options = options
         extend_import_path([os.fsdecode(entry) for entry in options.import_path])
         load_sink.cache_clear()  # A notebook may have redefined a class under the same name.
@@ -72,30 +74,30 @@ class RunTask:
         self._pool = pool
         self._notify = notify
         self._queue = Consumer(memory)
-        self._channels = Channels(self)
+        self._streams = Streams(self)
         self._big_batch_turn = anyio.Lock(fast_acquire=True)
         self._woken = anyio.Event()
-        self._delivery = _Signal()
-        self._delivered = self._queue.position
-        self._stops: list[Position] = []
+        self._progress = _Signal()  # A batch was delivered or written, or a file's health changed.
+        self._delivered = self._written = self._queue.position
+        self._stops: list[int] = []
         self._in_flight: deque[_InFlight] = deque()
         self._unreleased: deque[Batch] = deque()
-        self._marks: dict[Position, Reach] = {}
+        self._marks: dict[int, Reach] = {}
         self._failure: str | None = None
 
     async def open(self) -> dict[str, Any]:
-        await self._channels.refresh()
-        found = await in_thread(self.run_directory.open, self._channels.root_sinks)
-        for output in self._channels.outputs[0]:
+        await self._streams.refresh()
+        found = await in_thread(self.run_directory.open, self._streams.root_sinks)
+        for output in self._streams.outputs[0]:
             await output.open()
         return found
 
     async def reopen(self) -> None:
         self.is_recovering = True
         await in_thread(self.run_directory.reopen)
-        await self._channels.refresh()
+        await self._streams.refresh()
         # Batches must end where the dead writer's did, so that each output skips whole ones.
-        self._stops = sorted({output.position for output in self._channels.all_outputs()})
+        self._stops = sorted({output.position for output in self._streams.all_outputs})
 
     async def run(self) -> None:
         while True:
@@ -107,25 +109,26 @@ class RunTask:
     def wake(self) -> None:
         self._woken.set()
 
-    def final_position(self) -> Position:
-        """Return the end of the queue, once nothing more can be added to it."""
-        scout = Consumer(self.memory)
-        while scout.cut(1 << 62):
-            pass
-        return scout.position
+    def accepted(self) -> int:
+        return self._queue.accepted()
 
-    async def flush(self, position: Position, durable: bool, artifacts: list[Path]) -> None:
+    def leave_queue(self) -> None:
+        self._queue.close()
+
+    async def flush(self, position: int, durable: bool, artifacts: list[Path]) -> None:
         """Return once everything before `position` is in every file, or raise WriteError."""
         self.wake()
-        while self._delivered < position:
-            await self._delivery.event.wait()
+        while (self._delivered if self._failure or durable else self._written) < position:
+            await self._progress.event.wait()
+        if self._written >= position and not durable:
+            return
         failures: list[str | None] = []
 
         async def catch_up(output: Output) -> None:
             failures.append(await output.catch_up(position, durable=durable))
 
         async with anyio.create_task_group() as waiting:
-            for output in self._channels.all_outputs():
+            for output in self._streams.all_outputs:
                 if output.is_behind(position, durable=durable):
                     waiting.start_soon(catch_up, output)
         for path in artifacts:
@@ -139,7 +142,7 @@ class RunTask:
         if failure := next(filter(None, failures), None):
             raise WriteError(failure)
 
-    async def checkpoint(self, position: Position, artifacts: list[Path]) -> dict[str, Any] | None:
+    async def checkpoint(self, position: int, artifacts: list[Path]) -> dict[str, Any] | None:
         """Flush, and return how far each file reached at `position`, unless a restart lost it."""
         try:
             await self.flush(position, True, artifacts)
@@ -154,7 +157,7 @@ class RunTask:
 
     def close(self, totals: dict[str, dict[str, float]] | None) -> None:
         """Let go of the files and locks. It blocks."""
-        for output in self._channels.all_outputs():
+        for output in self._streams.all_outputs:
             output.close()
         self.run_directory.close(totals)
 
@@ -165,16 +168,19 @@ class RunTask:
     def batch_written(self, batch: Batch) -> None:
         batch.outputs_waiting -= 1
         while self._unreleased and not self._unreleased[0].outputs_waiting:
+            self._written = self._unreleased[0].end
             self._queue.release(self._unreleased.popleft())
+            self._progress.send()
 
     def health_changed(self) -> None:
-        failures = (output.failure for output in self._channels.all_outputs())
+        failures = (output.failure for output in self._streams.all_outputs)
         if (failure := next(filter(None, failures), None)) != self._failure:
             self._failure = failure
-            self._notify(messages.FAILING, failure)
+            self._progress.send()
+            self._notify(protocol.FAILING, failure)
 
     def warn(self, text: str) -> None:
-        self._notify(messages.WARNING, text)
+        self._notify(protocol.WARNING, text)
 
     def _show_progress(self) -> None:
         self.memory.words[ACTIVITY] += 1
@@ -182,21 +188,32 @@ class RunTask:
     async def _cut_batches(self) -> None:
         while True:
             while len(self._in_flight) > self.options.workers:
-                await self._delivery.event.wait()
+                await self._progress.event.wait()
             if (batch := self._queue.cut(_BATCH_BYTES, self._stops)) is None:
                 return
-            if self._channels.has_news():
-                await self._channels.refresh()
+            if self._streams.has_news():
+                await self._streams.refresh()
             is_catching_up = self._is_behind and bool(self._in_flight)
-            self._is_behind = is_catching_up or self._queue.has_more_than(_BEHIND_BYTES)
+            self._is_behind = is_catching_up or self._queue.accepted() - batch.end > _BEHIND_BYTES
             flight = _InFlight(batch)
             self._in_flight.append(flight)
-            self.tasks.start_soon(self._encode_and_deliver, flight)
-            if batch.size < _BATCH_BYTES and not (batch.ends_at_mark or batch.end in self._stops):
+            if self._is_quick(batch, self._streams.all_outputs):
+                await self._encode_and_deliver(flight)
+            else:
+                self.tasks.start_soon(self._encode_and_deliver, flight)
+            if batch.is_last:
                 return  # What came since waits for the next tick, and makes a bigger batch.
+            await anyio.lowlevel.checkpoint()
+
+    def _is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
+        """Say whether to encode it on the loop: handing it over would cost about as much."""
+        if self.distrusts_sinks or any(output.is_custom for output in outputs):
+            return False
+        is_native = all(output.is_native for output in outputs)
+        return (batch.unusual_bytes if is_native else batch.size) < _QUICK_BYTES
 
     async def _encode_and_deliver(self, flight: _InFlight) -> None:
-        outputs = [output for output in self._channels.all_outputs() if output.has_room]
+        outputs = [output for output in self._streams.all_outputs if output.has_room]
         want_latest = self.options.want_latest
         if custom := [output for output in outputs if output.is_custom]:
             with anyio.move_on_after(min(_PATIENCE_S, self.options.stall_timeout_s / 4)):
@@ -212,42 +229,37 @@ class RunTask:
     async def _encode(
         self, batch: Batch, outputs: list[Output], want_latest: bool = False
     ) -> list[Encoded]:
-        job = self._channels.job(batch.records, outputs, want_latest=want_latest)
+        job = self._streams.job(batch.rows, outputs, want_latest=want_latest)
         pieces = self._queue.read(batch)
-        workers, is_big = self.options.workers, batch.size >= _BIG_BATCH_BYTES
-        has_custom = any(output.is_custom for output in outputs)
-        if self.distrusts_sinks and batch.records:
+        if self._is_quick(batch, outputs):
+            return [encode(job, pieces)]
+        workers, is_big = self.options.workers, batch.size >= _QUICK_BYTES
+        if self.distrusts_sinks and batch.rows:
             return await self._pool.encode(job, pieces, max(workers, 1))
         if workers and is_big and (self._is_behind or batch.size >= _HUGE_BATCH_BYTES):
             self._pool.grow_to(workers)
             if self._pool.is_ready or batch.size >= _HUGE_BATCH_BYTES:
                 return await self._pool.encode(job, pieces, workers)
         # On a thread, long or unknown work leaves the other runs their turns.
-        if has_custom:
+        if any(output.is_custom for output in outputs):
             return [await in_thread(encode, job, pieces)]
-        if is_big:
-            async with self._big_batch_turn:
-                return [await in_thread(encode, job, pieces)]
-        return [encode(job, pieces)]
+        async with self._big_batch_turn:
+            return [await in_thread(encode, job, pieces)]
 
     def _deliver(self, batch: Batch, results: list[Encoded]) -> None:
         present = set()
         for done in results:
-            for channel, step in done.highest_steps.items():
-                present.add(channel)
-                self.run_directory.directory(self._channels.directory_names[channel]).note_step(
-                    step
-                )
-            for channel, values in done.latest.items():
-                self._notify(messages.LATEST, (self._channels.directory_names[channel], values))
+            for stream, step in done.highest_steps.items():
+                present.add(stream)
+                self.run_directory.directory(self._streams.directory_names[stream]).note_step(step)
+            for stream, values in done.latest.items():
+                self._notify(protocol.LATEST, (self._streams.directory_names[stream], values))
 
-        outputs = [output for channel in present for output in self._channels.outputs[channel]]
+        outputs = [output for stream in present for output in self._streams.outputs[stream]]
         mark = None
-        if batch.ends_at_mark and batch.end > max(self._stops, default=Position(0, 0)):
+        if batch.ends_at_mark and batch.end > max(self._stops, default=0):
             mark = self._marks[batch.end] = dict(self.run_directory.reach_at_open)
-            outputs = [
-                o for o in self._channels.all_outputs() if o.key[0] in present or o.is_started
-            ]
+            outputs = [o for o in self._streams.all_outputs if o.key[0] in present or o.is_started]
 
         batch.outputs_waiting = 1  # Ours, until every output has been offered it.
         self._unreleased.append(batch)
@@ -258,4 +270,4 @@ class RunTask:
                 output.add(batch, None if was_left_out else chunks, mark)
         self._delivered = batch.end
         self.batch_written(batch)
-        self._delivery.send()
+        self._progress.send()

@@ -3,25 +3,23 @@
 import gc
 import pickle
 import socket
-import struct
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from steptally.frames import LENGTH
 from steptally.writer.encoding import Encoded, encode
-
-_LENGTH = struct.Struct("<Q")
 
 
 def send_frame(connection: socket.socket, pieces: Sequence[Any]) -> None:
-    connection.sendall(_LENGTH.pack(sum(map(len, pieces))))
+    connection.sendall(LENGTH.pack(sum(map(len, pieces))))
     for piece in filter(len, pieces):
         connection.sendall(piece)
 
 
 def receive_frame(connection: socket.socket) -> bytes:
-    (length,) = _LENGTH.unpack(_receive_exactly(connection, _LENGTH.size))
+    (length,) = LENGTH.unpack(_receive_exactly(connection, LENGTH.size))
     return _receive_exactly(connection, length)
 
 

@@ -5,7 +5,6 @@ import os
 import pickle
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -22,9 +21,9 @@ from steptally import (
     WriteError,
     open_run,
 )
-from steptally.integrations._packed import pack_row
 from steptally.integrations.ray import Collector
 from steptally.integrations.ray._actor import Batch
+from steptally.integrations.ray._packed import pack_row
 
 from support import counting, has_ended, json_rows, kill, logged, series, wait_until
 
@@ -216,7 +215,7 @@ def test_a_handle_is_bounded_while_the_collector_stalls(run, warned):
     cap, row = 1 << 16, {"text": "x" * 1000}
     with Collector(run) as collector:
         # For the handles alone: on a busy machine the collector's own open takes longer.
-        collector._settings = replace(collector._settings, stall_timeout=0.2)
+        collector._settings = collector._settings._replace(stall_timeout=0.2)
         dropping, raising, waiting = (
             collector.handle(max_pending_bytes=cap, on_full=on_full)
             for on_full in ("drop", "raise", "wait")

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from steptally.errors import SteptallyError, WriteError
-from steptally.integrations._packed import log_packed
+from steptally.integrations._storage import HostedStorage
+from steptally.integrations.ray._packed import log_packed
 from steptally.layout import PRIVATE_DIR
-from steptally.storage.event_storage import EventStorage
 from steptally.storage.settings import check_shard
 
 
@@ -41,7 +41,7 @@ class CollectorActor:
         self._options = options
         shard = check_shard(options.get("shard")) or ""
         self._ledger = directory / shard / PRIVATE_DIR / "collector.json"
-        self._storage: EventStorage | None = None
+        self._storage: HostedStorage | None = None
         self._received: dict[str, int] = {}
         self._inbox: list[_Waiting] = []
         self._turn = asyncio.Lock()
@@ -77,7 +77,7 @@ class CollectorActor:
         for waiting in group:
             waiting.is_settled, waiting.error = True, waiting.error or failure
 
-    def _log(self, root: EventStorage, batch: Batch) -> ValueError | None:
+    def _log(self, root: HostedStorage, batch: Batch) -> ValueError | None:
         try:
             storage = root if batch.stream is None else root.stream(batch.stream)
         except ValueError as error:
@@ -87,13 +87,13 @@ class CollectorActor:
             self._received[batch.sender] = self._received.get(batch.sender, 0) + 1
         return None
 
-    def _open(self) -> EventStorage:
+    def _open(self) -> HostedStorage:
         if self._storage is None:
             options, received = self._options, {}
             if ledger := self._own_ledger():
                 options = options | {"resume": ledger["mark"], "start_iter": None}
                 received = ledger["received"]
-            storage = EventStorage(self._directory, **options).open()
+            storage = HostedStorage(self._directory, **options).open()
             self._storage, self._received = storage, received
         return self._storage
 
@@ -104,7 +104,7 @@ class CollectorActor:
             return None  # A power loss can tear it, but that ends its collector too.
         return ledger if ledger["collector"] == self._identity else None
 
-    def _save_ledger(self, storage: EventStorage) -> None:
+    def _save_ledger(self, storage: HostedStorage) -> None:
         mark = storage.checkpoint_sync()
         ledger = {"collector": self._identity, "mark": mark, "received": self._received}
         draft = self._ledger.with_suffix(".tmp")

@@ -9,15 +9,15 @@ from typing import Any, Self
 from steptally.errors import SteptallyError, StorageClosedError
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import absolute
+from steptally.integrations._storage import HostedStorage
 from steptally.integrations.ray._actor import Batch, CollectorActor
 from steptally.integrations.ray._handle import CollectorHandle, senders
 from steptally.integrations.ray._sender import Route, error_of
 from steptally.layout import MAX_ROW_BYTES
+from steptally.notices import warn
 from steptally.paths import check_relative_path
 from steptally.storage import settings as checks
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.intake import OnFull
-from steptally.storage.notices import warn
+from steptally.storage.overload import OnFull
 
 with needs("ray", "ray[tune]"):
     import ray
@@ -43,7 +43,7 @@ class Collector:
         self.output_dir = absolute(output_dir)
         if "on_full" in options:
             raise TypeError("a collector never drops rows; pass on_full= to its handle()")
-        self._settings = EventStorage(None, **options)._settings
+        self._settings = HostedStorage(None, **options).settings
         if not ray.is_initialized():
             raise RuntimeError("Call ray.init() before starting a Collector.")
         self._identity = uuid.uuid4().hex
@@ -112,7 +112,8 @@ class Collector:
         self._is_closed = True
         own = [senders.pop(route) for route in list(senders) if route.collector == self._identity]
         try:
-            errors = [flushed.exception() for flushed in [sender.flush() for sender in own]]
+            flushes = [sender.flush() for sender in own]
+            errors = [flushed.error for flushed in flushes if flushed.wait()]
             errors.append(error_of(self._actor.close.remote().future(), str(self.output_dir)))
         finally:
             for sender in own:

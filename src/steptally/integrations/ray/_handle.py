@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from steptally.background import wait
-from steptally.integrations._packed import pack_row
+from steptally.integrations.ray._packed import pack_row
 from steptally.integrations.ray._sender import Route, Sender
-from steptally.storage.notices import warn
-from steptally.storage.session import Stats
+from steptally.notices import warn
+from steptally.storage.stats import Stats
 
 senders: dict[Route, Sender] = {}
 
@@ -56,5 +56,5 @@ class CollectorHandle:
 
 def _flush_all() -> None:
     for flushed in [sender.flush() for sender in list(senders.values())]:
-        if error := flushed.exception():
-            warn(str(error))
+        if flushed.wait() and flushed.error:
+            warn(str(flushed.error))

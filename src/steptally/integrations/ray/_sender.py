@@ -3,6 +3,7 @@
 A thread does the sending, so ticks go on beside a busy event loop. One batch is under way at most.
 """
 
+import queue
 import threading
 import time
 import uuid
@@ -12,12 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from steptally.background import in_background
-from steptally.errors import QueueFullError, StorageBusyError, StorageClosedError, WriteError
+from steptally.background import Promise, start_thread
+from steptally.errors import StorageBusyError, StorageClosedError, WriteError
 from steptally.integrations.ray._actor import Batch
-from steptally.storage.intake import OnFull
-from steptally.storage.notices import warn
-from steptally.storage.session import QueueStuckError, Stats
+from steptally.notices import warn
+from steptally.storage.overload import OnFull, Overload
+from steptally.storage.stats import Stats
 
 _BATCH_BYTES = 1 << 20  # Bounds what a collector holds of each sender.
 _ROW_OVERHEAD_BYTES = 48  # A bytes object, and its place in the queue.
@@ -56,12 +57,17 @@ class Sender:
         self._actor = actor
         self._route = route
         self._identity = uuid.uuid4().hex
-        self._changed = threading.Condition()
+        # A `Condition` would do, but for a Ctrl-C, which can leave its lock held.
+        self._lock = threading.RLock()
+        self._hurried: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._overload = Overload(
+            f"{route.directory}: the handle's queue", route.max_pending_bytes, route.on_full
+        )
         self._rows: deque[bytes] = deque()
-        self._accepted = self._written = self._dropped = self._pending_bytes = 0
-        self._flushes: deque[tuple[int, Future[None]]] = deque()
+        self._accepted = self._written = self._pending_bytes = 0
+        self._flushes: list[tuple[int, Promise[None]]] = []
         self._failure: Exception | None = None
-        self._is_sending = self._is_hurried = self._has_warned_of_full = False
+        self._is_sending = False
 
     @property
     def is_ended(self) -> bool:
@@ -69,77 +75,71 @@ class Sender:
         return not isinstance(self._failure, WriteError | StorageBusyError | None)
 
     def stats(self) -> Stats:
-        with self._changed:
-            return Stats(self._accepted, self._written, self._dropped, self._pending_bytes)
+        with self._lock:
+            return Stats(self._accepted, self._written, self._overload.dropped, self._pending_bytes)
 
     def add(self, row: bytes) -> None:
-        size = len(row) + _ROW_OVERHEAD_BYTES
-        with self._changed:
-            while True:
-                if self.is_ended:
-                    raise StorageClosedError(f"{self._failure} This row was not logged.")
-                if not self._rows or self._pending_bytes + size <= self._route.max_pending_bytes:
-                    break
-                if not self._wait_for_room():
-                    return
-            self._rows.append(row)
-            self._accepted += 1
-            self._pending_bytes += size
-            if not self._is_sending:
-                in_background(self._send_until_idle)
-                self._is_sending = True
-            elif not self._is_hurried and self._pending_bytes >= _BATCH_BYTES:
-                self._hurry()
+        while not self._try_to_add(row):
+            if not self._overload.should_wait(self._failure):
+                self._overload.dropped += 1
+                return
+            self._flush(self._written + 1).wait()
 
-    def flush(self) -> Future[None]:
-        flushed: Future[None] = Future()
-        with self._changed:
-            if not self._rows:
-                flushed.set_result(None)
-            elif self.is_ended:
-                flushed.set_exception(self._describe_failure())
-            else:
-                self._flushes.append((self._accepted, flushed))
-                self._hurry()
-        return flushed
+    def flush(self) -> Promise[None]:
+        return self._flush(self._accepted)
 
     def end(self, reason: Exception) -> None:
-        with self._changed:
+        with self._lock:
             self._failure = reason
+            self._fail_flushes()
+            self._hurry()
+
+    def _try_to_add(self, row: bytes) -> bool:
+        size = len(row) + _ROW_OVERHEAD_BYTES
+        with self._lock:
+            if self.is_ended:
+                raise StorageClosedError(f"{self._failure} This row was not logged.")
+            fits = not self._rows or self._pending_bytes + size <= self._route.max_pending_bytes
+            if fits:
+                self._accepted += 1
+                self._pending_bytes += size
+                self._rows.append(row)
+            self._keep_sending(is_urgent=not fits or self._pending_bytes >= _BATCH_BYTES)
+        return fits
+
+    def _flush(self, rows: int) -> Promise[None]:
+        """Promise that the first `rows` rows are written."""
+        flushed: Promise[None] = Promise()
+        with self._lock:
+            if min(rows, self._accepted) <= self._written:
+                flushed.settle()
+            elif self.is_ended:
+                flushed.settle(error=self._describe_failure())
+            else:
+                self._flushes.append((rows, flushed))
+                self._keep_sending(is_urgent=True)
+        return flushed
+
+    def _keep_sending(self, *, is_urgent: bool) -> None:
+        if not self._is_sending:
+            self._is_sending = True
+            try:
+                start_thread(self._send_until_idle)
+            except RuntimeError:
+                self._is_sending = False
+                raise
+        if is_urgent:
             self._hurry()
 
     def _hurry(self) -> None:
-        self._is_hurried = True
-        self._changed.notify_all()
-
-    def _wait_for_room(self) -> bool:
-        """Return True to try again, or False to drop the row."""
-        route = self._route
-        full = (
-            f"{route.directory}: the handle's queue is full, at "
-            f"max_pending_bytes={route.max_pending_bytes:,}"
-        )
-        remedy = "To avoid this, `await drain()` in the loop that logs, or raise the cap."
-        self._hurry()
-        if route.on_full == "raise":
-            raise QueueFullError(f"{full}. This row was not logged. {remedy}")
-        if route.on_full == "wait" and self._failure:
-            raise QueueStuckError(f"{full}, and this row was not logged. {self._failure}")
-        if not self._has_warned_of_full:
-            self._has_warned_of_full = True
-            fate = "logging waits" if route.on_full == "wait" else "rows are dropped, and counted"
-            in_background(lambda: warn(f"{full}, so {fate}. {remedy}"))
-        if route.on_full == "drop":
-            self._dropped += 1
-            return False
-        self._changed.wait()
-        return True
+        if self._hurried.empty():
+            self._hurried.put(None)
 
     def _send_until_idle(self) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_hurried, self._route.flush_period_s)
-                self._is_hurried = False
+            with suppress(queue.Empty):
+                self._hurried.get(timeout=self._route.flush_period_s)
+            with self._lock:
                 if not self._rows or self.is_ended:
                     self._is_sending = False
                     return
@@ -177,26 +177,32 @@ class Sender:
             return StorageClosedError(f"The collector of {directory} is gone: {error}.")
 
     def _release(self, count: int) -> None:
-        with self._changed:
+        with self._lock:
             self._failure = None
             self._written += count
             for _ in range(count):
                 self._pending_bytes -= len(self._rows.popleft()) + _ROW_OVERHEAD_BYTES
-            while self._flushes and self._flushes[0][0] <= self._written:
-                self._flushes.popleft()[1].set_result(None)
-            self._is_hurried = bool(self._flushes) or self._pending_bytes >= _BATCH_BYTES
-            self._changed.notify_all()
+            flushes, self._flushes = self._flushes, []
+            for rows, flushed in flushes:
+                if rows <= self._written:
+                    flushed.settle()
+                else:
+                    self._flushes.append((rows, flushed))
+            if self._flushes or self._pending_bytes >= _BATCH_BYTES:
+                self._hurry()
 
     def _fail(self, error: Exception) -> None:
-        with self._changed:
+        with self._lock:
             is_news = self._failure is None and not self._flushes
             self._failure = self._failure if self.is_ended else error
             described = self._describe_failure()
-            while self._flushes:
-                self._flushes.popleft()[1].set_exception(self._describe_failure())
-            self._changed.notify_all()
+            self._fail_flushes()
         if is_news:
             warn(str(described))
+
+    def _fail_flushes(self) -> None:
+        while self._flushes:
+            self._flushes.pop()[1].settle(error=self._describe_failure())
 
     def _describe_failure(self) -> WriteError:
         fate = "cannot be sent any more" if self.is_ended else "stay queued, and are sent again"

@@ -19,10 +19,10 @@ from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, RecordCsv, RecordJsonl
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient, as_config, as_key
+from steptally.integrations._storage import HostedStorage
+from steptally.notices import warn
 from steptally.sinks import Sink, TensorBoard
 from steptally.sinks.events import EventSink
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.notices import warn
 
 with needs("ray", "ray[tune]"):
     from ray import cloudpickle
@@ -70,7 +70,7 @@ class _TrialLogger(theirs.LoggerCallback):
         for trial in list(self._leases):  # Ctrl-C or a stopper leaves trials without an end.
             self.log_trial_end(trial)
 
-    def _outlet(self, trial: Any) -> EventStorage:
+    def _outlet(self, trial: Any) -> HostedStorage:
         if trial not in self._leases:
             self.log_trial_start(trial)
         return self._leases[trial].outlet("", self._sink)
@@ -144,7 +144,7 @@ def _flatten(result: Result, left_out: set[str] | frozenset[str]) -> Result:
     return flat
 
 
-def _put_array(outlet: EventStorage, tag: str, array: Any, step: int) -> None:
+def _put_array(outlet: HostedStorage, tag: str, array: Any, step: int) -> None:
     dimensions = getattr(array, "ndim", 1)
     if dimensions in _IMAGE_AXES:
         _media.put_image(outlet, tag, array, _IMAGE_AXES[dimensions], step)

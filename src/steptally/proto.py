@@ -5,6 +5,10 @@ from collections.abc import Iterator
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 
+# Fields of an Event.
+WALL_TIME_FIELD, STEP_FIELD, VERSION_FIELD, SUMMARY_FIELD = 1, 2, 3, 5
+ROOT_STEP_FIELD = 1000  # Ours: it lets a resume by step rewind a stream's event files.
+
 
 def varint(value: int) -> bytes:
     """Encode an int64; a negative one takes ten bytes."""
@@ -72,3 +76,16 @@ def read_fields(data: bytes) -> Iterator[tuple[int, int, int | bytes]]:
             raise ValueError(f"field {number} runs past the end of its message")
         yield number, wire_type, data[position : position + size]
         position += size
+
+
+def read_steps(payload: bytes) -> tuple[int | None, int | None]:
+    """Return an event's step and root step, or Nones if it holds no logged values."""
+    fields = {number: value for number, _, value in read_fields(payload)}
+    summary = fields.get(SUMMARY_FIELD)
+    if not isinstance(summary, bytes) or b"_hparams_/" in summary[:20]:
+        return None, None
+    step, root_step = fields.get(STEP_FIELD, 0), fields.get(ROOT_STEP_FIELD)
+    return (
+        signed(step) if isinstance(step, int) else None,
+        signed(root_step) if isinstance(root_step, int) else None,
+    )

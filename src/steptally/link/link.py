@@ -12,18 +12,18 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
 from steptally import errors
-from steptally.channel import messages
-from steptally.channel.memory import SharedMemory
-from steptally.channel.options import RunOptions
-from steptally.storage.launch import ProcessWriter, ThreadWriter, send
-from steptally.storage.notices import warn
+from steptally.background import Promise
+from steptally.core.memory import SharedMemory
+from steptally.link import protocol
+from steptally.link.launch import ProcessWriter, ThreadWriter, send
+from steptally.link.protocol import RunOptions
+from steptally.notices import warn
 
 _MAX_FRUITLESS_RESTARTS = 8
 _DISTRUST_AFTER_RESTARTS = 3
@@ -43,18 +43,18 @@ class Client(Protocol):
     memory: SharedMemory
 
     def progress(self) -> tuple[int, int]: ...
-    def has_backlog(self) -> bool: ...
+    def backlog_bytes(self) -> int: ...
     def notice(self, kind: str, content: Any) -> None: ...
     def write_error(self, cause: str) -> errors.WriteError: ...
+    def leave_to_parent(self) -> None: ...
 
 
 @dataclass
 class _Request:
     run: int
     verb: str
-    arguments: Any
-    records: int
-    future: Future[Any] = field(default_factory=Future)
+    arguments: dict[str, Any]
+    answer: Promise[Any]
     sent_to: Writer | None = None
     progress: object = None
     progress_at: float = field(default_factory=time.monotonic)
@@ -93,17 +93,22 @@ class Link:
         self._runs[run] = _Run(client)
         return run
 
-    def request(self, run: int, verb: str, arguments: Any = None, records: int = 0) -> Future[Any]:
-        """Ask for something that is done once the first `records` records are written."""
-        number, request = next(self._numbers), _Request(run, verb, arguments, records)
-        self._requests[number] = request
-        self._chores.put(partial(self._send_request, number))
-        return request.future
+    def request(
+        self, run: int, verb: str, arguments: dict[str, Any], answer: Promise[Any]
+    ) -> Promise[Any]:
+        number = next(self._numbers)
+        try:
+            self._requests[number] = _Request(run, verb, arguments, answer)
+            self._chores.put(partial(self._send_request, number))
+        except BaseException:  # Interrupted. If it was never sent, it must not pass for a stall.
+            self._chores.put(partial(self._send_request, number))
+            raise
+        return answer
 
     def wake(self, run: int) -> None:
-        if run not in self._wakes_due:
-            self._wakes_due.add(run)
-            self._chores.put(partial(self._send_wake, run))
+        self._wakes_due.add(run)
+        if self._chores.empty():  # Every chore is followed by the wakes that are due.
+            self._chores.put(self._send_wakes)
 
     def end(self) -> None:
         """Tell the writer that nothing more will come, and wait for it unless it has work left."""
@@ -114,8 +119,10 @@ class Link:
             if not self._runs:
                 writer.end()
 
-    def forget(self) -> None:
+    def leave_to_parent(self) -> None:
         """In a forked child: an open socket would hide the parent's death from its writer."""
+        for run in self._runs.values():
+            run.client.leave_to_parent()
         if self._writer:
             self._writer.forget()
 
@@ -126,6 +133,7 @@ class Link:
             chore = self._chores.get()
             try:
                 chore()
+                self._send_wakes()
             except ConnectionError:
                 pass  # The listener sees the writer's death too, and asks for a restart.
             except Exception as error:
@@ -137,24 +145,25 @@ class Link:
             return
         if (run := self._runs.get(request.run)) is None:
             return self._settle(number)  # The run has finished, with everything written.
-        if request.verb == messages.CLOSE:
+        if request.verb == protocol.CLOSE:
             run.closing = request.arguments
         if (writer := self._writer) is None:
             return self._start_writer()
         if request.sent_to is not writer:
             request.sent_to = writer
-            if request.verb == messages.OPEN:
+            if request.verb == protocol.OPEN:
                 return self._introduce(writer, request.run, run, number)
             if run.is_open and run.known_to is not writer:
                 self._introduce(writer, request.run, run, 0)
-            message = messages.pack_message(request.verb, request.run, number, request.arguments)
+            message = protocol.pack_message(request.verb, request.run, number, request.arguments)
             send(writer.connection, message)
         return None
 
-    def _send_wake(self, run: int) -> None:
-        self._wakes_due.discard(run)
-        if self._writer:
-            send(self._writer.connection, messages.pack_message(messages.WAKE, run, 0, None))
+    def _send_wakes(self) -> None:
+        while self._wakes_due:
+            message = protocol.pack_message(protocol.WAKE, self._wakes_due.pop(), 0, None)
+            if self._writer:
+                send(self._writer.connection, message)
 
     def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
         options = run.client.options
@@ -166,7 +175,7 @@ class Link:
                 run.fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread
             ),
         }
-        message = messages.pack_message(messages.OPEN, number, request, arguments)
+        message = protocol.pack_message(protocol.OPEN, number, request, arguments)
         writer.send_open(message, number, run.client.memory)
 
     def _start_writer(self) -> None:
@@ -184,7 +193,7 @@ class Link:
             if run.is_open and run.fruitless_restarts <= _MAX_FRUITLESS_RESTARTS:
                 self._introduce(writer, number, run, 0)
                 if run.closing is not None:  # Its request may have been answered with an error.
-                    self.request(number, messages.CLOSE, run.closing)
+                    self.request(number, protocol.CLOSE, run.closing, Promise())
         for number in list(self._requests):
             self._send_request(number)
 
@@ -208,7 +217,7 @@ class Link:
         """Count a death against each run that had work and got nowhere, or else against all."""
         was_steady = time.monotonic() - self._started_at > _STEADY_S
         asking = {request.run for request in list(self._requests.values())}
-        busy = [run for n, run in runs.items() if n in asking or run.client.has_backlog()]
+        busy = [run for n, run in runs.items() if n in asking or run.client.backlog_bytes()]
         for run in runs.values():
             if was_steady or run.client.progress()[0] != run.written_at_start:
                 run.fruitless_restarts = 0
@@ -222,7 +231,7 @@ class Link:
     def _give_up(self, number: int, cause: str) -> None:
         """Leave a run alone until its next request, which tries one more writer."""
         if run := self._runs.get(number):
-            run.client.notice(messages.FAILING, cause)
+            run.client.notice(protocol.FAILING, cause)
         for waiting, request in list(self._requests.items()):
             if request.run == number:
                 self._fail(waiting, errors.WriteError.__name__, cause)
@@ -252,7 +261,7 @@ class Link:
                     if not (data := connection.recv(1 << 16)):
                         break
                     received += data
-                    for message in messages.take_messages(received):
+                    for message in protocol.take_messages(received):
                         self._has_spoken = True
                         self._handle(*message)
                 if time.monotonic() - watched_at >= _WATCH_S:
@@ -262,13 +271,13 @@ class Link:
     def _handle(self, kind: str, number: int, request: int, content: Any) -> None:
         if (run := self._runs.get(number)) is None:
             return
-        if kind == messages.REPLY:
+        if kind == protocol.REPLY:
             run.is_open = True
             run.fruitless_restarts = 0
             self._settle(request, content)
-        elif kind == messages.ERROR:
+        elif kind == protocol.ERROR:
             self._fail(request, *content)
-        elif kind == messages.FINISHED:
+        elif kind == protocol.FINISHED:
             del self._runs[number]
             run.client.notice(kind, content)
             for waiting, other in list(self._requests.items()):
@@ -279,15 +288,15 @@ class Link:
 
     def _settle(self, number: int, result: Any = None) -> None:
         if request := self._requests.pop(number, None):
-            request.future.set_result(result)
+            request.answer.settle(result)
 
     def _fail(self, number: int, error_name: str, text: str) -> None:
         if request := self._requests.pop(number, None):
             run = self._runs.get(request.run)
             if error_name == errors.WriteError.__name__ and run:
-                request.future.set_exception(run.client.write_error(text))
+                request.answer.settle(error=run.client.write_error(text))
             else:
-                request.future.set_exception(getattr(errors, error_name, ValueError)(text))
+                request.answer.settle(error=getattr(errors, error_name, ValueError)(text))
 
     def _watch_for_stalls(self) -> None:
         now = time.monotonic()
@@ -295,7 +304,7 @@ class Link:
             if (run := self._runs.get(request.run)) is None:
                 continue
             written, activity = run.client.progress()
-            progress = min(written, request.records), activity, self._has_spoken
+            progress = min(written, request.arguments["position"]), activity, self._has_spoken
             if progress != request.progress:
                 request.progress, request.progress_at = progress, now
             options, stalled_s = run.client.options, now - request.progress_at

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from steptally.channel.memory import SharedMemory
+from steptally.core.memory import SharedMemory
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
@@ -46,7 +47,9 @@ class ProcessWriter:
 
     def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
         assert memory.fd is not None
-        sent = socket.send_fds(self.connection, [message], [memory.fd], _NO_SIGPIPE)
+        # Not `socket.send_fds`, which ignores its flags.
+        descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fd))
+        sent = self.connection.sendmsg([message], [descriptor], _NO_SIGPIPE)
         send(self.connection, message[sent:])
 
     def end(self) -> str:

@@ -1,16 +1,30 @@
 """Becoming the one live storage of a directory. What is refused here leaves it untouched."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from steptally.channel.locks import OWNER_LOCK, Lock
+from steptally.background import in_background
 from steptally.errors import StorageBusyError, WriteError
-from steptally.layout import PRIVATE_DIR, read_manifest
-from steptally.storage.marks import Mark
-from steptally.storage.notices import warn
+from steptally.layout import PRIVATE_DIR
+from steptally.locks import OWNER_LOCK, Lock
+from steptally.manifest import read_manifest
+from steptally.notices import warn
 
 
-def claim(directory: Path, mark: Mark | None) -> Lock:
+def claim(directory: Path, mark: Mapping[str, Any] | None, timeout_s: float) -> Lock:
+    claiming = in_background(lambda: _lock(directory, mark))
+    if not claiming.wait(timeout_s):
+        claiming.then(lambda: None if claiming.error else claiming.result().release())
+        raise WriteError(
+            f"{directory} has not answered for {timeout_s:g} s. "
+            "Nothing was logged; check its disk, or raise stall_timeout=."
+        )
+    return claiming.result()
+
+
+def _lock(directory: Path, mark: Mapping[str, Any] | None) -> Lock:
     try:
         manifest = read_manifest(directory)
         if mark is not None and (manifest is None or manifest.id != mark["run"]):

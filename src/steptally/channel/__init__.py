@@ -1,1 +1,0 @@
-"""What the caller and the writer share: the queue, its records, and control messages."""

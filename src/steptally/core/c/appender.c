@@ -1,0 +1,268 @@
+/* One stream's counter, pending row and last row, and the append for records that Python packed. */
+#include "core.h"
+
+#include <time.h>
+
+#define COUNTER_STAYS (-1)
+#define MAX_ITEM_BYTES 8
+
+double unix_time(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)((int64_t)now.tv_sec * 1000000000 + now.tv_nsec) / 1e9;
+}
+
+/* Put a head at `step`, or else at the counter, and move that on. False if it would overflow. */
+bool stamp(const Appender *self, Head *head, const int64_t *step, int64_t advance, int64_t *counter)
+{
+    head->step = step ? *step : *counter;
+    head->stream = self->stream;
+    head->has_root = self->root != NULL;
+    head->root_step = self->root ? self->root->iter : 0;
+    if (head->step > MAX_STEP - (advance > 0 ? advance : 1))
+        return false;
+    if (advance == COUNTER_STAYS)
+        return true;
+    return !__builtin_add_overflow(head->step > *counter ? head->step : *counter, advance, counter);
+}
+
+Outcome appender_can_hold(const Appender *self)
+{
+    return self->queue->refusal ? CLOSED : self->iter == MAX_STEP ? OUT_OF_STEPS : ACCEPTED;
+}
+
+/* A records.Record, read in advance, since reading it can run Python code. */
+typedef struct {
+    Head head;
+    int64_t step, advance;
+    bool has_step;
+    Py_buffer *parts;
+    Py_ssize_t part_count;
+} Record;
+
+static bool read_record(PyObject *source, Record *record)
+{
+    PyObject *parts, *size, *step, *advance;
+    Head *head = &record->head;
+    if (!PyTuple_Check(source) || !PyArg_ParseTuple(source, "bO!OOOI", &head->kind, &PyTuple_Type,
+                                                    &parts, &size, &step, &advance, &head->rows))
+        return false;
+    record->has_step = step != Py_None;
+    if (record->has_step && (record->step = PyLong_AsLongLong(step), PyErr_Occurred()))
+        return false;
+    record->advance = advance == Py_None ? COUNTER_STAYS : PyLong_AsLongLong(advance);
+    if (PyErr_Occurred())
+        return false;
+
+    Py_ssize_t count = PyTuple_Size(parts);
+    if (!(record->parts = PyMem_Calloc((size_t)count, sizeof(Py_buffer))))
+        return PyErr_NoMemory();
+    size_t total = count ? sizeof(Head) : 0;
+    while (record->part_count < count) {
+        Py_buffer *part = &record->parts[record->part_count];
+        if (PyObject_GetBuffer(PyTuple_GetItem(parts, record->part_count), part, PyBUF_STRIDES) < 0)
+            return false;
+        record->part_count++;
+        if ((total += (size_t)part->len) > UINT32_MAX || part->itemsize > MAX_ITEM_BYTES)
+            return false;
+    }
+    head->size = (uint32_t)total;
+    head->map_size = count ? (uint32_t)record->parts[0].len : 0;
+    return true;
+}
+
+static void free_records(Record *records, Py_ssize_t count)
+{
+    for (Record *record = records; record < records + count; record++) {
+        while (record->part_count)
+            PyBuffer_Release(&record->parts[--record->part_count]);
+        PyMem_Free(record->parts);
+    }
+    PyMem_Free(records);
+}
+
+static Outcome write_records(Appender *self, Record *records, Py_ssize_t count, double time,
+                             bool closing)
+{
+    Queue *queue = self->queue;
+    int64_t counter = self->iter;
+    size_t size = 0, rows = 0;
+    for (Record *record = records; record < records + count; record++) {
+        const int64_t *step = record->has_step ? &record->step : NULL;
+        if (!stamp(self, &record->head, step, record->advance, &counter))
+            return OUT_OF_STEPS;
+        record->head.time = time;
+        size += record->head.size;
+        rows += record->head.rows;
+    }
+    Outcome outcome = queue_room(queue, size, closing);
+    if (outcome != ACCEPTED)
+        return outcome;
+    for (Record *record = records; record < records + count; record++) {
+        if (record->part_count)
+            queue_write(queue, &record->head, sizeof(Head));
+        for (Py_ssize_t part = 0; part < record->part_count; part++)
+            queue_write_array(queue, &record->parts[part]);
+    }
+    queue_publish(queue, rows);
+    self->iter = counter;
+    return ACCEPTED;
+}
+
+/* The keys are plain, and `taken` keeps the values alive, so no Python code runs. */
+static void forget_taken(Appender *self, PyObject *taken)
+{
+    PyObject *key, *value;
+    for (Py_ssize_t position = 0; PyDict_Next(taken, &position, &key, &value);)
+        if (PyDict_GetItem(self->pending, key) == value)
+            PyDict_DelItem(self->pending, key);
+    self->turn++;
+}
+
+static PyObject *appender_append(Appender *self, PyObject *arguments)
+{
+    PyObject *list, *kept, *turn_and_taken, *at_time, *taken = NULL;
+    long long turn = 0;
+    int closing;
+    if (!PyArg_ParseTuple(arguments, "O!OOOp", &PyList_Type, &list, &kept, &turn_and_taken,
+                          &at_time, &closing))
+        return NULL;
+    if (turn_and_taken != Py_None &&
+        !PyArg_ParseTuple(turn_and_taken, "LO!", &turn, &PyDict_Type, &taken))
+        return NULL;
+    double time = at_time == Py_None ? unix_time() : PyFloat_AsDouble(at_time);
+    Py_ssize_t count = PyList_Size(list);
+    Record *records = PyMem_Calloc((size_t)count, sizeof(Record));
+    if (!records)
+        return PyErr_NoMemory();
+    for (Py_ssize_t index = 0; index < count && !PyErr_Occurred(); index++) {
+        PyObject *source = PyList_GetItem(list, index);
+        if (source && !read_record(source, &records[index]) && !PyErr_Occurred())
+            PyErr_SetString(PyExc_ValueError, "append() takes a list of records");
+    }
+    if (PyErr_Occurred()) {
+        free_records(records, count);
+        return NULL;
+    }
+
+    Outcome outcome = self->queue->refusal && !closing ? CLOSED
+                      : taken && turn != self->turn
+                          ? STALE
+                          : write_records(self, records, count, time, closing);
+    if (outcome == ACCEPTED && taken)
+        forget_taken(self, taken);
+    if (outcome == ACCEPTED && count && PyBytes_CheckExact(kept)) {
+        self->last_head = records[count - 1].head;
+        Py_XDECREF(self->last_kept);
+        self->last_kept = Py_NewRef(kept);
+    }
+    free_records(records, count);
+    return outcome != ACCEPTED || queue_wake_if_due(self->queue) ? outcome_name(outcome) : NULL;
+}
+
+static PyObject *appender_hold(Appender *self, PyObject *values)
+{
+    Outcome outcome = appender_can_hold(self);
+    if (outcome == ACCEPTED && PyDict_Update(self->pending, values) < 0)
+        return NULL;
+    return outcome_name(outcome);
+}
+
+static PyObject *appender_last(Appender *self, PyObject *unused)
+{
+    (void)unused;
+    if (!self->last_head.size)
+        Py_RETURN_NONE;
+    Head head = self->last_head;
+    PyObject *body = Py_XNewRef(self->last_kept);
+    if (!body)
+        body = PyBytes_FromStringAndSize(self->last_body.data, (Py_ssize_t)self->last_body.size);
+    return Py_BuildValue("y#N", (const char *)&head, (Py_ssize_t)sizeof head, body);
+}
+
+static PyObject *appender_new(PyTypeObject *type, PyObject *arguments, PyObject *options)
+{
+    (void)options;
+    PyObject *queue, *root, *general;
+    unsigned short stream;
+    long long step;
+    if (!PyArg_ParseTuple(arguments, "O!HLOO", QueueType, &queue, &stream, &step, &root, &general))
+        return NULL;
+    if (root != Py_None && Py_TYPE(root) != AppenderType)
+        return PyErr_Format(PyExc_TypeError, "the root must be an Appender or None");
+    Appender *self = (Appender *)PyType_GenericAlloc(type, 0);
+    if (!self)
+        return NULL;
+    self->queue = (Queue *)Py_NewRef(queue);
+    self->root = root == Py_None ? NULL : (Appender *)Py_NewRef(root);
+    self->general = Py_NewRef(general);
+    self->stream = stream;
+    self->iter = step;
+    if (!(self->pending = PyDict_New()))
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* There is no tp_clear, so no field is ever NULL. A cycle is broken at its Python objects. */
+static int appender_traverse(Appender *self, visitproc visit, void *arg)
+{
+    Py_VISIT(Py_TYPE((PyObject *)self));
+    Py_VISIT(self->queue);
+    Py_VISIT(self->root);
+    Py_VISIT(self->general);
+    Py_VISIT(self->pending);
+    Py_VISIT(self->get_prefix);
+    return 0;
+}
+
+static void appender_dealloc(Appender *self)
+{
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF((PyObject *)self->queue);
+    Py_XDECREF((PyObject *)self->root);
+    Py_XDECREF(self->general);
+    Py_XDECREF(self->pending);
+    Py_XDECREF(self->get_prefix);
+    Py_XDECREF(self->last_kept);
+    PyMem_Free(self->last_body.data);
+    free_instance((PyObject *)self);
+}
+
+static PyMethodDef methods[] = {
+    {"log", METHOD(shortcut_log), METH_FASTCALL | METH_KEYWORDS,
+     "log($self, values, step=None)\n--\n\nWrite one row. See EventStorage.log."},
+    {"put", METHOD(shortcut_put), METH_FASTCALL | METH_KEYWORDS,
+     "put($self, key, value)\n--\n\nAdd a value to the pending row. See EventStorage.put."},
+    {"step", METHOD(shortcut_step), METH_FASTCALL | METH_KEYWORDS,
+     "step($self, flush=False)\n--\n\nWrite the pending row, and advance. See EventStorage.step."},
+    {"put_all", METHOD(shortcut_put_all), METH_O, NULL},
+    {"append", METHOD(appender_append), METH_VARARGS, NULL},
+    {"hold", METHOD(appender_hold), METH_O, NULL},
+    {"last", METHOD(appender_last), METH_NOARGS, NULL},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"iter", T_LONGLONG, offsetof(Appender, iter), 0, NULL},
+    {"turn", T_LONGLONG, offsetof(Appender, turn), READONLY, NULL},
+    {"pending", T_OBJECT, offsetof(Appender, pending), READONLY, NULL},
+    {"get_prefix", T_OBJECT, offsetof(Appender, get_prefix), 0, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, appender_new},
+    {Py_tp_dealloc, appender_dealloc},
+    {Py_tp_traverse, appender_traverse},
+    {Py_tp_methods, methods},
+    {Py_tp_members, members},
+    {0},
+};
+
+PyType_Spec appender_spec = {
+    .name = "steptally.core._compiled.Appender",
+    .basicsize = sizeof(Appender),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_IMMUTABLETYPE,
+    .slots = slots,
+};

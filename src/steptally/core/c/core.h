@@ -1,0 +1,247 @@
+/* What the files of the extension share. ../twin.py says what each Python name does.
+ *
+ * The caller's side:  pack.c -> appender.c -> queue.c
+ * The writer's side:  batch.c -> rows.c -> text.c, events.c
+ *
+ * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
+ * call Python, make a container or raise: any of those can run a finalizer that logs.
+ */
+#ifndef STEPTALLY_CORE_H
+#define STEPTALLY_CORE_H
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "records are little-endian; the Python twin serves other processors"
+#endif
+
+#pragma GCC visibility push(hidden)
+
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* Records, as ../records.py describes them. */
+
+enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_COUNT = 9 };
+
+typedef struct {
+    uint32_t size, map_size, rows;
+    uint16_t stream;
+    uint8_t kind, has_root;
+    int64_t step;
+    double time;
+    int64_t root_step;
+} Head;
+
+_Static_assert(sizeof(Head) == 40, "records.HEAD has no padding");
+
+#define MAX_STEP INT64_MAX
+#define MAX_PLAIN_BYTES ((size_t)1 << 20) /* A larger row is left to Python, at both ends. */
+
+/* msgpack's type bytes. A text's, list's or map's longer sizes follow its first. */
+// clang-format off
+enum {
+    FIX_MAP = 0x80, FIX_LIST = 0x90, FIX_TEXT = 0xa0, NIL = 0xc0, NO = 0xc2, YES = 0xc3,
+    FLOAT64 = 0xcb, UINT8 = 0xcc, UINT64 = 0xcf, INT8 = 0xd0, INT64 = 0xd3,
+    TEXT8 = 0xd9, TEXT16 = 0xda, TEXT32 = 0xdb, LIST16 = 0xdc, MAP16 = 0xde, FIX_NEGATIVE = 0xe0,
+};
+// clang-format on
+
+typedef struct {
+    const char *data;
+    size_t size;
+} Text;
+
+typedef enum { NOTHING, BOOLEAN, SIGNED, UNSIGNED, REAL, STRING, LIST, MAP } Type;
+
+typedef union {
+    double real;
+    int64_t whole;
+    uint64_t bits;
+} Number;
+
+/* A growing run of bytes. After a failed allocation it takes nothing more, and says so. */
+
+typedef struct {
+    char *data;
+    size_t size, capacity;
+    bool has_failed;
+} Buffer;
+
+bool buffer_grow(Buffer *buffer, size_t more);
+PyObject *buffer_finish(Buffer *buffer, bool is_whole); /* Frees it, and returns its bytes. */
+
+static inline char *buffer_extend(Buffer *buffer, size_t size)
+{
+    if (buffer->capacity - buffer->size <= size && !buffer_grow(buffer, size))
+        return NULL;
+    buffer->size += size;
+    return buffer->data + buffer->size - size;
+}
+
+/* Most copies are a few bytes, for which a call to memcpy costs more than the copy. */
+static inline void copy_bytes(char *to, const char *from, size_t size)
+{
+    if (size > 32) {
+        memcpy(to, from, size);
+    } else if (size >= 16) {
+        memcpy(to, from, 16);
+        memcpy(to + size - 16, from + size - 16, 16);
+    } else if (size >= 8) {
+        memcpy(to, from, 8);
+        memcpy(to + size - 8, from + size - 8, 8);
+    } else {
+        while (size--)
+            *to++ = *from++;
+    }
+}
+
+static inline void buffer_add(Buffer *buffer, const void *data, size_t size)
+{
+    char *to = buffer_extend(buffer, size);
+    if (to)
+        copy_bytes(to, data, size);
+}
+
+static inline void buffer_add_byte(Buffer *buffer, int byte)
+{
+    char *to = buffer_extend(buffer, 1);
+    if (to)
+        *to = (char)byte;
+}
+
+#define BUFFER_ADD_LITERAL(buffer, literal) buffer_add(buffer, literal, sizeof(literal) - 1)
+
+/* module.c */
+extern PyTypeObject *QueueType, *AppenderType, *RowsType;
+PyObject *call_library(PyObject **cached, const char *module, const char *name, PyObject *argument);
+void free_instance(PyObject *self);
+
+/* pack.c. These return false, with no exception set, for whatever they leave to Python. */
+bool read_key(PyObject *key, Text prefix, bool is_top, Text *name);
+bool read_number(PyObject *value, Type *type, Number *number);
+bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth);
+bool pack_map(Buffer *out, PyObject *map, Text prefix, size_t limit, int depth);
+PyObject *number_object(Type type, Number number);
+PyObject *learn_scalar(PyObject *module, PyObject *arguments);
+
+/* queue.c */
+
+typedef enum { ACCEPTED, FULL, STALE, CLOSED, OUT_OF_STEPS } Outcome;
+
+typedef struct {
+    PyObject_HEAD
+    Py_buffer area; /* Its `buf` is NULL if there is none, or no longer. */
+    bool has_area;
+    uint64_t position, rows, woken_at;
+    uint64_t written_to;      /* Runs ahead of `position` while a record is being copied. */
+    char *cursor, *block_end; /* Where that is in the area. */
+    Py_ssize_t max_bytes, max_row_bytes, wake_bytes;
+    PyObject *wake, *refusal;
+} Queue;
+
+extern PyType_Spec queue_spec;
+PyObject *outcome_name(Outcome outcome);
+Outcome queue_room(Queue *queue, size_t size, bool past_cap);
+void queue_write(Queue *queue, const void *data, size_t size);
+void queue_write_array(Queue *queue, const Py_buffer *array);
+void queue_publish(Queue *queue, uint64_t rows);
+bool queue_wake_if_due(Queue *queue); /* Calls Python. */
+
+/* appender.c, shortcuts.c */
+
+typedef struct Appender {
+    PyObject_HEAD
+    Queue *queue;
+    struct Appender *root;
+    PyObject *general, *pending, *get_prefix;
+    long long iter, turn;
+    uint16_t stream;
+    Head last_head;      /* Its size is 0 until there is a last row. */
+    PyObject *last_kept; /* The last row's body if Python packed it, and else: */
+    Buffer last_body;
+} Appender;
+
+extern PyType_Spec appender_spec;
+double unix_time(void);
+bool stamp(const Appender *self, Head *head, const int64_t *step, int64_t advance,
+           int64_t *counter);
+Outcome appender_can_hold(const Appender *self);
+PyObject *shortcut_log(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *shortcut_put(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *shortcut_step(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *shortcut_put_all(Appender *self, PyObject *values);
+
+/* batch.c, parse.c, rows.c, text.c, events.c */
+
+#define NO_KEY UINT32_MAX
+
+/* A value. Those inside a list or a map follow it. A row is a map that begins with its stamps. */
+typedef struct {
+    uint8_t type;
+    uint32_t key;
+    uint32_t span; /* How many cells it is, with those inside it. */
+    uint32_t size;
+    const char *text; /* A string, or a float's digits once they are known. */
+    Number number;
+} Cell;
+
+typedef struct {
+    Text name;
+    uint32_t parent;
+    uint32_t next; /* The key that followed it last time, which is the first guess. */
+    uint32_t leaf; /* Its place in `keys()`, once it has had a value of its own. */
+    uint32_t json_start, json_size;
+} Key;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *data;       /* The bytes that the texts point into. */
+    PyObject *key_lookup; /* From a parent and a name to an index in `keys`. */
+    PyObject *digits;
+    Buffer cells, keys, leaves;
+    uint32_t last_key;
+    long long highest_step;
+    int stream;
+} Rows;
+
+#define ITEMS(type, buffer) ((type *)(void *)(buffer).data)
+#define COUNT(type, buffer) ((buffer).size / sizeof(type))
+#define FOR_EACH_ROW(row, rows)                                                                    \
+    for (Cell *row = ITEMS(Cell, (rows)->cells), *last_ = row + COUNT(Cell, (rows)->cells);        \
+         row < last_; row += row->span)
+#define FOR_EACH_INSIDE(cell, outer)                                                               \
+    for (const Cell *cell = (outer) + 1; cell < (outer) + (outer)->span; cell += cell->span)
+/* The cells that flat formats have a place for: maps are opened, and lists are not. */
+#define IS_BRANCH(cell) ((cell)->type == MAP && (cell)->span > 1)
+#define FOR_EACH_LEAF(cell, first, row)                                                            \
+    for (const Cell *cell = (first); cell < (row) + (row)->span;                                   \
+         cell += IS_BRANCH(cell) ? 1 : cell->span)                                                 \
+        if (!IS_BRANCH(cell))
+
+extern PyType_Spec rows_spec;
+
+static inline bool damaged(void)
+{
+    PyErr_SetString(PyExc_ValueError, "a record in the queue is damaged");
+    return false;
+}
+
+PyObject *measure(PyObject *module, PyObject *arguments);
+PyObject *split(PyObject *module, PyObject *data);
+Rows *rows_new(PyObject *data, int stream);
+bool parse_record(Rows *rows, const Head *head, const char *body);
+PyObject *cell_object(const Rows *rows, const Cell *cell);
+PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
+PyObject *rows_csv(Rows *rows, PyObject *arguments);
+PyObject *rows_events(Rows *rows, PyObject *starts);
+void prepare_crc(void);
+
+#pragma GCC visibility pop
+#endif

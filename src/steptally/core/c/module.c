@@ -1,0 +1,83 @@
+/* The module, and the few helpers that every file uses. */
+#include "core.h"
+
+PyTypeObject *QueueType, *AppenderType, *RowsType;
+
+bool buffer_grow(Buffer *buffer, size_t more)
+{
+    size_t capacity = 2 * buffer->size + more + 256;
+    char *data = buffer->has_failed ? NULL : PyMem_Realloc(buffer->data, capacity);
+    if (!data) {
+        buffer->capacity = buffer->size;
+        buffer->has_failed = true;
+        return false;
+    }
+    buffer->data = data;
+    buffer->capacity = capacity;
+    return true;
+}
+
+PyObject *buffer_finish(Buffer *buffer, bool is_whole)
+{
+    PyObject *bytes = NULL;
+    if (is_whole && buffer->has_failed)
+        PyErr_NoMemory();
+    else if (is_whole)
+        bytes = PyBytes_FromStringAndSize(buffer->data, (Py_ssize_t)buffer->size);
+    PyMem_Free(buffer->data);
+    return bytes;
+}
+
+/* Call `module.name(argument)`, and give up the argument, which is NULL if making it failed. */
+PyObject *call_library(PyObject **cached, const char *module, const char *name, PyObject *argument)
+{
+    if (argument && !*cached) {
+        PyObject *library = PyImport_ImportModule(module);
+        *cached = library ? PyObject_GetAttrString(library, name) : NULL;
+        Py_XDECREF(library);
+    }
+    PyObject *result = NULL;
+    if (argument && *cached)
+        result = PyObject_CallFunctionObjArgs(*cached, argument, NULL);
+    Py_XDECREF(argument);
+    return result;
+}
+
+void free_instance(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF((PyObject *)type);
+}
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
+{
+    *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return *type && PyModule_AddType(module, *type) == 0;
+}
+
+static PyMethodDef functions[] = {
+    {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
+    {"measure", measure, METH_VARARGS, NULL},
+    {"split", split, METH_O, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "steptally.core._compiled",
+    .m_doc = "The hot path of steptally. steptally.core.twin has the same names, with their docs.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__compiled(void)
+{
+    prepare_crc();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_type(module, &queue_spec, &QueueType) &&
+        add_type(module, &appender_spec, &AppenderType) && add_type(module, &rows_spec, &RowsType))
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

@@ -1,0 +1,266 @@
+/* Records to cells. Nothing in the bytes is trusted here, so the encoders can trust the cells. */
+#include "core.h"
+
+#define MAX_DEPTH 72 /* A little past the deepest row that is accepted. */
+#define TEXT(literal) ((Text){literal, sizeof(literal) - 1})
+
+typedef struct {
+    const unsigned char *at, *end;
+} Reader;
+
+static inline bool read_big_endian(Reader *reader, size_t size, uint64_t *value)
+{
+    if ((size_t)(reader->end - reader->at) < size)
+        return damaged();
+    *value = 0;
+    if (size == 8) {
+        memcpy(value, reader->at, 8);
+        *value = __builtin_bswap64(*value);
+    } else {
+        for (size_t index = 0; index < size; index++)
+            *value = *value << 8 | reader->at[index];
+    }
+    reader->at += size;
+    return true;
+}
+
+static bool check_utf8(Text text)
+{
+    char bits = 0;
+    for (size_t index = 0; index < text.size; index++)
+        bits |= text.data[index];
+    if (!(bits & 0x80))
+        return true;
+    PyObject *string = PyUnicode_DecodeUTF8(text.data, (Py_ssize_t)text.size, NULL);
+    Py_XDECREF(string);
+    return string != NULL;
+}
+
+/* Read one value, or the start of a list or a map, whose length goes in `size`. */
+static inline bool read_token(Reader *reader, Cell *cell)
+{
+    uint64_t byte, size = 0;
+    if (!read_big_endian(reader, 1, &byte))
+        return false;
+    bool is_read = true;
+    if (byte == FLOAT64) {
+        cell->type = REAL;
+        return read_big_endian(reader, 8, &cell->number.bits);
+    } else if (byte >= FIX_MAP && byte < NIL) {
+        cell->type = byte >= FIX_TEXT ? STRING : byte >= FIX_LIST ? LIST : MAP;
+        size = byte & (byte >= FIX_TEXT ? 31 : 15);
+    } else if (byte < FIX_MAP || byte >= FIX_NEGATIVE) {
+        cell->type = SIGNED;
+        cell->number.whole = (int8_t)byte;
+    } else if (byte == NIL || byte == NO || byte == YES) {
+        cell->type = byte == NIL ? NOTHING : BOOLEAN;
+        cell->number.bits = byte == YES;
+    } else if (byte >= UINT8 && byte <= INT64) {
+        unsigned width = 1u << (byte & 3), unused_bits = 64 - 8 * width;
+        cell->type = byte >= INT8 ? SIGNED : UNSIGNED;
+        is_read = read_big_endian(reader, width, &cell->number.bits);
+        if (cell->type == SIGNED)
+            cell->number.whole = (int64_t)(cell->number.bits << unused_bits) >> unused_bits;
+    } else if (byte >= TEXT8 && byte <= TEXT32) {
+        cell->type = STRING;
+        is_read = read_big_endian(reader, 1u << (byte - TEXT8), &size);
+    } else if (byte >= LIST16) {
+        cell->type = byte >= MAP16 ? MAP : LIST;
+        is_read = read_big_endian(reader, 2u << (byte & 1), &size);
+    } else {
+        return damaged();
+    }
+    if (!is_read || size > (size_t)(reader->end - reader->at))
+        return damaged();
+    cell->size = (uint32_t)size;
+    if (cell->type == STRING) {
+        cell->text = (const char *)reader->at;
+        reader->at += size;
+    }
+    return true;
+}
+
+static inline bool read_name(Reader *reader, Text *name)
+{
+    Cell token = {0};
+    if (!read_token(reader, &token) || token.type != STRING)
+        return damaged();
+    *name = (Text){token.text, token.size};
+    return true;
+}
+
+static uint32_t look_up_key(Rows *rows, uint32_t parent, Text name)
+{
+    PyObject *label = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(sizeof parent + name.size));
+    if (!label)
+        return NO_KEY;
+    memcpy(PyBytes_AsString(label), &parent, sizeof parent);
+    memcpy(PyBytes_AsString(label) + sizeof parent, name.data, name.size);
+    PyObject *known = PyDict_GetItem(rows->key_lookup, label);
+    uint32_t index = (uint32_t)(known ? PyLong_AsSize_t(known) : COUNT(Key, rows->keys));
+    if (!known) {
+        Key key = {.name = name, .parent = parent, .next = NO_KEY, .leaf = NO_KEY};
+        buffer_add(&rows->keys, &key, sizeof key);
+        PyObject *number = rows->keys.has_failed ? PyErr_NoMemory() : PyLong_FromSize_t(index);
+        if (!number || !check_utf8(name) || PyDict_SetItem(rows->key_lookup, label, number) < 0)
+            index = NO_KEY;
+        Py_XDECREF(number);
+    }
+    Py_DECREF(label);
+    return index;
+}
+
+/* Return the key's index, or NO_KEY with an exception set. */
+static inline uint32_t find_key(Rows *rows, uint32_t parent, Text name)
+{
+    uint32_t last = rows->last_key;
+    uint32_t index = last == NO_KEY ? NO_KEY : ITEMS(Key, rows->keys)[last].next;
+    const Key *guess = index == NO_KEY ? NULL : &ITEMS(Key, rows->keys)[index];
+    if (!guess || guess->parent != parent || guess->name.size != name.size ||
+        (guess->name.data != name.data && memcmp(guess->name.data, name.data, name.size))) {
+        index = look_up_key(rows, parent, name);
+        if (last != NO_KEY)
+            ITEMS(Key, rows->keys)[last].next = index;
+    }
+    return rows->last_key = index;
+}
+
+/* `is_flat`: it is outside any list, so flat formats have a column or a tag for it. */
+static inline bool add_cell(Rows *rows, Cell cell, bool is_flat)
+{
+    bool is_leaf = is_flat && (cell.type != MAP || !cell.size);
+    if (is_leaf && ITEMS(Key, rows->keys)[cell.key].leaf == NO_KEY) {
+        ITEMS(Key, rows->keys)[cell.key].leaf = (uint32_t)COUNT(uint32_t, rows->leaves);
+        buffer_add(&rows->leaves, &cell.key, sizeof cell.key);
+    }
+    Cell *added = (Cell *)(void *)buffer_extend(&rows->cells, sizeof cell);
+    if (!added || rows->leaves.has_failed)
+        return PyErr_NoMemory();
+    *added = cell;
+    added->span = 1;
+    return true;
+}
+
+static void close_cell(Rows *rows, size_t index)
+{
+    ITEMS(Cell, rows->cells)[index].span = (uint32_t)(COUNT(Cell, rows->cells) - index);
+}
+
+static bool parse_contents(Rows *rows, Reader *reader, Cell outer, bool is_flat, int depth)
+{
+    if (depth > MAX_DEPTH)
+        return damaged();
+    is_flat &= outer.type == MAP;
+    for (uint32_t left = outer.size; left; left--) {
+        Cell cell = {.key = NO_KEY};
+        Text name;
+        if (outer.type == MAP &&
+            (!read_name(reader, &name) || (cell.key = find_key(rows, outer.key, name)) == NO_KEY))
+            return false;
+        size_t index = COUNT(Cell, rows->cells);
+        if (!read_token(reader, &cell) || !add_cell(rows, cell, is_flat))
+            return false;
+        if (cell.type == STRING && !check_utf8((Text){cell.text, cell.size}))
+            return false;
+        if (cell.type == LIST || cell.type == MAP) {
+            if (!parse_contents(rows, reader, cell, is_flat, depth + 1))
+                return false;
+            close_cell(rows, index);
+        }
+    }
+    return true;
+}
+
+static inline bool add_number(Rows *rows, Text name, Type type, Number number)
+{
+    Cell cell = {.type = (uint8_t)type, .key = find_key(rows, NO_KEY, name), .number = number};
+    return cell.key != NO_KEY && add_cell(rows, cell, true);
+}
+
+/* The row's own cell has the number of its stamps as its size. */
+static bool begin_row(Rows *rows, const Head *head, int64_t step)
+{
+    if (step > rows->highest_step)
+        rows->highest_step = step;
+    return add_cell(rows, (Cell){.type = MAP, .key = NO_KEY, .size = head->has_root ? 3 : 2},
+                    false) &&
+           add_number(rows, TEXT("iter"), SIGNED, (Number){.whole = step}) &&
+           add_number(rows, TEXT("_time"), REAL, (Number){.real = head->time}) &&
+           (!head->has_root ||
+            add_number(rows, TEXT("_root_iter"), SIGNED, (Number){.whole = head->root_step}));
+}
+
+typedef struct {
+    Text name;
+    Type type;
+    const char *values;
+} Column;
+
+/* Read the names and codes, and find each array. The column of steps is not among `columns`. */
+static bool read_columns(Reader *reader, uint32_t count, size_t rows, Text arrays, Buffer *columns,
+                         const char **steps)
+{
+    while (count--) {
+        Text name, code;
+        if (!read_name(reader, &name) || !read_name(reader, &code) || code.size != 1)
+            return damaged();
+        char letter = code.data[0];
+        Type type = letter == 'd'   ? REAL
+                    : letter == 'q' ? SIGNED
+                    : letter == 'Q' ? UNSIGNED
+                                    : BOOLEAN;
+        Column column = {name, type, arrays.data};
+        size_t size = type == BOOLEAN ? rows : rows * sizeof(Number);
+        if ((type == BOOLEAN && letter != '?') || arrays.size < size)
+            return damaged();
+        arrays = (Text){arrays.data + size, arrays.size - size};
+        if (type == SIGNED && name.size == 4 && !memcmp(name.data, "iter", 4))
+            *steps = column.values;
+        else
+            buffer_add(columns, &column, sizeof column);
+    }
+    if (columns->has_failed)
+        return PyErr_NoMemory();
+    return (columns->size && !arrays.size) || damaged();
+}
+
+static bool parse_columns(Rows *rows, const Head *head, Reader *reader, uint32_t count)
+{
+    Text arrays = {(const char *)reader->end, head->size - sizeof *head - head->map_size};
+    Buffer columns = {0};
+    const char *steps = NULL;
+    bool is_whole = read_columns(reader, count, head->rows, arrays, &columns, &steps);
+    for (size_t row = 0; is_whole && row < head->rows; row++) {
+        size_t index = COUNT(Cell, rows->cells);
+        Number step = {.bits = (uint64_t)head->step + row};
+        if (steps)
+            memcpy(&step, steps + 8 * row, 8);
+        is_whole = begin_row(rows, head, step.whole);
+        for (size_t at = 0; is_whole && at < COUNT(Column, columns); at++) {
+            const Column *column = &ITEMS(Column, columns)[at];
+            Number number = {.bits = column->values[row] != 0};
+            if (column->type != BOOLEAN)
+                memcpy(&number, column->values + row * sizeof number, sizeof number);
+            is_whole = add_number(rows, column->name, column->type, number);
+        }
+        if (is_whole)
+            close_cell(rows, index);
+    }
+    PyMem_Free(columns.data);
+    return is_whole;
+}
+
+bool parse_record(Rows *rows, const Head *head, const char *body)
+{
+    Reader reader = {(const unsigned char *)body, (const unsigned char *)body + head->map_size};
+    Cell map = {.key = NO_KEY};
+    if (!read_token(&reader, &map) || map.type != MAP || !head->rows)
+        return damaged();
+    if (head->kind == KIND_COLUMNS)
+        return parse_columns(rows, head, &reader, map.size);
+    size_t index = COUNT(Cell, rows->cells);
+    if (!begin_row(rows, head, head->step) || !parse_contents(rows, &reader, map, true, 0))
+        return false;
+    close_cell(rows, index);
+    return (reader.at == reader.end && head->size == sizeof *head + head->map_size) || damaged();
+}

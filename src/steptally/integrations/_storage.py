@@ -1,0 +1,47 @@
+"""An `EventStorage` with what adapters need beyond its public calls."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from steptally.storage.event_storage import EventStorage, Sinks
+from steptally.storage.settings import Settings, check_sinks
+
+if TYPE_CHECKING:
+    from steptally.core.records import Record
+
+
+class HostedStorage(EventStorage):
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def sink_names(self) -> tuple[str, ...]:
+        return self._stream.sink_names
+
+    def stream(self, name: str, sinks: Sinks | None = None) -> Self:
+        return cast(Self, super().stream(name, sinks))
+
+    def outlet(self, directory: str, sinks: Sinks) -> Self:
+        """Return a storage whose rows go to these sinks alone, and carry no `_root_iter`.
+
+        Several can share a directory: "", or one below the root.
+        """
+        run, declared = self._run, check_sinks(sinks, self._settings.writer)
+        if directory:
+            directory = run.check_subdirectory(run.root, directory, "the directory")
+        return cast(Self, self._storage_of(run.add_stream(directory, declared, None)))
+
+    def log_at(self, time: float, values: Mapping[str, Any], step: int | None) -> None:
+        """Like `log`, for a row that was made at another time."""
+        self._stream.log(values, step, at_time=time)
+
+    def log_record(self, time: float, record: "Record") -> None:
+        """Like `log_at`, for a row that was checked and packed elsewhere."""
+        self._stream.write([record], at_time=time)
+
+    def _new_member(self) -> EventStorage:
+        return object.__new__(HostedStorage)
+
+    def _stands_for_the_process(self) -> bool:
+        return bool(self._settings.sinks)  # With none, it only holds outlets.

@@ -1,0 +1,43 @@
+"""What a caller and its writer say to each other: framed msgpack on a socket.
+
+The caller sends `[verb, run, request, arguments]`. The writer answers each numbered request with
+REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, content]`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ormsgpack
+
+from steptally.frames import frame, take_frames
+from steptally.layout import Kind
+
+OPEN, WAKE, FLUSH, CHECKPOINT, CLOSE = "open", "wake", "flush", "checkpoint", "close"
+STARTED, REPLY, ERROR = "started", "reply", "error"
+WARNING, FAILING, LATEST, FINISHED = "warning", "failing", "latest", "finished"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """What the writer is told of a run when it opens, and again whenever a writer is restarted."""
+
+    path: bytes
+    kind: Kind
+    flush_period_s: float
+    stall_timeout_s: float
+    workers: int
+    config: dict[str, Any] | None
+    resume: int | dict[str, Any] | None  # A step, or the files of a mark.
+    sink_classes: list[str]  # Those that the caller has imported.
+    import_path: list[bytes]
+    want_latest: bool
+
+
+def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:
+    message = (kind, run, request, content)
+    return frame(ormsgpack.packb(message, option=ormsgpack.OPT_REPLACE_SURROGATES))
+
+
+def take_messages(received: bytearray) -> list[Any]:
+    """Remove the whole messages from the front of `received`, and return them."""
+    return [ormsgpack.unpackb(packed) for packed in take_frames(received)]

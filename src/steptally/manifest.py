@@ -1,0 +1,45 @@
+"""`.steptally/run.json`, which says what a directory is and which files it has."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from steptally.errors import ReadError
+from steptally.layout import FORMAT_VERSION, MANIFEST, Kind
+
+
+@dataclass
+class Manifest:
+    id: str
+    kind: Kind
+    format: int = FORMAT_VERSION
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    streams: list[str] = field(default_factory=list)
+    rewinds: int = 0
+    # Left by a clean close, so that the next open need not scan files that have not changed.
+    closed: dict[str, Any] | None = None
+
+    def to_json(self) -> bytes:
+        return orjson.dumps(asdict(self), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def read_manifest(directory: Path) -> Manifest | None:
+    """Return the directory's manifest, or None if it has none. Refuse a newer format."""
+    path = directory / MANIFEST
+    try:
+        stored = orjson.loads(path.read_bytes())
+        if stored["format"] > FORMAT_VERSION:
+            raise ReadError(
+                f"{directory} has format version {stored['format']}, and this steptally knows "
+                f"up to {FORMAT_VERSION}. Nothing was changed; upgrade steptally to open it."
+            )
+        return Manifest(**{f.name: stored[f.name] for f in fields(Manifest) if f.name in stored})
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ReadError(
+            f"{path} is damaged ({error!r}). Nothing was changed; delete that one file, and the "
+            "logs beside it will be used as they are."
+        ) from error

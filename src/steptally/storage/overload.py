@@ -1,0 +1,37 @@
+"""What becomes of a row when its queue is full: `on_full`."""
+
+from typing import Literal
+
+from steptally.background import in_background
+from steptally.errors import QueueFullError, WriteError
+from steptally.notices import warn
+
+OnFull = Literal["wait", "drop", "raise"]
+
+_REMEDY = "To avoid this, `await drain()` in the loop that logs, or raise the cap."
+
+
+class QueueStuckError(QueueFullError, WriteError):
+    """The queue is full because the files cannot be written."""
+
+
+class Overload:
+    def __init__(self, queue_name: str, max_bytes: int, on_full: OnFull) -> None:
+        self.dropped = 0
+        self._full = f"{queue_name} is full, at max_pending_bytes={max_bytes:,}"
+        self._on_full = on_full
+        self._has_warned = False
+
+    def should_wait(self, failure: BaseException | None) -> bool:
+        """Return False to drop the row, or refuse it. `failure` is why the last wait ended."""
+        if self._on_full == "raise":
+            raise QueueFullError(f"{self._full}. This row was not logged. {_REMEDY}")
+        waits = self._on_full == "wait"
+        if waits and failure is not None:
+            raise QueueStuckError(f"{self._full}, and this row was not logged. {failure}")
+        if not self._has_warned:
+            self._has_warned = True
+            fate = "logging waits for the disk" if waits else "rows are dropped, and counted"
+            # From another thread: stderr may be a file on the very disk that is slow.
+            in_background(lambda: warn(f"{self._full}, so {fate}. {_REMEDY}"))
+        return waits
