@@ -80,7 +80,8 @@ def measure(directory: Path) -> None:
     load = ray.remote(Load).options(resources={"far": 1}).remote()
     for rows_per_tick in ROWS_PER_TICK:
         with Collector(directory / f"paced{rows_per_tick}") as collector:
-            pid = ray.get(collector._actor.__ray_call__.remote(lambda _: os.getpid()))
+            actor = collector._actor  # noqa: SLF001  No public name leads to its process.
+            pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
             process = psutil.Process(pid)
             # Handles with different caps do not share a queue.
             handles = [collector.handle(max_pending_bytes=(16 << 20) + n) for n in range(HANDLES)]
