@@ -2,28 +2,45 @@
 
 import argparse
 import asyncio
-import json
 import shutil
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import steptally
 from benchmarks import chart, report
 from benchmarks.harness import ROOT, Bench
 from benchmarks.results import Results
-from benchmarks.sections import actors, calls, flush, footprint, growth, loop, throughput
+from benchmarks.sections import (
+    actors,
+    calls,
+    flush,
+    footprint,
+    growth,
+    imports,
+    loop,
+    memory,
+    survey,
+    throughput,
+    twin,
+)
 
 SECTIONS = {
     "calls": calls.run,
+    "throughput": throughput.run,
+    "twin": twin.run,
+    "flush": flush.run,
+    "imports": imports.run,
     "loop": loop.run,
     "stall": loop.run_stalled,
-    "throughput": throughput.run,
-    "flush": flush.run,
+    "survey": survey.run,
     "actors": actors.run,
     "footprint": footprint.run,
     "growth": growth.run,
+    "memory": memory.run,
 }
+_SLOW = "memory"
 _ROUNDS = 3
 _SMOKE_SCALE = 0.03
 
@@ -31,12 +48,13 @@ _SMOKE_SCALE = 0.03
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default all")
+    choices = f"any of {', '.join(SECTIONS)}; default all but {_SLOW}, which takes minutes"
+    add("sections", nargs="*", metavar="SECTION", help=choices)
     add("--smoke", action="store_true", help="one tiny round, to see that everything runs")
     add("--rounds", type=int, help=f"how often to repeat each trial (default {_ROUNDS})")
     add("--output", type=Path, default=Path("runs/bench"), help="default %(default)s")
     add("--simulate-stall", action="store_true", help="mount and freeze nothing, even as root")
-    add("--publish", action="store_true", help="also put the results in docs/benchmarks.md")
+    add("--publish", action="store_true", help="run every section, and update docs/benchmarks.md")
     options = parser.parse_args()
     if options.rounds is None:
         options.rounds = 1 if options.smoke else _ROUNDS
@@ -46,6 +64,11 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     if options.publish and (options.smoke or options.sections or options.rounds < _ROUNDS):
         parser.error(f"--publish needs a full run of at least {_ROUNDS} rounds")
+    if options.publish and not steptally.COMPILED:
+        parser.error("--publish needs the compiled core: build it, and unset STEPTALLY_PURE_PYTHON")
+    if not options.sections:
+        runs_all = options.publish or options.smoke
+        options.sections = [name for name in SECTIONS if runs_all or name != _SLOW]
     return options
 
 
@@ -54,7 +77,7 @@ async def measure(options: argparse.Namespace) -> Results:
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=options.output.resolve()) as scratch:
         scale = _SMOKE_SCALE if options.smoke else 1.0
         bench = Bench(Path(scratch), options.rounds, scale, options.simulate_stall)
-        for name in dict.fromkeys(options.sections or SECTIONS):
+        for name in dict.fromkeys(options.sections):
             print(f"{name}...", end=" ", file=sys.stderr, flush=True)
             start = time.monotonic()
             await SECTIONS[name](bench)
@@ -75,9 +98,12 @@ def main() -> None:
     picture.unlink(missing_ok=True)
     link = picture.name if chart.draw(results, picture) else None
     (output / "results.md").write_text(report.render(results, preamble, link), encoding="utf-8")
-    samples = {table.title: rows for table, rows in results.tables.items()}
-    (output / "samples.json").write_text(json.dumps(samples))
-    print(f"\n{report.render_targets(results)}\n\n{smoke_warning}All tables: {output}/results.md")
+    (output / "samples.json").write_text(results.to_json())
+    footer = f"{preamble}\nAll tables: {output}/results.md"
+    for part in filter(
+        None, (report.render_pairs(results), report.render_targets(results), footer)
+    ):
+        print(f"\n{part}")
 
     if options.publish:
         docs = ROOT / "docs"

@@ -5,56 +5,90 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import Steptally, SteptallyJsonl
-from benchmarks.peers import PEERS, ThreeFormats
-from benchmarks.results import Results, format_number
+from benchmarks.contenders import Nothing, Steptally
+from benchmarks.results import RATIO, TWIN_RATIO, Results, Table, format_number
 from benchmarks.sections import calls, loop, throughput
-from benchmarks.workloads import TEN_FLOATS
+from benchmarks.targets import BOUNDS
 
-_PANELS = (
-    ("Cost of a call, µs", calls.BURSTS, TEN_FLOATS.name),
-    ("Rows per second, to the files", throughput.RATES, TEN_FLOATS.name),
-    ("p99 of a call beside a busy thread, µs", loop.BUSY, loop.CALL_P99),
-    ("Worst loop lag in a 1 s disk stall, ms", loop.STALLED, loop.WORST_LAG),
-)
-_SHOWN = {kind.name for kind in (Steptally, SteptallyJsonl, *PEERS, ThreeFormats)}
+_TITLES = {
+    calls.CALLS: "The call: times cheaper than buffered orjson",
+    throughput.CPU: "CPU of all processes over orjson's (lower is better)",
+    throughput.RATES: "Rows a second over orjson's",
+    loop.BUSY: "p99 of a call beside a busy thread, µs",
+    loop.STALLED: "Worst loop lag in a 1 s disk stall, ms",
+}
+_RANKED_BY = {loop.BUSY: loop.CALL_P99, loop.STALLED: loop.WORST_LAG}
 _OUR_COLOUR, _PEER_COLOUR = "#0b6bcb", "#8a939e"
+_OUR_TEXT = {"color": _OUR_COLOUR, "fontweight": "bold"}
+_CORE = {"label": "steptally, with quartiles", "marker": "o", "color": _OUR_COLOUR}
+_TWIN = {"label": "its plain Python twin", "marker": "o", "color": _PEER_COLOUR, "mfc": "none"}
+_TARGET = {"label": "target", "marker": "|", "color": "#c2410c", "markersize": 11, "mew": 2}
+_LEGEND = {"loc": "outside upper right", "ncols": 3, "frameon": False, "fontsize": 9}
 
 
 def draw(results: Results, path: Path) -> bool:
     """Draw the panels whose sections ran, and say whether there were any."""
-    if not (panels := [panel for panel in _PANELS if panel[1] in results.tables]):
+    compared = [table for table in _TITLES if results.has(table, RATIO)]
+    ranked = [table for table in _RANKED_BY if table in results.tables]
+    if not (tables := compared + ranked):
         return False
-    columns, rows = min(len(panels), 2), (len(panels) + 1) // 2
-    figure = Figure(figsize=(6 * columns, 3.5 * rows + 0.4), layout="constrained")
-    figure.get_layout_engine().set(hspace=0.08, wspace=0.04)
-    for number, (title, table, column) in enumerate(panels, 1):
-        figures = {k: v for k, v in results.column(table, column).items() if k in _SHOWN}
-        _draw_panel(figure.add_subplot(rows, columns, number), figures, table.higher_is_better)
-        figure.axes[-1].set_title(title, loc="left", fontsize=11, fontweight="bold")
-    figure.supxlabel(
-        "Ten floats a row; best at the top; log scales. "
-        "steptally writes JSONL, CSV and TensorBoard files unless marked; a peer writes one.",
-        fontsize=9,
-        color="#555555",
+    heights = [len(results.tables[table]) + 1 for table in tables]
+    figure = Figure(
+        figsize=(9, 0.22 * sum(heights) + 0.6 * len(tables) + 0.8), layout="constrained"
     )
+    panels = figure.subplots(len(tables), squeeze=False, height_ratios=heights)
+    for table, axes in zip(tables, panels.flat, strict=True):
+        axes.set_xscale("log")
+        if table in compared:
+            _draw_ratios(axes, results, table)
+        else:
+            _draw_ranking(axes, results.column(table, _RANKED_BY[table]))
+        axes.set_title(_TITLES[table], loc="left", fontsize=11, fontweight="bold")
+        _tidy(axes)
+    if compared:
+        figure.legend(*panels[0, 0].get_legend_handles_labels(), **_LEGEND)
+    note = "Log scales. steptally writes JSONL, CSV and TensorBoard files; a peer writes one."
+    figure.supxlabel(note, fontsize=9, color="#555555")
     figure.savefig(path, dpi=130)
     return True
 
 
-def _draw_panel(axes: Axes, figures: dict[str, float], higher_is_better: bool) -> None:
+def _draw_ratios(axes: Axes, results: Results, table: Table) -> None:
+    ratios, twins = results.column(table, RATIO), results.column(table, TWIN_RATIO)
+    rows, bounds = list(ratios), BOUNDS[table]
+    axes.set_yticks(range(len(rows)), [row.replace("`", "") for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.axvline(1, color="#333333", linewidth=0.8)
+    for figures, style in ((ratios, _CORE), (twins, _TWIN), (bounds, _TARGET)):
+        if figures:
+            places = [rows.index(row) for row in figures]
+            axes.plot(list(figures.values()), places, linestyle="", **style)
+    for place, row in enumerate(rows):
+        quartiles = results.quartiles(table, row, RATIO)
+        axes.plot(quartiles, (place, place), color=_OUR_COLOUR)
+        # In the margin, where no mark can hide it.
+        margin = {"xy": (1.01, place), "xycoords": ("axes fraction", "data"), "va": "center"}
+        axes.annotate(f"{format_number(ratios[row])}x", **margin, **_OUR_TEXT)
+    shown = [1, *ratios.values(), *twins.values(), *bounds.values()]
+    axes.set_xlim(min(shown) / 2, max(shown) * 2)
+
+
+def _draw_ranking(axes: Axes, figures: dict[str, float]) -> None:
     # Dots, because on a log scale the length of a bar means nothing.
-    names = sorted(figures, key=figures.__getitem__, reverse=not higher_is_better)
+    del figures[Nothing.name]
+    names = sorted(figures, key=figures.__getitem__, reverse=True)
     axes.set_yticks(range(len(names)), names)
     for place, (name, label) in enumerate(zip(names, axes.get_yticklabels(), strict=True)):
         is_ours, value = name.startswith(Steptally.name), figures[name]
-        style = {"color": _OUR_COLOUR, "fontweight": "bold"} if is_ours else {"color": "#333333"}
+        style = _OUR_TEXT if is_ours else {"color": "#333333"}
         axes.plot(value, place, "o", color=_OUR_COLOUR if is_ours else _PEER_COLOUR, markersize=8)
         offset = {"xytext": (8, 0), "textcoords": "offset points", "va": "center"}
         axes.annotate(format_number(value), (value, place), **offset, **style)
         label.set(**style)
-    axes.set_xscale("log")
     axes.set_xlim(min(figures.values()) / 2, max(figures.values()) * 6)
+
+
+def _tidy(axes: Axes) -> None:
     axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
     axes.tick_params(which="both", length=0, labelsize=9.5)
     axes.tick_params(which="minor", labelbottom=False)

@@ -26,8 +26,16 @@ class Logged:
 
     def add(self, rows: list[Row]) -> None:
         self.rows += len(rows)
-        self.values += sum(map(len, rows))
-        self.last_row = rows[-1]
+        self.last_row = _flatten(rows[-1])
+        # A workload's rows are all of one width. Text in a row is left out of an event file.
+        self.values += len(rows) * sum(type(value) is not str for value in self.last_row.values())
+
+
+def _flatten(row: Row, prefix: str = "") -> Row:
+    flat: Row = {}
+    for key, value in row.items():
+        flat |= _flatten(value, f"{prefix}{key}/") if type(value) is dict else {prefix + key: value}
+    return flat
 
 
 def check_files(directory: Path, formats: tuple[str, ...], logged: Logged) -> None:
@@ -41,7 +49,7 @@ def _check_jsonl(directory: Path, logged: Logged) -> None:
     lines = path.read_bytes().splitlines()
     steps = [int(line[len(b'{"iter":') : line.index(b",")]) for line in lines]
     _check_steps(path, steps, logged)
-    _check_last_row(path, json.loads(lines[steps.index(logged.rows - 1)]), logged)
+    _check_last_row(path, _flatten(json.loads(lines[steps.index(logged.rows - 1)])), logged)
 
 
 def _check_csv(directory: Path, logged: Logged) -> None:
@@ -78,6 +86,8 @@ def _check_last_row(path: Path, found: Row, logged: Logged) -> None:
     for key, value in logged.last_row.items():
         if isinstance(value, np.ndarray) and value.dtype == np.uint8:
             is_there = (path.parent / found[key]).is_file()  # An image's cell is its path.
+        elif isinstance(value, str):
+            is_there = found[key] == value
         else:
             is_there = np.allclose(np.asarray(found[key], float), value, rtol=1e-6, atol=0)
         if not is_there or not float(found["_time"]):

@@ -6,8 +6,10 @@ from pathlib import Path
 from time import perf_counter, perf_counter_ns
 from typing import Any, ClassVar
 
+import numpy as np
+
 from benchmarks.checks import Logged
-from benchmarks.workloads import Row, Workload
+from benchmarks.workloads import SCOPE, Row, Workload
 from steptally import EventStorage
 
 
@@ -19,6 +21,7 @@ class Contender(ABC):
     kinds: ClassVar[tuple[str, ...]] = ("scalars", "arrays")
     is_awaited: ClassVar[bool] = False
     needs_keys: ClassVar[bool] = False
+    has_processes: ClassVar[bool] = False
     log: Callable[[Row], Any]
 
     def __init__(self, directory: Path, workload: Workload, keys: list[str]) -> None:
@@ -83,6 +86,7 @@ class Steptally(Contender):
     name = "steptally"
     formats = ("jsonl", "csv", "tensorboard")
     kinds = ("scalars", "arrays", "images")
+    has_processes = True
     workers: ClassVar[int | None] = None
 
     async def open(self) -> None:
@@ -115,14 +119,25 @@ class SteptallyNoPool(Steptally):
 
 
 class SteptallyScoped(Steptally):
-    """A storage that has used `scope()` must look up the task's prefix on every call."""
+    name = "steptally, in a scope"
 
-    name = "steptally, with scopes in use"
+    async def time_burst(self, rows: list[Row]) -> float:
+        with self.storage.scope(SCOPE):
+            self.log = self.storage.log
+            elapsed = await super().time_burst(rows)
+        self.logged.last_row = {f"{SCOPE}/{key}": value for key, value in rows[-1].items()}
+        return elapsed
 
-    async def open(self) -> None:
-        await super().open()
-        with self.storage.scope("elsewhere"):
-            pass
+
+class SteptallyBatch(Steptally):
+    name = "steptally, log_batch()"
+
+    async def time_burst(self, rows: list[Row]) -> float:
+        self.logged.add(rows)
+        columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
+        start = perf_counter()
+        self.storage.log_batch(columns)
+        return perf_counter() - start
 
 
 class SteptallyPuts(Steptally):

@@ -1,15 +1,16 @@
-"""Trials run one at a time, each in a new directory that is checked and then deleted."""
+"""A trial is one open contender, in a new directory that is checked and then deleted."""
 
 import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, TypeVar
 
 from benchmarks.checks import check_files
@@ -96,18 +97,20 @@ async def warm_up(contender: Contender, rows: list[Row]) -> None:
     await contender.flush()
 
 
-async def time_through_flush(contender: Contender, rows: list[Row]) -> float:
-    burst_s = await contender.time_burst(rows)
-    start = perf_counter()
-    await contender.finish()
-    contender.is_finished = True
-    return burst_s + perf_counter() - start
+async def time_through_flush(
+    contender: Contender, rows: list[Row], flush: Callable[[], Awaitable[None]]
+) -> tuple[float, float]:
+    """Return the seconds that passed, and those of this process's CPU."""
+    start, cpu_start = perf_counter(), process_time()
+    await contender.time_burst(rows)
+    await flush()
+    return perf_counter() - start, process_time() - cpu_start
 
 
-def run_probe(bench: Bench, name: str, *arguments: object) -> Any:
+def run_probe(bench: Bench, name: str, *arguments: object, **environment: str) -> Any:
     """Run a module of `benchmarks.probes` in a new process, and return what it printed."""
     settle()
     with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
         module = f"benchmarks.probes.{name}"
         command = [sys.executable, "-m", module, directory, *map(str, arguments)]
-        return json.loads(subprocess.check_output(command, cwd=ROOT))
+        return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | environment))

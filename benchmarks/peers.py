@@ -69,6 +69,19 @@ class OrjsonPerRow(OrjsonBuffered):
     buffering = 0
 
 
+class ToThread(FilePeer):
+    """The floor for a flush that does not block the loop: one thread hop, and one write."""
+
+    name = "asyncio.to_thread"
+    is_awaited = True
+    buffering = 0
+
+    async def log(self, row: Row) -> None:
+        line = dumps({"iter": self.step, "_time": time(), **row}, option=LINE)
+        await asyncio.to_thread(self.file.write, line)
+        self.step += 1
+
+
 class Csv(FilePeer):
     """It is told every column in advance, since it cannot add one."""
 

@@ -1,7 +1,6 @@
 """CPU and memory of a process together with all that it has started."""
 
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -14,25 +13,33 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
-def start_cpu_meter() -> Callable[[], float]:
-    """Return a function that gives the CPU seconds since now, without those of looking them up."""
-    before = _descendants_cpu_seconds() + time.process_time()
-    return lambda: time.process_time() + _descendants_cpu_seconds() - before
+class ChildrenCpu:
+    """Reads each descendant's own CPU clock. psutil's figures move in ticks of 10 ms."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, float] = {}
+        self.lap()
+
+    def lap(self) -> float:
+        """Let them finish their work, and return their CPU seconds since the last lap."""
+        settle()
+        before, self._seconds = self._seconds, {}
+        for process in descendants():
+            with suppress(OSError):  # An idle worker has just ended.
+                self._seconds[process.pid] = time.clock_gettime(_cpu_clock(process.pid))
+        return sum(seconds - before.get(pid, 0.0) for pid, seconds in self._seconds.items())
 
 
-def _descendants_cpu_seconds() -> float:
-    total = 0.0
-    for process in descendants():
-        with suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:4])  # With the children that it has reaped.
-    return total
+def _cpu_clock(pid: int) -> int:
+    """What clock_getcpuclockid(3) returns on Linux. Python does not offer the call."""
+    return ~pid << 3 | 2
 
 
-def resident_mb(root: psutil.Process) -> float:
+def resident_mb(processes: list[psutil.Process]) -> float:
     """Pages that the processes share are counted in each, which errs against steptally."""
     total = 0
-    with suppress(psutil.NoSuchProcess):
-        for process in (root, *root.children(recursive=True)):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
     return total / 1e6
 

@@ -9,13 +9,18 @@ from pathlib import Path
 
 import psutil
 
+import steptally
 from benchmarks.contenders import Steptally, SteptallyJsonl
 from benchmarks.peers import PEERS, SYNCHRONOUS
-from benchmarks.results import Results, Table, format_number
-from benchmarks.targets import judge
+from benchmarks.results import RATIO, TWIN_RATIO, Results, Table, format_number
+from benchmarks.targets import BOUNDS, judge
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 
+_HOW_TO_READ = (
+    "A ratio is the median over pairs of adjacent slices, with its quartiles in brackets, so it "
+    "need not equal the ratio of the two medians beside it."
+)
 _PACKAGES = (
     *("steptally", "numpy", "orjson", "ormsgpack", "aiofiles", "aiologger", "loguru"),
     *("tensorboardX", "protobuf", "crc32c", "gymnasium"),
@@ -30,27 +35,30 @@ def describe_machine(directory: Path) -> str:
     mounts = [m for m in psutil.disk_partitions(all=True) if directory.is_relative_to(m.mountpoint)]
     file_system = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype
     versions = ", ".join(f"{name} {version(name)}" for name in _PACKAGES)
+    core = "in use" if steptally.COMPILED else "**not** in use"
     return (
         f"{processor}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
         f"{file_system}, {platform.system()} {platform.release().partition('-')[0]}; "
         f"load average {os.getloadavg()[0]:.1f} at the start. "
-        f"Python {platform.python_version()}, {versions}."
+        f"Python {platform.python_version()}, {versions}. The compiled core was {core}."
     )
 
 
 def render(results: Results, preamble: str, chart: str | None) -> str:
     parts = [preamble, *([f"![steptally beside its peers]({chart})"] if chart else [])]
-    parts += ["### Targets", render_targets(results)]
+    parts += ["### Targets", render_targets(results), render_pairs(results)]
     others = [peer for peer in PEERS if peer not in SYNCHRONOUS]
     for title, peers in (("a synchronous sink", SYNCHRONOUS), ("a background logger", others)):
         if wins := _wins(results, [peer.name for peer in peers]):
             header = ["Measure", "Cases", "Best of them", "Ahead by"]
             parts += [f"### Where {title} wins", _markdown(header, wins, text_columns=3)]
-    for table, rows in results.tables.items():
-        columns = results.columns(table)
-        cells = [[row, *(_cell(results, table, row, name) for name in columns)] for row in rows]
-        parts += [f"### {table.title}", results.notes.get(table), _markdown(["", *columns], cells)]
+    parts += [_render_table(results, table) for table in results.tables if table not in BOUNDS]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def render_pairs(results: Results) -> str:
+    tables = [_render_table(results, table) for table in BOUNDS if table in results.tables]
+    return "\n\n".join([_HOW_TO_READ, *tables]) if tables else ""
 
 
 def render_targets(results: Results) -> str:
@@ -63,7 +71,8 @@ def render_targets(results: Results) -> str:
         ]
         for verdict in judge(results)
     ]
-    return _markdown(["What", "Measured", "Target", "Result"], rows)
+    table = [_markdown(["What", "Measured", "Target", "Result"], rows)] if rows else []
+    return "\n\n".join([*table, *results.omissions])
 
 
 def publish(page: Path, text: str) -> None:
@@ -74,9 +83,21 @@ def publish(page: Path, text: str) -> None:
     page.write_text(f"{before}{START}\n\n{text}\n{END}{after}", encoding="utf-8")
 
 
+def _render_table(results: Results, table: Table) -> str:
+    columns, rows = results.columns(table), results.tables[table]
+    cells = [[row, *(_cell(results, table, row, name) for name in columns)] for row in rows]
+    parts = [f"### {table.title}", results.notes.get(table), _markdown(["", *columns], cells)]
+    return "\n\n".join(filter(None, parts))
+
+
 def _cell(results: Results, table: Table, row: str, column: str) -> str:
-    is_measured = column in results.tables[table][row]
-    return format_number(results.median(table, row, column)) if is_measured else ""
+    if column not in results.tables[table][row]:
+        return ""
+    median = format_number(results.median(table, row, column))
+    if column not in (RATIO, TWIN_RATIO):
+        return median
+    lower, upper = map(format_number, results.quartiles(table, row, column))
+    return f"{median}x ({lower} to {upper})"
 
 
 def _wins(results: Results, peers: list[str]) -> list[list[str]]:

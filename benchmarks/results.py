@@ -1,7 +1,11 @@
 """Samples, filed by table, row and column. What is reported is their median."""
 
+import json
 import statistics
 from dataclasses import dataclass
+
+# The columns of a table of pairs. Its title says which way round the ratio is.
+OURS, PEER, RATIO, TWIN, TWIN_RATIO = "steptally", "peer", "ratio", "twin", "twin's ratio"
 
 
 @dataclass(frozen=True)
@@ -14,11 +18,23 @@ class Results:
     def __init__(self) -> None:
         self.tables: dict[Table, dict[str, dict[str, list[float]]]] = {}
         self.notes: dict[Table, str] = {}
+        self.omissions: list[str] = []
 
     def add(self, table: Table, row: str, cells: dict[str, float]) -> None:
         samples = self.tables.setdefault(table, {}).setdefault(row, {})
         for column, value in cells.items():
             samples.setdefault(column, []).append(value)
+
+    def add_pair(self, table: Table, row: str, ours: float, peer: float, ratio: float) -> None:
+        self.add(table, row, {OURS: ours, PEER: peer, RATIO: ratio})
+
+    def quartiles(self, table: Table, row: str, column: str) -> tuple[float, float]:
+        """Return the lower and the upper one."""
+        samples = self.tables[table][row][column]
+        if len(samples) == 1:
+            return samples[0], samples[0]
+        lower, _, upper = statistics.quantiles(samples, method="inclusive")
+        return lower, upper
 
     def median(self, table: Table, row: str, column: str) -> float:
         return statistics.median(self.tables[table][row][column])
@@ -29,6 +45,12 @@ class Results:
     def column(self, table: Table, column: str) -> dict[str, float]:
         rows = [row for row, cells in self.tables[table].items() if column in cells]
         return {row: self.median(table, row, column) for row in rows}
+
+    def has(self, table: Table, column: str) -> bool:
+        return table in self.tables and column in self.columns(table)
+
+    def to_json(self) -> str:
+        return json.dumps({table.title: rows for table, rows in self.tables.items()})
 
 
 def percentile(values: list[float], share: float) -> float:

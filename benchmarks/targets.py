@@ -1,13 +1,54 @@
-"""The targets. Each compares medians of one run, and is left out if its section did not run."""
+"""The targets. Each judges medians of one run, and is left out if its section did not run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from benchmarks import peers
-from benchmarks.contenders import Nothing, Steptally, SteptallyJsonl, SteptallyPuts
-from benchmarks.results import Results
-from benchmarks.sections import actors, calls, flush, footprint, growth, loop, throughput
-from benchmarks.workloads import IMAGES, NUMPY_SCALARS, SPARSE, TEN_FLOATS
+from benchmarks.contenders import Nothing, Steptally
+from benchmarks.results import RATIO, Results
+from benchmarks.sections import (
+    actors,
+    calls,
+    flush,
+    footprint,
+    growth,
+    imports,
+    loop,
+    memory,
+    survey,
+    throughput,
+)
+from benchmarks.workloads import IMAGES
+
+# The bound on a row's median ratio: a floor if higher is better in its table, or else a ceiling.
+BOUNDS = {
+    calls.CALLS: {
+        calls.ONE_FLOAT.name: 8,
+        calls.TEN_FLOATS.name: 8,
+        calls.ONE_UNBUFFERED.name: 10,
+        calls.TEN_UNBUFFERED.name: 10,
+        calls.WIDE.name: 5,
+        calls.NUMPY_SCALARS.name: 5,
+        calls.NESTED.name: 5,
+        calls.SCOPED.name: 5,
+        calls.SPARSE.name: 3,
+        calls.FORMATTED.name: 3,
+        calls.WITH_TEXT.name: 3,
+        calls.PUTS.name: 3,
+        calls.BATCH.name: 50,
+    },
+    throughput.CPU: {throughput.THREE_FORMATS.name: 1, throughput.JSONL_ALONE.name: 0.7},
+    throughput.RATES: {throughput.THREE_FORMATS.name: 1.3},
+    flush.PAIRED: {flush.ONE_ROW.name: 6},
+    imports.IMPORTS: {imports.IMPORT: 0.5},
+}
+_SUBJECTS = {
+    calls.CALLS: "The call, times cheaper than orjson",
+    throughput.CPU: "CPU for a row, over orjson's",
+    throughput.RATES: "Rows a second, over orjson's",
+    flush.PAIRED: "One row and a flush, over a `to_thread` write",
+    imports.IMPORTS: f"Time, over that at {imports.RELEASE}",
+}
 
 _OURS = Steptally.name
 _ABOUT_TEN = 12
@@ -28,13 +69,13 @@ class Verdict:
 
 
 def judge(results: Results) -> Iterator[Verdict]:
+    yield from _ratios(results)
     for table, verdicts in (
-        (calls.BURSTS, _calls),
+        (memory.MEMORY, _memory),
         (loop.BUSY, _busy),
         (loop.STALLED, _stalled),
-        (throughput.RATES, _throughput),
+        (survey.POOL, _media),
         (actors.ACTORS, _actors),
-        (flush.FLUSH, _flush),
         (footprint.FOOTPRINT, _footprint),
         (growth.GROWTH, _growth),
     ):
@@ -42,20 +83,20 @@ def judge(results: Results) -> Iterator[Verdict]:
             yield from verdicts(results)
 
 
-def _calls(results: Results) -> Iterator[Verdict]:
-    for call, ours, peer, workload, bound in (
-        ("`log()`", Steptally, peers.OrjsonPerRow, TEN_FLOATS, 2.5),
-        ("`log()` of numpy scalars", Steptally, peers.OrjsonPerRow, NUMPY_SCALARS, 2),
-        ("`log()`", Steptally, peers.OrjsonBuffered, TEN_FLOATS, 1.3),
-        ("`log()`", Steptally, peers.Json, TEN_FLOATS, 10),
-        ("`log()`", Steptally, peers.Csv, TEN_FLOATS, 10),
-        ("`log()`", Steptally, peers.TensorboardX, TEN_FLOATS, 150),
-        ("Ten `put()`s and a `step()`", SteptallyPuts, peers.Json, TEN_FLOATS, 3),
-        ("`put_image()`", Steptally, peers.TensorboardX, IMAGES, 20),
-    ):
-        costs = results.column(calls.BURSTS, workload.name)
-        ratio = costs[peer.name] / costs[ours.name]
-        yield Verdict(f"{call}: cheaper than {peer.name}", ratio, bound)
+def _ratios(results: Results) -> Iterator[Verdict]:
+    for table, bounds in BOUNDS.items():
+        if results.has(table, RATIO):
+            for row, bound in bounds.items():
+                ratio = results.median(table, row, RATIO)
+                what = f"{_SUBJECTS[table]}: {row}"
+                yield Verdict(what, ratio, bound, is_ceiling=not table.higher_is_better)
+
+
+def _memory(results: Results) -> Iterator[Verdict]:
+    first, whole = (results.column(memory.MEMORY, span) for span in (memory.FIRST, memory.WHOLE))
+    for row in first:
+        what = f"Memory, 10 million rows over 1 million: {row}"
+        yield Verdict(what, whole[row] / first[row], _FLAT, True)
 
 
 def _busy(results: Results) -> Iterator[Verdict]:
@@ -69,14 +110,10 @@ def _stalled(results: Results) -> Iterator[Verdict]:
     yield Verdict("Stalled disk: worst lag over no logging", excess_ms, 5, True, " ms")
 
 
-def _throughput(results: Results) -> Iterator[Verdict]:
-    rates, three = results.column(throughput.RATES, TEN_FLOATS.name), peers.ThreeFormats.name
-    jsonl = rates[SteptallyJsonl.name] / rates[peers.Json.name]
-    yield Verdict("Rows per second: JSONL alone over json", jsonl, 2.5)
-    yield Verdict(f"Rows per second: over {three}", rates[_OURS] / rates[three], 50)
-    sparse = results.median(throughput.RATES, _OURS, SPARSE.name)
-    yield Verdict("Rows per second: sparse keys over dense", sparse / rates[_OURS], 1 / 3)
-    gains = results.column(throughput.POOL, "ratio")
+def _media(results: Results) -> Iterator[Verdict]:
+    costs, peer = results.column(survey.BURSTS, IMAGES.name), peers.TensorboardX.name
+    yield Verdict(f"`put_image()`: cheaper than {peer}", costs[peer] / costs[_OURS], 20)
+    gains = results.column(survey.POOL, "gain")
     yield Verdict("The pool over `workers=0`: images", gains[IMAGES.name], 1.4)
     worst = min(gains, key=gains.__getitem__)
     yield Verdict(f"The pool over `workers=0`: its worst work ({worst})", gains[worst], 0.9)
@@ -86,11 +123,6 @@ def _actors(results: Results) -> Iterator[Verdict]:
     speeds = results.column(actors.ACTORS, actors.SPEED)
     share = 100 * speeds[_OURS] / speeds[Nothing.name]
     yield Verdict("Actors that log every step: speed kept", share, 85, unit="%")
-
-
-def _flush(results: Results) -> Iterator[Verdict]:
-    times, peer = results.column(flush.FLUSH, "p50"), flush.AiofilesThreeFiles.name
-    yield Verdict(f"Flush of one row: time over {peer}", times[_OURS] / times[peer], 5, True)
 
 
 def _footprint(results: Results) -> Iterator[Verdict]:
@@ -109,10 +141,9 @@ def _footprint(results: Results) -> Iterator[Verdict]:
 
 def _growth(results: Results) -> Iterator[Verdict]:
     small, large = (results.column(growth.GROWTH, size) for size in (growth.SMALL, growth.LARGE))
-    for what, row, bound in (
-        ("rows: time", growth.ROWS, _ABOUT_TEN),
-        ("keys: time", growth.KEYS, _ABOUT_TEN),
-        ("open storages: time", growth.STORAGES, _ABOUT_TEN),
-        ("rows: memory", growth.MEMORY, _FLAT),
+    for what, row in (
+        ("rows", growth.ROWS),
+        ("keys", growth.KEYS),
+        ("open storages", growth.STORAGES),
     ):
-        yield Verdict(f"Ten times the {what}", large[row] / small[row], bound, True)
+        yield Verdict(f"Ten times the {what}: time", large[row] / small[row], _ABOUT_TEN, True)

@@ -1,9 +1,10 @@
 """What gets logged. Rows are seeded, and made before any clock starts."""
 
 import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,15 +12,18 @@ import numpy as np
 Row = dict[str, Any]
 
 BURST = 2000
+SCOPE = "train"
 _NEW_KEYS = 100
+
+# Shared, so that each slice has new values and new sets of sparse keys.
+_random = random.Random(0)
+_draw = _random.random
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     make: Callable[[int], list[Row]]
-    run_rows: int  # For rows per second: about half a second of steptally's time.
-    burst_rows: int = BURST
     kind: Literal["scalars", "arrays", "images"] = "scalars"
 
 
@@ -27,27 +31,43 @@ def repeat(rows: list[Row], count: int) -> list[Row]:
     return (rows * (count // len(rows) + 1))[:count]
 
 
-def floats(key_count: int, count: int, number: Callable[[float], Any] = float) -> list[Row]:
-    draw, keys = random.Random(0).random, _keys(key_count)
-    return repeat([{key: number(draw()) for key in keys} for _ in range(min(count, BURST))], count)
+def floats(
+    key_count: int, count: int, number: Callable[[float], Any] = float, prefix: str = ""
+) -> list[Row]:
+    keys = _keys(key_count, prefix)
+    return repeat([{key: number(_draw()) for key in keys} for _ in range(min(count, BURST))], count)
 
 
-def _keys(count: int) -> list[str]:
-    return [f"metric_{index}" for index in range(count)]
+@cache
+def _keys(count: int, prefix: str = "") -> list[str]:
+    """The same objects every time, as the literals in a training loop are."""
+    return [sys.intern(f"{prefix}metric_{index}") for index in range(count)]
+
+
+def _nested(count: int) -> list[Row]:
+    halves = zip(floats(5, count), floats(5, count), strict=True)
+    return [{"train": train, "eval": evaluation} for train, evaluation in halves]
 
 
 def _sparse(count: int) -> list[Row]:
-    """Ten of fifty keys, drawn anew for each row."""
-    generator, keys = random.Random(0), _keys(50)
-    chosen = [sorted(generator.sample(keys, 10)) for _ in range(count)]
-    return [{key: generator.random() for key in row_keys} for row_keys in chosen]
+    """Ten of a thousand keys, drawn anew for each row."""
+    return [{key: _draw() for key in _random.sample(_keys(1000), 10)} for _ in range(count)]
+
+
+def _formatted(count: int) -> list[Row]:
+    """Equal keys, but new objects in every row."""
+    return [{f"metric_{index}": _draw() for index in range(10)} for _ in range(count)]
+
+
+def _with_text(count: int) -> list[Row]:
+    return [row | {"phase": _random.choice(("train", "eval"))} for row in floats(10, count)]
 
 
 def _changing(count: int) -> list[Row]:
     """A window of ten keys that slides, so that new columns keep appearing until the end."""
-    draw, keys = random.Random(0).random, _keys(_NEW_KEYS + 10)
+    keys = _keys(_NEW_KEYS + 10)
     starts = [index * _NEW_KEYS // count for index in range(count)]
-    return [{key: draw() for key in keys[start : start + 10]} for start in starts]
+    return [{key: _draw() for key in keys[start : start + 10]} for start in starts]
 
 
 def _rollouts(count: int) -> list[Row]:
@@ -64,18 +84,15 @@ def _images(count: int) -> list[Row]:
     return repeat([{"frame": frame} for frame in frames], count)
 
 
-TEN_FLOATS = Workload("10 floats", partial(floats, 10), 80_000)
-NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32), 40_000)
-SPARSE = Workload("sparse keys", _sparse, 15_000)
-IMAGES = Workload("512x512 images", _images, 20, burst_rows=8, kind="images")
-
-WORKLOADS = (
-    Workload("1 float", partial(floats, 1), 70_000),
-    TEN_FLOATS,
-    Workload("200 floats", partial(floats, 200), 3_000),
-    NUMPY_SCALARS,
-    SPARSE,
-    Workload("changing keys", _changing, 20_000),
-    Workload("250 KB rollouts", _rollouts, 60, burst_rows=20, kind="arrays"),
-    IMAGES,
-)
+ONE_FLOAT = Workload("1 float", partial(floats, 1))
+TEN_FLOATS = Workload("10 floats", partial(floats, 10))
+WIDE = Workload("200 floats", partial(floats, 200))
+NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32))
+NESTED = Workload("nested, 2 by 5", _nested)
+PREFIXED = Workload("10 prefixed floats", partial(floats, 10, prefix=f"{SCOPE}/"))
+SPARSE = Workload("sparse keys", _sparse)
+FORMATTED = Workload("keys made by f-strings", _formatted)
+WITH_TEXT = Workload("10 floats and a short string", _with_text)
+CHANGING = Workload("changing keys", _changing)
+ROLLOUTS = Workload("250 KB rollouts", _rollouts, "arrays")
+IMAGES = Workload("512x512 images", _images, "images")

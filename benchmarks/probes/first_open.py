@@ -1,15 +1,14 @@
-"""Import, first open, second open and idling. Arguments: a directory, and the seconds to idle."""
+"""First open, second open and idling. Arguments: a directory, and the seconds to idle."""
 
 import json
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.processes import descendants, settle, start_cpu_meter
+from benchmarks.processes import ChildrenCpu, descendants
 
 
 def main(directory: Path, idle_s: float) -> dict[str, float]:
-    start = time.perf_counter()
     from steptally import EventStorage
 
     imported, has_numpy = time.perf_counter(), "numpy" in sys.modules
@@ -25,16 +24,16 @@ def main(directory: Path, idle_s: float) -> dict[str, float]:
         new_processes = set(descendants()) - {writer}
         second.log({"loss": 1.0})
         second.flush_history()
-        settle()
-        cpu_used = start_cpu_meter()
+        children = ChildrenCpu()
+        cpu_start = time.process_time()
         time.sleep(idle_s)
+        cpu_s = time.process_time() - cpu_start + children.lap()
         return {
             "numpy_imports": has_numpy,
-            "import_ms": (imported - start) * 1000,
             "first_open_ms": (opened - imported) * 1000,
             "later_open_ms": (reopened - reopening) * 1000,
             "later_processes": len(new_processes),
-            "idle_cpu_percent": cpu_used() / idle_s * 100,
+            "idle_cpu_percent": cpu_s / idle_s * 100,
             "idle_writer_mb": writer.memory_info().rss / 1e6,
         }
 

@@ -1,49 +1,49 @@
-"""What a call costs the caller."""
+"""What a call costs the caller, beside orjson."""
 
-from benchmarks.contenders import Contender, Nothing, Steptally, SteptallyPuts, SteptallyScoped
-from benchmarks.harness import Bench, warm_up
-from benchmarks.peers import PEERS
-from benchmarks.results import Table, percentile
-from benchmarks.workloads import TEN_FLOATS, WORKLOADS, Row, Workload
+from benchmarks import workloads
+from benchmarks.contenders import Contender, SteptallyBatch, SteptallyPuts, SteptallyScoped
+from benchmarks.harness import Bench
+from benchmarks.pairs import Case, alternate
+from benchmarks.peers import OrjsonPerRow
+from benchmarks.results import Table
+from benchmarks.workloads import Row, Workload
 
-BURSTS = Table("Cost per call in a burst, µs")
-SINGLE_CALLS = Table("Single calls of ten floats, µs")
-P99 = Table("p99 of single calls, µs")
+CALLS = Table("A row's cost in the call, ns: times cheaper than buffered orjson", True)
 
-_MOST_BURSTS = 5
-_SLOW_PEER_S = 0.04
-_SLOW_PEER_CALLS = 500
+
+def _logging(workload: Workload, slice_rows: int = Case.slice_rows) -> Case:
+    return Case(workload.name, workload, slice_rows=slice_rows)
+
+
+ONE_FLOAT = _logging(workloads.ONE_FLOAT, 2000)
+TEN_FLOATS = _logging(workloads.TEN_FLOATS)
+ONE_UNBUFFERED = Case(
+    "1 float, orjson writing each row", workloads.ONE_FLOAT, peer=OrjsonPerRow, slice_rows=2000
+)
+TEN_UNBUFFERED = Case("10 floats, orjson writing each row", peer=OrjsonPerRow)
+WIDE = _logging(workloads.WIDE, 100)
+NUMPY_SCALARS = _logging(workloads.NUMPY_SCALARS)
+NESTED = _logging(workloads.NESTED)
+SCOPED = Case("in a scope", ours=SteptallyScoped, peer_workload=workloads.PREFIXED)
+SPARSE = _logging(workloads.SPARSE)
+FORMATTED = _logging(workloads.FORMATTED)
+WITH_TEXT = _logging(workloads.WITH_TEXT)
+PUTS = Case("10 `put`s and a `step`", ours=SteptallyPuts)
+BATCH = Case("`log_batch` of 4,096 rows", ours=SteptallyBatch, slice_rows=4096, pairs=6)
+# The backlog outgrows the pages that the warm-up touched, and the writer runs meanwhile.
+SUSTAINED = Case("200,000 rows without a pause", slice_rows=200_000, warm_up_rows=1000, pairs=1)
+
+_CASES = (
+    *(ONE_FLOAT, TEN_FLOATS, ONE_UNBUFFERED, TEN_UNBUFFERED, WIDE, NUMPY_SCALARS, NESTED, SCOPED),
+    *(SPARSE, FORMATTED, WITH_TEXT, PUTS, BATCH, SUSTAINED),
+)
 
 
 async def run(bench: Bench) -> None:
-    for workload in WORKLOADS:
-        rows = workload.make(bench.scaled(workload.burst_rows))
-        kinds = [kind for kind in (Steptally, *PEERS) if workload.kind in kind.kinds]
-        if workload is TEN_FLOATS:
-            kinds += [SteptallyPuts, SteptallyScoped, Nothing]
-        for kind in bench.interleave(kinds):
-            await _measure(bench, kind, workload, rows)
+    for case in bench.interleave(_CASES):
+        for ours_ns, peer_ns in await alternate(bench, case, _row_ns):
+            bench.results.add_pair(CALLS, case.name, ours_ns, peer_ns, peer_ns / ours_ns)
 
 
-async def _measure(
-    bench: Bench, kind: type[Contender], workload: Workload, rows: list[Row]
-) -> None:
-    few_rows = await bench.affordable(kind, rows, workload, _SLOW_PEER_S)
-    is_fast = 2 * len(few_rows) > len(rows)
-    burst = rows if is_fast or workload is TEN_FLOATS else few_rows
-    # A burst of a few milliseconds is easily disturbed, and cheap to repeat.
-    repeats = _MOST_BURSTS if is_fast and workload.kind == "scalars" and len(rows[0]) <= 10 else 1
-    async with bench.trial(kind, rows, workload) as contender:
-        await warm_up(contender, burst if is_fast else few_rows)
-        for _ in range(repeats):
-            cost_us = await contender.time_burst(burst) / len(burst) * 1e6
-            bench.results.add(BURSTS, kind.name, {workload.name: cost_us})
-            await contender.flush()
-        if kind is SteptallyPuts:
-            return
-        times_us = await contender.time_calls(burst if is_fast else burst[:_SLOW_PEER_CALLS])
-    p50, p99 = percentile(times_us, 0.5), percentile(times_us, 0.99)
-    if workload is TEN_FLOATS:
-        bench.results.add(SINGLE_CALLS, kind.name, {"p50": p50, "p99": p99, "worst": max(times_us)})
-    else:
-        bench.results.add(P99, kind.name, {workload.name: p99})
+async def _row_ns(contender: Contender, rows: list[Row]) -> float:
+    return await contender.time_burst(rows) / len(rows) * 1e9

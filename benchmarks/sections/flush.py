@@ -3,65 +3,54 @@
 import statistics
 import tempfile
 from pathlib import Path
-from time import perf_counter, time
-
-import aiofiles
-from orjson import dumps
+from time import perf_counter
 
 from benchmarks.checks import check_files
 from benchmarks.contenders import Contender, Steptally, SteptallyJsonl
 from benchmarks.harness import Bench, warm_up
-from benchmarks.peers import LINE, PEERS, TensorboardX
+from benchmarks.pairs import Case, alternate
+from benchmarks.peers import PEERS, TensorboardX, ToThread
 from benchmarks.processes import settle
 from benchmarks.results import Table, percentile
 from benchmarks.workloads import TEN_FLOATS, Row
 
+PAIRED = Table("One row and a flush, µs: multiple of one `asyncio.to_thread` write")
 FLUSH = Table("One row and a flush, µs")
 SHORT_RUN = Table("Open, 100 rows and close, ms")
 
-
-class AiofilesThreeFiles(Contender):
-    """The floor for an async flush of three sinks: the same line, written and flushed to each."""
-
-    name = "aiofiles, write and flush to 3 files"
-    is_awaited = True
-
-    async def open(self) -> None:
-        names = ("history.json", "second.json", "third.json")
-        self.files = [await aiofiles.open(self.directory / name, "wb") for name in names]
-
-    async def log(self, row: Row) -> None:
-        line = dumps({"iter": self.step, "_time": time(), **row}, option=LINE)
-        for file in self.files:
-            await file.write(line)
-        self.step += 1
-
-    async def flush(self) -> None:
-        for file in self.files:
-            await file.flush()
-
-    async def close(self) -> None:
-        for file in self.files:
-            await file.close()
+ONE_ROW = Case("three formats", peer=ToThread, slice_rows=10)
 
 
 async def run(bench: Bench) -> None:
+    for case in bench.interleave([ONE_ROW]):
+        for ours_us, peer_us in await alternate(bench, case, _median_us):
+            bench.results.add_pair(PAIRED, case.name, ours_us, peer_us, ours_us / peer_us)
     rows = TEN_FLOATS.make(bench.scaled(200))
     # tensorboardX has no flush that waits for its rows.
     peers = [peer for peer in PEERS if peer is not TensorboardX]
-    for kind in bench.interleave((Steptally, SteptallyJsonl, *peers, AiofilesThreeFiles)):
-        times_us = []
+    for kind in bench.interleave((Steptally, SteptallyJsonl, *peers)):
         async with bench.trial(kind, rows) as contender:
             await warm_up(contender, rows[:20])
-            for row in rows:
-                call_s = await contender.time_burst([row])
-                start = perf_counter()
-                await contender.flush()
-                times_us.append((call_s + perf_counter() - start) * 1e6)
+            times_us = await _flush_each(contender, rows)
         cells = {"p50": statistics.median(times_us), "p99": percentile(times_us, 0.99)}
         bench.results.add(FLUSH, kind.name, cells)
     for kind in bench.interleave((Steptally, SteptallyJsonl, *PEERS)):
         bench.results.add(SHORT_RUN, kind.name, {"10 floats": await _short_run(bench, kind) * 1000})
+
+
+async def _median_us(contender: Contender, rows: list[Row]) -> float:
+    return statistics.median(await _flush_each(contender, rows))
+
+
+async def _flush_each(contender: Contender, rows: list[Row]) -> list[float]:
+    """Return the microseconds of each row's call and flush."""
+    times_us = []
+    for row in rows:
+        call_s = await contender.time_burst([row])
+        start = perf_counter()
+        await contender.flush()
+        times_us.append((call_s + perf_counter() - start) * 1e6)
+    return times_us
 
 
 async def _short_run(bench: Bench, kind: type[Contender]) -> float:

@@ -19,7 +19,6 @@ MEMORY = Table("Memory added, all processes, MB")
 
 LABELS = {
     "numpy_imports": "`import steptally` loads numpy (1 if so)",
-    "import_ms": "`import steptally`, ms",
     "first_open_ms": "First open, ms",
     "baseline_ms": "Starting Python and importing the writer's dependencies, ms",
     "later_open_ms": "A later open, ms",
@@ -43,7 +42,7 @@ async def run(bench: Bench) -> None:
             bench.results.add(FOOTPRINT, label, {"value": figures[key]})
     # Once only: memory hardly varies, and each contender needs a process of its own.
     for kind in (Steptally, *PEERS):
-        (added_mb,) = run_probe(bench, "memory", kind.name, 1, bench.scaled(BURST))
+        added_mb = run_probe(bench, "burst", kind.name, bench.scaled(BURST))
         bench.results.add(MEMORY, kind.name, {f"a burst of {TEN_FLOATS.name}": added_mb})
 
 

@@ -6,10 +6,9 @@ from time import perf_counter
 
 from benchmarks.checks import check_files
 from benchmarks.contenders import Steptally
-from benchmarks.harness import Bench, run_probe
+from benchmarks.harness import Bench
 from benchmarks.processes import settle
 from benchmarks.results import Table
-from benchmarks.sections.throughput import start_pool
 from benchmarks.workloads import TEN_FLOATS, Row, floats
 
 GROWTH = Table("Growth")
@@ -18,11 +17,10 @@ SMALL, LARGE = "as given", "ten times as many"
 ROWS = "10,000 rows, ms"
 KEYS = "100 keys in 500 rows, ms"
 STORAGES = "10 open storages of 100 rows, ms"
-MEMORY = "Memory over 30,000 rows, MB"
 
 
 async def run(bench: Bench) -> None:
-    await start_pool(bench)
+    await _time_runs(bench, 1, floats(10, 100))  # Starts the writer.
     for column, factor in bench.interleave(((SMALL, 1), (LARGE, 10))):
         cases = {
             ROWS: (1, floats(10, bench.scaled(10_000) * factor)),
@@ -31,9 +29,6 @@ async def run(bench: Bench) -> None:
         }
         for label, (storages, rows) in cases.items():
             bench.results.add(GROWTH, label, {column: await _time_runs(bench, storages, rows)})
-    # A flush after each burst keeps the backlog level, so that only a leak would show.
-    added_mb = run_probe(bench, "memory", Steptally.name, 100, bench.scaled(3000))
-    bench.results.add(GROWTH, MEMORY, {SMALL: max(added_mb[:10]), LARGE: max(added_mb)})
 
 
 async def _time_runs(bench: Bench, count: int, rows: list[Row]) -> float:

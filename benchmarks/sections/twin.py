@@ -1,0 +1,13 @@
+"""The plain Python twin's figures, as further columns of the compiled core's tables."""
+
+from benchmarks.harness import Bench, run_probe
+from benchmarks.results import OURS, RATIO, TWIN, TWIN_RATIO
+from benchmarks.sections import calls, throughput
+
+
+async def run(bench: Bench) -> None:
+    samples = run_probe(bench, "twin", bench.scale, STEPTALLY_PURE_PYTHON="1")
+    for table in (calls.CALLS, throughput.CPU, throughput.RATES):
+        for row, cells in samples[table.title].items():
+            for figure, ratio in zip(cells[OURS], cells[RATIO], strict=True):
+                bench.results.add(table, row, {TWIN: figure, TWIN_RATIO: ratio})
