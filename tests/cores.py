@@ -4,7 +4,13 @@ import importlib.util
 
 import pytest
 
+import steptally.core
 from steptally.core import twin
+from steptally.storage import rows
+from steptally.storage.overload import Overload
+from steptally.storage.stream import Destination, Stream
+
+import random_rows
 
 compiled = None
 if importlib.util.find_spec("steptally.core._compiled"):
@@ -24,3 +30,18 @@ class NoShortcuts:
         self.calls.append((arguments, options))
 
     log = put = put_all = step = note
+
+
+def use_core(core, monkeypatch):
+    for name in ("Appender", "Queue", "learn_scalar", "measure", "split"):
+        monkeypatch.setattr(steptally.core, name, getattr(core, name))
+    monkeypatch.setattr(rows, "_scalar_types_shown", set())
+
+
+def open_streams(core, monkeypatch):
+    """Return a queue with no writer, and a root and a stream that log to it."""
+    use_core(core, monkeypatch)
+    queue = random_rows.Queue(core)
+    to = Destination(queue.queue, Overload("the queue", 0, "raise"), None)
+    root = Stream(to, 0, "", (), 0, {}, None)
+    return queue, [root, Stream(to, 1, "side", (), 5, {}, root)]

@@ -37,6 +37,7 @@ class Consumer:
         stored: Sequence[int] = memory.read_slot(_RELEASED_SLOT) or (0, 0)
         self._released, self._rows_released = stored
         self.position = self._released  # Where the next batch starts.
+        self._window = b""  # A copy that begins with the latest batch.
         self._publish()
 
     def close(self) -> None:
@@ -60,11 +61,13 @@ class Consumer:
         size, rows, unusual_bytes, ends_at_mark = core.measure(window, max_bytes)
         if not start < (end := start + size) <= limit:
             raise ValueError(DAMAGED)
-        self.position = end
+        self.position, self._window = end, window
         return Batch(start, end, rows, unusual_bytes, ends_at_mark, end == accepted)
 
     def read(self, batch: Batch) -> list[memoryview]:
         """Return views of the batch's bytes, which are valid until it is released."""
+        if batch.end == self.position and batch.size <= len(self._window):
+            return [memoryview(self._window)[: batch.size]]
         return self._read(batch.start, batch.end)
 
     def release(self, batch: Batch) -> None:

@@ -16,7 +16,7 @@ class ParsedRows(Protocol):
     def flat_keys(self) -> list[str]:
         """Return the keys, stamps included and nested ones joined, in the order they first came."""
 
-    def jsonl(self, encode_row: Callable[[dict[str, Any]], bytes], /) -> bytes: ...
+    def jsonl(self, encode_row: Callable[[dict[str, Any]], bytes], /) -> bytearray: ...
 
     def csv(
         self,
@@ -27,8 +27,8 @@ class ParsedRows(Protocol):
         line_end: bytes,
         encode_cell: Callable[[Any], bytes],
         /,
-    ) -> bytes:
+    ) -> bytearray:
         """`places` has the column of each of `flat_keys`."""
 
-    def events(self, starts: list[bytes], /) -> bytes:
+    def events(self, starts: list[bytes], /) -> bytearray:
         """`starts` has, for each of `flat_keys`, its Summary.Value up to the float."""

@@ -89,7 +89,7 @@ def pack_columns(codes: dict[str, str], columns: Sequence[memoryview]) -> Record
     return Record(COLUMNS, (packed, *columns), size, step, advance, rows)
 
 
-def read_head(data: bytes, start: int = 0) -> Head:
+def read_head(data: bytes | memoryview, start: int = 0) -> Head:
     if start + HEAD.size > len(data):
         raise ValueError(DAMAGED)
     head = Head._make(HEAD.unpack_from(data, start))
@@ -98,7 +98,7 @@ def read_head(data: bytes, start: int = 0) -> Head:
     return head
 
 
-def unpack(data: bytes, *, skip_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
+def unpack(data: bytes | memoryview, *, skip_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
     """Yield the head and the values of each row in a run of whole records."""
     view, start = memoryview(data), 0
     while start < len(data):

@@ -271,6 +271,6 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
     return size, rows, unusual, False
 
 
-def split(data: bytes) -> list[Any]:
+def split(data: bytes | memoryview) -> list[Any]:
     """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
-    return [data]
+    return [bytes(data)]

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import IO
 
 from steptally.core.memory import SharedMemory
+from steptally.link.protocol import NO_SIGPIPE
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have restored that signal.
 
 
 class ProcessWriter:
@@ -29,7 +29,7 @@ class ProcessWriter:
         self.connection, theirs = socket.socketpair()
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", WRITER_CODE, str(theirs.fileno())],
+                [os.path.abspath(sys.executable), "-P", "-c", WRITER_CODE, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 # A pipeline or a notebook would wait for whoever holds the caller's output.
                 stdin=subprocess.DEVNULL,
@@ -49,7 +49,7 @@ class ProcessWriter:
         assert memory.fd is not None
         # Not `socket.send_fds`, which ignores its flags.
         descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fd))
-        sent = self.connection.sendmsg([message], [descriptor], _NO_SIGPIPE)
+        sent = self.connection.sendmsg([message], [descriptor], NO_SIGPIPE)
         send(self.connection, message[sent:])
 
     def end(self) -> str:
@@ -100,7 +100,7 @@ class ThreadWriter:
 
 def send(connection: socket.socket, message: bytes) -> None:
     if message:
-        connection.sendall(message, _NO_SIGPIPE)
+        connection.sendall(message, NO_SIGPIPE)
 
 
 def import_path() -> list[str]:

@@ -4,6 +4,7 @@ The caller sends `[verb, run, request, arguments]`. The writer answers each numb
 REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, content]`.
 """
 
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from steptally.layout import Kind
 OPEN, WAKE, FLUSH, CHECKPOINT, CLOSE = "open", "wake", "flush", "checkpoint", "close"
 STARTED, REPLY, ERROR = "started", "reply", "error"
 WARNING, FAILING, LATEST, FINISHED = "warning", "failing", "latest", "finished"
+
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have restored that signal.
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Csv(Sink):
             body = table.line_end.join([*(join(map(cell, line)) for line in lines), b""])
         return body, table
 
-    def _encode_parsed(self, rows: "ParsedRows", table: Table) -> bytes:
+    def _encode_parsed(self, rows: "ParsedRows", table: Table) -> bytearray:
         """`table` has a column for each of the rows' keys."""
         places = _places(table.columns)
         return rows.csv(

@@ -63,7 +63,7 @@ class EventSink(Sink):
                 records.append(frame(start + _summary_start(len(summary)) + summary + end))
         return b"".join(records)
 
-    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytes:
+    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytearray:
         starts = _scalar_starts(self._scalar_field)
         return rows.events([starts[key] for key in rows.flat_keys()])
 

@@ -32,7 +32,7 @@ class Jsonl(Sink):
             return bytes(encoded)
         return b"".join([dumps(name_nonfinite(row), option=newline) for row in rows])
 
-    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytes:
+    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytearray:
         return rows.jsonl(lambda row: self.encode([row]))
 
     @classmethod

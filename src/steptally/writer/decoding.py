@@ -49,7 +49,7 @@ def rows_of(part: Part) -> list[Row]:
     return part if isinstance(part, list) else part.rows()
 
 
-def decode(data: bytes) -> dict[int, Decoded]:
+def decode(data: bytes | memoryview) -> dict[int, Decoded]:
     """Sort records by stream."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
     for run in core.split(data):
@@ -60,7 +60,9 @@ def decode(data: bytes) -> dict[int, Decoded]:
     return streams
 
 
-def decode_some(data: bytes, wanted: range, *, describe_arrays: bool) -> dict[int, Decoded]:
+def decode_some(
+    data: bytes | memoryview, wanted: range, *, describe_arrays: bool
+) -> dict[int, Decoded]:
     """Decode only some rows, in Python. `describe_arrays` skips the work that an array takes."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
     found = islice(records.unpack(data, skip_arrays=describe_arrays), wanted.start, wanted.stop)

@@ -42,7 +42,7 @@ class Job:
 
 @dataclass
 class Chunk:
-    data: bytes
+    data: bytes | bytearray
     table: Table | None = None
     files: Files = field(default_factory=dict)  # To be there before the rows that name them.
     complaint: str | None = None
@@ -79,7 +79,7 @@ def is_native(sink: Sink, table: Table | None) -> bool:
 
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     extend_import_path(job.import_path)
-    data = b"".join(pieces)
+    data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
         streams = decode(data)
     else:
@@ -125,7 +125,7 @@ def _encode_for(sink: Sink, decoded: Decoded, table: Table | None, job: Job) -> 
 
 def _encode_parts(
     sink: Any, parts: list[Part], table: Table | None
-) -> tuple[bytes, Table | None] | None:
+) -> tuple[bytes | bytearray, Table | None] | None:
     """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
     if isinstance(sink, Csv):
         table = table or sink._empty_table()
@@ -139,7 +139,7 @@ def _encode_parts(
         else sink._encode_parsed(part, table)
         for part in parts
     ]
-    return b"".join(encoded), table
+    return encoded[0] if len(encoded) == 1 else b"".join(encoded), table
 
 
 def _flat_keys(sink: Sink, part: Part) -> Iterable[str]:

@@ -74,8 +74,8 @@ class Output:
         self._slot = _FIRST_SLOT + key[0] * MAX_SINKS + key[1]
         self._backlog: deque[_Entry] = deque()
         self._held = 0
-        self._turn = anyio.Lock(fast_acquire=True)
-        self._is_pumping = False
+        self._turn = asyncio.Lock()
+        self._has_work: asyncio.Event | None = None  # Made with its task, at the first batch.
         self._next_complaint = 0.0
         self._log: LogFile | None = None
         self.position = 0
@@ -94,6 +94,10 @@ class Output:
     @property
     def is_native(self) -> bool:
         return is_native(self._sink, self.table)
+
+    @property
+    def is_one_behind(self) -> bool:
+        return len(self._backlog) == 1
 
     @property
     def has_room(self) -> bool:
@@ -115,9 +119,10 @@ class Output:
         self._hold(entry, chunks if self.has_room or chunks == [] else None)
         self._backlog.append(entry)
         batch.outputs_waiting += 1
-        if not self._is_pumping:
-            self._is_pumping = True
-            self._host.tasks.start_soon(self._pump)
+        if self._has_work is None:
+            self._has_work = asyncio.Event()
+            self._host.tasks.start_soon(self._pump, self._has_work)
+        self._has_work.set()
 
     async def open(self) -> None:
         if self._log is None:
@@ -147,13 +152,15 @@ class Output:
         if self._log:
             self._log.close()
 
-    async def _pump(self) -> None:
-        delay_s = _FIRST_RETRY_S
-        while self._backlog:
-            if await self._attempt(durable=False):
-                await anyio.sleep(delay_s)
-                delay_s = min(2 * delay_s, _LAST_RETRY_S)
-        self._is_pumping = self.is_slow_to_encode = False
+    async def _pump(self, has_work: asyncio.Event) -> None:
+        while await has_work.wait():
+            delay_s = _FIRST_RETRY_S
+            while self._backlog:
+                if await self._attempt(durable=False):
+                    await anyio.sleep(delay_s)
+                    delay_s = min(2 * delay_s, _LAST_RETRY_S)
+            self.is_slow_to_encode = False
+            has_work.clear()
 
     async def _attempt(self, *, durable: bool) -> str | None:
         async with self._turn:
@@ -208,15 +215,16 @@ class Output:
                 break
         return entries, chunks
 
-    async def _write(self, log: LogFile, table: Table | None, parts: list[bytes]) -> None:
+    async def _write(
+        self, log: LogFile, table: Table | None, parts: list[bytes | bytearray]
+    ) -> None:
         if table is not None and log.table is None:
             parts = [log.header_for(table), *parts]
         elif table is not None and table != log.table:
             await in_thread(log.widen, table)
         assert log.file
         file = AsyncFileIO(log.file, asyncio.get_running_loop(), self._host.appends)
-        written = await file.write(b"".join(parts))
-        log.size += written
+        log.size += await file.write(parts[0] if len(parts) == 1 else b"".join(parts))
 
     def _hold(self, entry: _Entry, chunks: list[Chunk] | None) -> None:
         size = sum(chunk.size for chunk in chunks or ())

@@ -18,7 +18,7 @@ from anyio.abc import TaskGroup
 from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
 from steptally.errors import SteptallyError, WriteError
 from steptally.link import protocol
-from steptally.link.protocol import RunOptions
+from steptally.link.protocol import NO_SIGPIPE, RunOptions
 from steptally.writer.output import describe
 from steptally.writer.pool import Pool
 from steptally.writer.task import RunTask
@@ -41,18 +41,19 @@ class Server:
         self._local_memories = local_memories
         self._descriptors: deque[int] = deque()
         self._runs: dict[int, _HostedRun] = {}
+        self._received, self._unsent = bytearray(), bytearray()
+        self._fault: Exception | None = None
 
     async def serve(self, parent: int | None = None) -> None:
         self._connection.setblocking(False)
         self._loop = asyncio.get_running_loop()
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._ending = anyio.Event()
         async with anyio.create_task_group() as tasks:
             self.pool = Pool(tasks)
             try:
-                tasks.start_soon(self._send_all)
                 self.send(protocol.STARTED, 0, 0, None)
                 async with anyio.create_task_group() as runs:
-                    await self._receive_all(runs, parent)
+                    await self._listen(runs, parent)
                     for run in list(self._runs.values()):
                         run.orphaned.set()
             finally:
@@ -60,38 +61,51 @@ class Server:
             tasks.cancel_scope.cancel()
 
     def send(self, kind: str, run: int, request: int, content: Any) -> None:
-        """Queue a message, from any of the writer's threads."""
+        """Send a message, from any of the writer's threads, and never wait for the caller."""
         message = protocol.pack_message(kind, run, request, content)
         if asyncio._get_running_loop() is self._loop:
-            self._outbox.put_nowait(message)
+            self._send_more(message)
         else:
-            self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+            self._loop.call_soon_threadsafe(self._send_more, message)
 
-    async def _send_all(self) -> None:
-        while True:
-            message = await self._outbox.get()
-            with suppress(OSError):
-                await self._loop.sock_sendall(self._connection, message)
+    def _send_more(self, message: bytes = b"") -> None:
+        self._unsent += message
+        try:
+            del self._unsent[: self._connection.send(self._unsent, NO_SIGPIPE)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._connection, self._send_more)
+        elif not message:
+            self._loop.remove_writer(self._connection)
 
-    async def _receive_all(self, runs: TaskGroup, parent: int | None) -> None:
-        received = bytearray()
+    async def _listen(self, runs: TaskGroup, parent: int | None) -> None:
+        self._loop.add_reader(self._connection, self._receive, runs)
         # A child forked outside Python keeps the caller's end open, so watch the parent too.
-        while parent is None or os.getppid() == parent:
-            with anyio.move_on_after(math.inf if parent is None else _PARENT_CHECK_S) as waiting:
-                await anyio.wait_readable(self._connection)
-            if waiting.cancelled_caught:
-                continue
-            try:
-                data = self._read()
-            except BlockingIOError:
-                continue
-            except OSError:
-                return
-            if not data:
-                return
-            received += data
-            for verb, run, request, arguments in protocol.take_messages(received):
+        while not self._ending.is_set() and (parent is None or os.getppid() == parent):
+            with anyio.move_on_after(math.inf if parent is None else _PARENT_CHECK_S):
+                await self._ending.wait()
+        self._loop.remove_reader(self._connection)
+        if self._fault:
+            raise self._fault
+
+    def _receive(self, runs: TaskGroup) -> None:
+        try:
+            data = self._read()
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self._received += data
+        try:
+            for verb, run, request, arguments in protocol.take_messages(self._received):
                 self._dispatch(runs, verb, run, request, arguments)
+        except Exception as error:  # The loop would only log it, and the caller would wait on.
+            self._fault = error
+        if not data or self._fault:
+            self._ending.set()
 
     def _read(self) -> bytes:
         if self._local_memories is not None:

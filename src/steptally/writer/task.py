@@ -3,11 +3,12 @@
 Several batches are encoded at once, and they reach the outputs in the order they were cut.
 """
 
+import asyncio
 import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from steptally.writer.streams import Streams
 from steptally.writer.threads import SharedTrips, in_thread
 
 _PATIENCE_S = 10.0
+_KEEP_UP_S = 0.02
 _BATCH_BYTES = 512 << 10
 _QUICK_BYTES = 128 << 10  # Of records that Python must encode.
 # While the writer keeps up alone, workers would only take cores and memory from the training.
@@ -42,15 +44,18 @@ class _InFlight:
     results: list[Encoded] | None = None
 
 
-@dataclass
 class _Signal:
-    """Wakes every task that waits, each time it is sent."""
+    """Wakes every task that waits, each time it is sent. It is lighter than anyio's events."""
 
-    event: anyio.Event = field(default_factory=anyio.Event)
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
 
     def send(self) -> None:
-        self.event.set()
-        self.event = anyio.Event()
+        self._event.set()
+        self._event.clear()
+
+    async def wait(self) -> None:
+        await self._event.wait()
 
 
 class RunTask:
@@ -76,7 +81,7 @@ class RunTask:
         self._queue = Consumer(memory)
         self._streams = Streams(self)
         self._big_batch_turn = anyio.Lock(fast_acquire=True)
-        self._woken = anyio.Event()
+        self._woken = asyncio.Event()
         self._progress = _Signal()  # A batch was delivered or written, or a file's health changed.
         self._delivered = self._written = self._queue.position
         self._stops: list[int] = []
@@ -100,11 +105,11 @@ class RunTask:
         self._stops = sorted({output.position for output in self._streams.all_outputs})
 
     async def run(self) -> None:
+        self.tasks.start_soon(self._tick)
         while True:
-            self._woken = anyio.Event()
+            self._woken.clear()
             await self._cut_batches()
-            with anyio.move_on_after(self.options.flush_period_s):
-                await self._woken.wait()
+            await self._woken.wait()
 
     def wake(self) -> None:
         self._woken.set()
@@ -119,7 +124,7 @@ class RunTask:
         """Return once everything before `position` is in every file, or raise WriteError."""
         self.wake()
         while (self._delivered if self._failure or durable else self._written) < position:
-            await self._progress.event.wait()
+            await self._progress.wait()
         if self._written >= position and not durable:
             return
         failures: list[str | None] = []
@@ -170,7 +175,7 @@ class RunTask:
         while self._unreleased and not self._unreleased[0].outputs_waiting:
             self._written = self._unreleased[0].end
             self._queue.release(self._unreleased.popleft())
-            self._progress.send()
+        self._progress.send()
 
     def health_changed(self) -> None:
         failures = (output.failure for output in self._streams.all_outputs)
@@ -185,10 +190,15 @@ class RunTask:
     def _show_progress(self) -> None:
         self.memory.words[ACTIVITY] += 1
 
+    async def _tick(self) -> None:
+        while True:
+            await anyio.sleep(self.options.flush_period_s)
+            self.wake()
+
     async def _cut_batches(self) -> None:
         while True:
             while len(self._in_flight) > self.options.workers:
-                await self._progress.event.wait()
+                await self._progress.wait()
             if (batch := self._queue.cut(_BATCH_BYTES, self._stops)) is None:
                 return
             if self._streams.has_news():
@@ -203,7 +213,14 @@ class RunTask:
                 self.tasks.start_soon(self._encode_and_deliver, flight)
             if batch.is_last:
                 return  # What came since waits for the next tick, and makes a bigger batch.
-            await anyio.lowlevel.checkpoint()
+            await self._let_files_keep_up()
+
+    async def _let_files_keep_up(self) -> None:
+        """Encoding holds the GIL, so bytes would pile up. A slow file is not awaited."""
+        await anyio.lowlevel.checkpoint()
+        with anyio.move_on_after(_KEEP_UP_S):
+            while any(output.is_one_behind for output in self._streams.all_outputs):
+                await self._progress.wait()
 
     def _is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
         """Say whether to encode it on the loop: handing it over would cost about as much."""
@@ -270,4 +287,3 @@ class RunTask:
                 output.add(batch, None if was_left_out else chunks, mark)
         self._delivered = batch.end
         self.batch_written(batch)
-        self._progress.send()

@@ -34,7 +34,7 @@ def _receive_exactly(connection: socket.socket, length: int) -> bytes:
 
 def send_encoded(connection: socket.socket, encoded: Encoded) -> None:
     """Send the bulk of the bytes outside the pickle, which would copy them at both ends."""
-    bulk = []
+    bulk: list[bytes | bytearray] = []
     for chunk in encoded.chunks.values():
         bulk.append(chunk.data)
         chunk.data = b""

@@ -1,35 +1,31 @@
 /* One stream's counter, pending row and last row, and the append for records that Python packed. */
 #include "core.h"
 
-#include <time.h>
-
-#define COUNTER_STAYS (-1)
 #define MAX_ITEM_BYTES 8
 
-double unix_time(void)
+void forget_newest(Appender *self)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (double)((int64_t)now.tv_sec * 1000000000 + now.tv_nsec) / 1e9;
+    for (Pair *pair = self->newest; pair < self->newest + self->newest_count; pair++) {
+        Py_DECREF(pair->key);
+        Py_DECREF(pair->value);
+    }
+    self->newest_count = 0;
 }
 
-/* Put a head at `step`, or else at the counter, and move that on. False if it would overflow. */
-bool stamp(const Appender *self, Head *head, const int64_t *step, int64_t advance, int64_t *counter)
+/* Make `pending` whole. Its keys and values are plain, so no Python code runs. */
+bool merge_newest(Appender *self)
 {
-    head->step = step ? *step : *counter;
-    head->stream = self->stream;
-    head->has_root = self->root != NULL;
-    head->root_step = self->root ? self->root->iter : 0;
-    if (head->step > MAX_STEP - (advance > 0 ? advance : 1))
-        return false;
-    if (advance == COUNTER_STAYS)
-        return true;
-    return !__builtin_add_overflow(head->step > *counter ? head->step : *counter, advance, counter);
+    for (Pair *pair = self->newest; pair < self->newest + self->newest_count; pair++)
+        if (PyDict_SetItem(self->pending, pair->key, pair->value) < 0)
+            return false;
+    forget_newest(self);
+    return true;
 }
 
-Outcome appender_can_hold(const Appender *self)
+static PyObject *appender_pending(Appender *self, void *unused)
 {
-    return self->queue->refusal ? CLOSED : self->iter == MAX_STEP ? OUT_OF_STEPS : ACCEPTED;
+    (void)unused;
+    return merge_newest(self) ? Py_NewRef(self->pending) : NULL;
 }
 
 /* A records.Record, read in advance, since reading it can run Python code. */
@@ -164,7 +160,7 @@ static PyObject *appender_append(Appender *self, PyObject *arguments)
 static PyObject *appender_hold(Appender *self, PyObject *values)
 {
     Outcome outcome = appender_can_hold(self);
-    if (outcome == ACCEPTED && PyDict_Update(self->pending, values) < 0)
+    if (outcome == ACCEPTED && (!merge_newest(self) || PyDict_Update(self->pending, values) < 0))
         return NULL;
     return outcome_name(outcome);
 }
@@ -225,6 +221,7 @@ static void appender_dealloc(Appender *self)
     Py_XDECREF(self->pending);
     Py_XDECREF(self->get_prefix);
     Py_XDECREF(self->last_kept);
+    forget_newest(self);
     PyMem_Free(self->last_body.data);
     free_instance((PyObject *)self);
 }
@@ -246,10 +243,11 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"iter", T_LONGLONG, offsetof(Appender, iter), 0, NULL},
     {"turn", T_LONGLONG, offsetof(Appender, turn), READONLY, NULL},
-    {"pending", T_OBJECT, offsetof(Appender, pending), READONLY, NULL},
     {"get_prefix", T_OBJECT, offsetof(Appender, get_prefix), 0, NULL},
     {0},
 };
+
+static PyGetSetDef getters[] = {{"pending", (getter)appender_pending, NULL, NULL, NULL}, {0}};
 
 static PyType_Slot slots[] = {
     {Py_tp_new, appender_new},
@@ -257,6 +255,7 @@ static PyType_Slot slots[] = {
     {Py_tp_traverse, appender_traverse},
     {Py_tp_methods, methods},
     {Py_tp_members, members},
+    {Py_tp_getset, getters},
     {0},
 };
 

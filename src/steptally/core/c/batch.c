@@ -46,6 +46,8 @@ static Rows *open_run(PyObject *runs, PyObject *open, PyObject *stream, PyObject
     if (rows)
         return (Rows *)rows;
     rows = (PyObject *)rows_new(data, (int)PyLong_AsLong(stream));
+    if (rows && !PyList_Size(runs)) /* Most batches are one run, which then need not be moved. */
+        buffer_room(&((Rows *)rows)->cells, 3 * (size_t)((Rows *)rows)->data.len);
     bool is_kept = rows && !PyList_Append(runs, rows) && !PyDict_SetItem(open, stream, rows);
     Py_XDECREF(rows);
     return is_kept ? (Rows *)rows : NULL;
@@ -59,14 +61,10 @@ static bool add_unusual(PyObject *runs, PyObject *open, PyObject *stream, Text r
     return is_added && (!PyDict_GetItem(open, stream) || !PyDict_DelItem(open, stream));
 }
 
-static bool split_into(PyObject *runs, PyObject *open, PyObject *data)
+static bool split_into(PyObject *runs, PyObject *open, const Py_buffer *data)
 {
-    char *at;
-    Py_ssize_t length;
-    if (PyBytes_AsStringAndSize(data, &at, &length) < 0)
-        return false;
     Head head;
-    for (const char *end = at + length; at < end; at += head.size) {
+    for (const char *at = data->buf, *end = at + data->len; at < end; at += head.size) {
         if (!read_head(at, (size_t)(end - at), &head) || head.size > (size_t)(end - at))
             return damaged();
         if (head.kind == KIND_MARK)
@@ -74,7 +72,7 @@ static bool split_into(PyObject *runs, PyObject *open, PyObject *data)
         PyObject *stream = PyLong_FromLong(head.stream);
         bool is_added = false;
         if (stream && is_plain(&head)) {
-            Rows *rows = open_run(runs, open, stream, data);
+            Rows *rows = open_run(runs, open, stream, data->obj);
             is_added = rows && parse_record(rows, &head, at + sizeof head);
         } else if (stream) {
             is_added = add_unusual(runs, open, stream, (Text){at, head.size});
@@ -89,9 +87,13 @@ static bool split_into(PyObject *runs, PyObject *open, PyObject *data)
 PyObject *split(PyObject *module, PyObject *data)
 {
     (void)module;
+    Py_buffer view;
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
+        return NULL;
     PyObject *runs = PyList_New(0), *open = runs ? PyDict_New() : NULL;
-    if (!open || !split_into(runs, open, data))
+    if (!open || !split_into(runs, open, &view))
         Py_CLEAR(runs);
+    PyBuffer_Release(&view);
     Py_XDECREF(open);
     return runs;
 }

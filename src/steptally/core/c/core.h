@@ -1,7 +1,7 @@
 /* What the files of the extension share. ../twin.py says what each Python name does.
  *
- * The caller's side:  pack.c -> appender.c -> queue.c
- * The writer's side:  batch.c -> rows.c -> text.c, events.c
+ * The caller's side:  shortcuts.c, pack.c -> appender.c -> queue.c
+ * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
  * call Python, make a container or raise: any of those can run a finalizer that logs.
@@ -17,6 +17,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "records are little-endian; the Python twin serves other processors"
@@ -72,21 +73,35 @@ typedef struct {
     char *data;
     size_t size, capacity;
     bool has_failed;
+    PyObject *owner; /* The bytearray that has the data, if Python is to get it. */
 } Buffer;
 
 bool buffer_grow(Buffer *buffer, size_t more);
-PyObject *buffer_finish(Buffer *buffer, bool is_whole); /* Frees it, and returns its bytes. */
+Buffer buffer_for_python(size_t likely_size);
+PyObject *buffer_finish(Buffer *buffer, bool is_whole); /* Returns the bytearray, or frees it. */
+
+/* Return where up to `size` bytes can be written, before a call to `buffer_used`. */
+static inline char *buffer_room(Buffer *buffer, size_t size)
+{
+    if (__builtin_expect(buffer->capacity - buffer->size <= size, 0) && !buffer_grow(buffer, size))
+        return NULL;
+    return buffer->data + buffer->size;
+}
+
+static inline void buffer_used(Buffer *buffer, const char *end)
+{
+    buffer->size = (size_t)(end - buffer->data);
+}
 
 static inline char *buffer_extend(Buffer *buffer, size_t size)
 {
-    if (buffer->capacity - buffer->size <= size && !buffer_grow(buffer, size))
-        return NULL;
-    buffer->size += size;
-    return buffer->data + buffer->size - size;
+    char *room = buffer_room(buffer, size);
+    buffer->size += room ? size : 0;
+    return room;
 }
 
 /* Most copies are a few bytes, for which a call to memcpy costs more than the copy. */
-static inline void copy_bytes(char *to, const char *from, size_t size)
+static inline char *copy_bytes(char *to, const char *from, size_t size)
 {
     if (size > 32) {
         memcpy(to, from, size);
@@ -96,10 +111,15 @@ static inline void copy_bytes(char *to, const char *from, size_t size)
     } else if (size >= 8) {
         memcpy(to, from, 8);
         memcpy(to + size - 8, from + size - 8, 8);
-    } else {
-        while (size--)
-            *to++ = *from++;
+    } else if (size >= 4) {
+        memcpy(to, from, 4);
+        memcpy(to + size - 4, from + size - 4, 4);
+    } else if (size) {
+        to[0] = from[0];
+        to[size / 2] = from[size / 2];
+        to[size - 1] = from[size - 1];
     }
+    return to + size;
 }
 
 static inline void buffer_add(Buffer *buffer, const void *data, size_t size)
@@ -124,10 +144,18 @@ PyObject *call_library(PyObject **cached, const char *module, const char *name, 
 void free_instance(PyObject *self);
 
 /* pack.c. These return false, with no exception set, for whatever they leave to Python. */
-bool read_key(PyObject *key, Text prefix, bool is_top, Text *name);
+
+typedef struct {
+    PyObject *key, *value;
+    Py_hash_t hash;
+} Pair;
+
+bool is_plain_key(PyObject *key, Text prefix);
 bool read_number(PyObject *value, Type *type, Number *number);
 bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth);
-bool pack_map(Buffer *out, PyObject *map, Text prefix, size_t limit, int depth);
+bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth);
+bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit);
+bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit);
 PyObject *number_object(Type type, Number number);
 PyObject *learn_scalar(PyObject *module, PyObject *arguments);
 
@@ -153,8 +181,11 @@ void queue_write(Queue *queue, const void *data, size_t size);
 void queue_write_array(Queue *queue, const Py_buffer *array);
 void queue_publish(Queue *queue, uint64_t rows);
 bool queue_wake_if_due(Queue *queue); /* Calls Python. */
+Outcome queue_append_row(Queue *queue, const Head *head, const char *body);
 
 /* appender.c, shortcuts.c */
+
+#define MAX_NEWEST 64
 
 typedef struct Appender {
     PyObject_HEAD
@@ -166,21 +197,52 @@ typedef struct Appender {
     Head last_head;      /* Its size is 0 until there is a last row. */
     PyObject *last_kept; /* The last row's body if Python packed it, and else: */
     Buffer last_body;
+    /* The newest pending values. They go into the dict only if something needs it. */
+    int newest_count;
+    Pair newest[MAX_NEWEST];
 } Appender;
 
 extern PyType_Spec appender_spec;
-double unix_time(void);
-bool stamp(const Appender *self, Head *head, const int64_t *step, int64_t advance,
-           int64_t *counter);
-Outcome appender_can_hold(const Appender *self);
+bool merge_newest(Appender *self);
+void forget_newest(Appender *self);
 PyObject *shortcut_log(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_put(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_step(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_put_all(Appender *self, PyObject *values);
 
-/* batch.c, parse.c, rows.c, text.c, events.c */
+#define COUNTER_STAYS (-1)
+
+static inline double unix_time(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)((int64_t)now.tv_sec * 1000000000 + now.tv_nsec) / 1e9;
+}
+
+/* Put a head at `step`, or else at the counter, and move that on. False if it would overflow. */
+static inline bool stamp(const Appender *self, Head *head, const int64_t *step, int64_t advance,
+                         int64_t *counter)
+{
+    head->step = step ? *step : *counter;
+    head->stream = self->stream;
+    head->has_root = self->root != NULL;
+    head->root_step = self->root ? self->root->iter : 0;
+    if (head->step > MAX_STEP - (advance > 0 ? advance : 1))
+        return false;
+    if (advance == COUNTER_STAYS)
+        return true;
+    return !__builtin_add_overflow(head->step > *counter ? head->step : *counter, advance, counter);
+}
+
+static inline Outcome appender_can_hold(const Appender *self)
+{
+    return self->queue->refusal ? CLOSED : self->iter == MAX_STEP ? OUT_OF_STEPS : ACCEPTED;
+}
+
+/* batch.c, parse.c, digits.c, rows.c, text.c, events.c */
 
 #define NO_KEY UINT32_MAX
+#define MAX_DIGITS 24
 
 /* A value. Those inside a list or a map follow it. A row is a map that begins with its stamps. */
 typedef struct {
@@ -188,7 +250,10 @@ typedef struct {
     uint32_t key;
     uint32_t span; /* How many cells it is, with those inside it. */
     uint32_t size;
-    const char *text; /* A string, or a float's digits once they are known. */
+    union {
+        const char *text;
+        char digits[MAX_DIGITS]; /* A float's. */
+    };
     Number number;
 } Cell;
 
@@ -202,13 +267,13 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *data;       /* The bytes that the texts point into. */
+    Py_buffer data;       /* The records, which the texts point into. */
     PyObject *key_lookup; /* From a parent and a name to an index in `keys`. */
-    PyObject *digits;
     Buffer cells, keys, leaves;
     uint32_t last_key;
     long long highest_step;
     int stream;
+    bool has_digits;
 } Rows;
 
 #define ITEMS(type, buffer) ((type *)(void *)(buffer).data)
@@ -241,6 +306,8 @@ PyObject *cell_object(const Rows *rows, const Cell *cell);
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
 PyObject *rows_csv(Rows *rows, PyObject *arguments);
 PyObject *rows_events(Rows *rows, PyObject *starts);
+bool find_digits(Rows *rows);
+void prepare_digits(void);
 void prepare_crc(void);
 
 #pragma GCC visibility pop

@@ -7,6 +7,10 @@
 #define SUMMARY_TAG "\x2a"
 #define ROOT_STEP_TAG "\xc0\x3e"
 #define FRAME_HEADER_BYTES 12
+#define MAX_OVERHEAD_BYTES 64 /* The frame, and all of an event but its summary. */
+
+#define WRITE(at, value) copy_bytes(at, (const char *)&(value), sizeof(value))
+#define WRITE_TAG(at, tag) copy_bytes(at, tag, sizeof(tag) - 1)
 
 static uint32_t crc_table[256];
 
@@ -29,7 +33,9 @@ __attribute__((target("sse4.2"))) static uint32_t crc_by_cpu(uint32_t crc, const
         memcpy(&word, data, 8);
         crc = (uint32_t)__builtin_ia32_crc32di(crc, word);
     }
-    return crc_by_table(crc, data, size);
+    while (size--)
+        crc = __builtin_ia32_crc32qi(crc, (unsigned char)*data++);
+    return crc;
 }
 #endif
 
@@ -53,11 +59,12 @@ static uint32_t masked_crc(const void *data, size_t size)
     return (crc >> 15 | crc << 17) + 0xA282EAD8u;
 }
 
-static inline void add_varint(Buffer *out, uint64_t value)
+static inline char *write_varint(char *at, uint64_t value)
 {
     for (; value > 0x7f; value >>= 7)
-        buffer_add_byte(out, (int)(value & 0x7f) | 0x80);
-    buffer_add_byte(out, (int)value);
+        *at++ = (char)(value | 0x80);
+    *at++ = (char)value;
+    return at;
 }
 
 static inline bool is_scalar(const Cell *cell)
@@ -79,42 +86,32 @@ static void add_event(Buffer *out, const Cell *row, const Key *keys, const Text 
 {
     const Cell *step = row + 1, *time = row + 2, *root_step = row->size == 3 ? row + 3 : NULL;
     const Cell *first_value = row + 1 + row->size;
-    size_t summary_size = 0, frame_start = out->size;
+    size_t summary_size = 0;
     FOR_EACH_LEAF(cell, first_value, row) {
         summary_size += is_scalar(cell) ? starts[keys[cell->key].leaf].size + sizeof(float) : 0;
     }
-    if (!summary_size)
+    char *frame = summary_size ? buffer_room(out, summary_size + MAX_OVERHEAD_BYTES) : NULL;
+    if (!frame)
         return;
-    buffer_extend(out, FRAME_HEADER_BYTES);
-    BUFFER_ADD_LITERAL(out, WALL_TIME_TAG);
-    buffer_add(out, &time->number, sizeof(double));
-    BUFFER_ADD_LITERAL(out, STEP_TAG);
-    add_varint(out, step->number.bits);
-    BUFFER_ADD_LITERAL(out, SUMMARY_TAG);
-    add_varint(out, summary_size);
+    char *payload = frame + FRAME_HEADER_BYTES, *at = WRITE_TAG(payload, WALL_TIME_TAG);
+    at = WRITE(at, time->number.real);
+    at = write_varint(WRITE_TAG(at, STEP_TAG), step->number.bits);
+    at = write_varint(WRITE_TAG(at, SUMMARY_TAG), summary_size);
     FOR_EACH_LEAF(cell, first_value, row) {
         if (is_scalar(cell)) {
             Text start = starts[keys[cell->key].leaf];
             float number = to_float(cell);
-            buffer_add(out, start.data, start.size);
-            char *to = buffer_extend(out, sizeof number);
-            if (to)
-                memcpy(to, &number, sizeof number);
+            at = WRITE(copy_bytes(at, start.data, start.size), number);
         }
     }
-    if (root_step) {
-        BUFFER_ADD_LITERAL(out, ROOT_STEP_TAG);
-        add_varint(out, root_step->number.bits);
-    }
-    if (out->has_failed)
-        return;
-    char *header = out->data + frame_start;
-    uint64_t length = out->size - frame_start - FRAME_HEADER_BYTES;
+    if (root_step)
+        at = write_varint(WRITE_TAG(at, ROOT_STEP_TAG), root_step->number.bits);
+
+    uint64_t length = (uint64_t)(at - payload);
     uint32_t length_crc = masked_crc(&length, sizeof length);
-    uint32_t payload_crc = masked_crc(header + FRAME_HEADER_BYTES, length);
-    memcpy(header, &length, sizeof length);
-    memcpy(header + sizeof length, &length_crc, sizeof length_crc);
-    buffer_add(out, &payload_crc, sizeof payload_crc);
+    uint32_t payload_crc = masked_crc(payload, length);
+    WRITE(WRITE(frame, length), length_crc);
+    buffer_used(out, WRITE(at, payload_crc));
 }
 
 PyObject *rows_events(Rows *rows, PyObject *list)
@@ -129,7 +126,7 @@ PyObject *rows_events(Rows *rows, PyObject *list)
         is_whole = start && (starts[leaf].data = PyBytes_AsString(start));
         starts[leaf].size = is_whole ? (size_t)PyBytes_Size(start) : 0;
     }
-    Buffer out = {0};
+    Buffer out = buffer_for_python(rows->cells.size);
     FOR_EACH_ROW(row, rows) {
         if (is_whole)
             add_event(&out, row, ITEMS(Key, rows->keys), starts);

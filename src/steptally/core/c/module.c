@@ -3,10 +3,20 @@
 
 PyTypeObject *QueueType, *AppenderType, *RowsType;
 
+static char *reallocate(Buffer *buffer, size_t capacity)
+{
+    if (!buffer->owner)
+        return PyMem_Realloc(buffer->data, capacity);
+    if (PyByteArray_Resize(buffer->owner, (Py_ssize_t)capacity) == 0)
+        return PyByteArray_AsString(buffer->owner);
+    PyErr_Clear();
+    return NULL;
+}
+
 bool buffer_grow(Buffer *buffer, size_t more)
 {
     size_t capacity = 2 * buffer->size + more + 256;
-    char *data = buffer->has_failed ? NULL : PyMem_Realloc(buffer->data, capacity);
+    char *data = buffer->has_failed ? NULL : reallocate(buffer, capacity);
     if (!data) {
         buffer->capacity = buffer->size;
         buffer->has_failed = true;
@@ -17,15 +27,22 @@ bool buffer_grow(Buffer *buffer, size_t more)
     return true;
 }
 
+Buffer buffer_for_python(size_t likely_size)
+{
+    Buffer buffer = {.owner = PyByteArray_FromStringAndSize(NULL, 0)};
+    buffer.has_failed = !buffer.owner;
+    buffer_grow(&buffer, likely_size);
+    return buffer;
+}
+
 PyObject *buffer_finish(Buffer *buffer, bool is_whole)
 {
-    PyObject *bytes = NULL;
     if (is_whole && buffer->has_failed)
         PyErr_NoMemory();
-    else if (is_whole)
-        bytes = PyBytes_FromStringAndSize(buffer->data, (Py_ssize_t)buffer->size);
-    PyMem_Free(buffer->data);
-    return bytes;
+    else if (is_whole && PyByteArray_Resize(buffer->owner, (Py_ssize_t)buffer->size) == 0)
+        return buffer->owner;
+    Py_XDECREF(buffer->owner);
+    return NULL;
 }
 
 /* Call `module.name(argument)`, and give up the argument, which is NULL if making it failed. */
@@ -73,6 +90,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__compiled(void)
 {
+    prepare_digits();
     prepare_crc();
     PyObject *module = PyModule_Create(&definition);
     if (module && add_type(module, &queue_spec, &QueueType) &&

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #define MAX_KEY_BYTES 1024 /* The limit is in characters, so Python judges a longer one. */
+#define MAX_TOKEN_BYTES 9
 #define MAX_DEPTH 16
 #define MAX_SCALAR_TYPES 24
 
@@ -47,7 +48,7 @@ PyObject *learn_scalar(PyObject *module, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
-static double from_half(uint16_t half)
+__attribute__((noinline)) static double from_half(uint16_t half)
 {
     int exponent = half >> 10 & 31, fraction = half & 1023;
     double size = exponent == 31 ? (fraction ? NAN : INFINITY)
@@ -126,7 +127,7 @@ static inline bool read_text(PyObject *string, Text *text)
     return text->data != NULL;
 }
 
-static bool is_reserved(Text name)
+__attribute__((noinline)) static bool is_reserved(Text name)
 {
     static const char *const reserved[] = {"iter", "_time", "_root_iter", "_nonfinite", "_extra"};
     for (size_t index = 0; index < sizeof reserved / sizeof *reserved; index++)
@@ -135,97 +136,198 @@ static bool is_reserved(Text name)
     return false;
 }
 
-bool read_key(PyObject *key, Text prefix, bool is_top, Text *name)
+static bool read_key(PyObject *key, Text prefix, bool is_top, Text *name)
 {
     if (!PyUnicode_CheckExact(key) || !read_text(key, name))
         return false;
     if (!name->size || prefix.size + name->size > MAX_KEY_BYTES)
         return false;
-    bool may_be_reserved = is_top && !prefix.size && (name->data[0] == '_' || name->size == 4);
+    bool may_be_reserved = is_top && !prefix.size && (name->data[0] == '_' || name->data[0] == 'i');
     return !(may_be_reserved && is_reserved(*name));
 }
 
-static inline void pack_word(Buffer *out, int type, uint64_t bits)
+/* Keys that have been checked, by their address. Each is kept alive, so that none is mistaken. */
+typedef struct {
+    PyObject *key;
+    size_t size;
+    char name[48];
+} KnownKey;
+
+static KnownKey known_keys[1024];
+
+__attribute__((noinline)) static bool learn_key(KnownKey *known, PyObject *key)
 {
-    char *to = buffer_extend(out, 9);
-    if (to) {
-        bits = __builtin_bswap64(bits);
-        *to = (char)type;
-        memcpy(to + 1, &bits, 8);
-    }
+    Text name;
+    if (!read_key(key, (Text){0}, true, &name) || name.size > sizeof known->name)
+        return false;
+    copy_bytes(known->name, name.data, known->size = name.size);
+    Py_XDECREF(known->key);
+    known->key = Py_NewRef(key);
+    return true;
 }
 
-static inline void pack_size(Buffer *out, size_t size, int fixed, size_t fixed_limit, int longest)
+static inline const KnownKey *find_known_key(PyObject *key)
 {
-    if (size < fixed_limit) {
-        buffer_add_byte(out, fixed | (int)size);
-    } else {
-        uint32_t big_endian = __builtin_bswap32((uint32_t)size);
-        buffer_add_byte(out, longest);
-        buffer_add(out, &big_endian, 4);
-    }
+    KnownKey *known = &known_keys[(uintptr_t)key / 64 % 1024];
+    return known->key == key || learn_key(known, key) ? known : NULL;
 }
 
-static inline void pack_text(Buffer *out, Text prefix, Text text)
+static inline char *write_word(char *at, int type, uint64_t bits)
 {
-    pack_size(out, prefix.size + text.size, FIX_TEXT, 32, TEXT32);
+    *at = (char)type;
+    bits = __builtin_bswap64(bits);
+    return copy_bytes(at + 1, (const char *)&bits, sizeof bits);
+}
+
+static inline char *write_number(char *at, Type type, Number number)
+{
+    if (type >= SIGNED)
+        return write_word(at,
+                          type == REAL     ? FLOAT64
+                          : type == SIGNED ? INT64
+                                           : UINT64,
+                          number.bits);
+    *at = (char)(type == NOTHING ? NIL : number.bits ? YES : NO);
+    return at + 1;
+}
+
+static inline char *write_size(char *at, size_t size, int fixed, size_t fixed_limit, int longest)
+{
+    *at++ = (char)(size < fixed_limit ? fixed | (int)size : longest);
+    uint32_t big_endian = __builtin_bswap32((uint32_t)size);
+    return size < fixed_limit ? at : copy_bytes(at, (const char *)&big_endian, sizeof big_endian);
+}
+
+static inline char *write_text(char *at, Text prefix, Text text)
+{
+    at = write_size(at, prefix.size + text.size, FIX_TEXT, 32, TEXT32);
     if (prefix.size)
-        buffer_add(out, prefix.data, prefix.size);
-    buffer_add(out, text.data, text.size);
+        at = copy_bytes(at, prefix.data, prefix.size);
+    return copy_bytes(at, text.data, text.size);
+}
+
+static inline bool pack_size(Buffer *out, Py_ssize_t size, int fixed, int longest)
+{
+    char *at = buffer_room(out, MAX_TOKEN_BYTES);
+    if (at)
+        buffer_used(out, write_size(at, (size_t)size, fixed, 16, longest));
+    return at != NULL;
 }
 
 static bool pack_list(Buffer *out, PyObject *list, size_t limit, int depth)
 {
     bool is_list = PyList_CheckExact(list);
     Py_ssize_t size = is_list ? PyList_Size(list) : PyTuple_Size(list);
-    pack_size(out, (size_t)size, FIX_LIST, 16, LIST16 + 1);
-    for (Py_ssize_t index = 0; index < size; index++) {
+    bool is_whole = pack_size(out, size, FIX_LIST, LIST16 + 1);
+    for (Py_ssize_t index = 0; is_whole && index < size; index++) {
         PyObject *item = is_list ? PyList_GetItem(list, index) : PyTuple_GetItem(list, index);
-        if (!pack_value(out, item, limit, depth + 1))
-            return false;
+        is_whole = pack_value(out, item, limit, depth + 1);
     }
-    return true;
+    return is_whole && out->size <= limit;
 }
 
-bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth)
+__attribute__((noinline)) bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth)
 {
-    Type type;
-    Number number;
-    Text text;
-    if (read_number(value, &type, &number)) {
-        if (type == NOTHING || type == BOOLEAN)
-            buffer_add_byte(out, type == NOTHING ? NIL : number.bits ? YES : NO);
-        else
-            pack_word(out, type == REAL ? FLOAT64 : type == SIGNED ? INT64 : UINT64, number.bits);
-    } else if (PyUnicode_CheckExact(value)) {
-        if ((size_t)PyUnicode_GetLength(value) > limit || !read_text(value, &text))
-            return false;
-        pack_text(out, (Text){0}, text);
-    } else if (depth >= MAX_DEPTH) {
+    if (PyDict_CheckExact(value))
+        return depth < MAX_DEPTH && pack_map(out, value, limit, depth + 1);
+    if (PyList_CheckExact(value) || PyTuple_CheckExact(value))
+        return depth < MAX_DEPTH && pack_list(out, value, limit, depth);
+    Type type = STRING;
+    Number number = {0};
+    Text text = {0};
+    if (PyUnicode_CheckExact(value)
+            ? (size_t)PyUnicode_GetLength(value) > limit || !read_text(value, &text)
+            : !read_number(value, &type, &number))
         return false;
-    } else if (PyDict_CheckExact(value)) {
-        return pack_map(out, value, (Text){0}, limit, depth + 1);
-    } else if (!(PyList_CheckExact(value) || PyTuple_CheckExact(value)) ||
-               !pack_list(out, value, limit, depth)) {
+    char *at = buffer_room(out, MAX_TOKEN_BYTES + text.size);
+    if (!at)
         return false;
-    }
-    return out->size <= limit && !out->has_failed;
+    buffer_used(out,
+                type == STRING ? write_text(at, (Text){0}, text) : write_number(at, type, number));
+    return out->size <= limit;
 }
 
-/* Flattened, so that a flat row of numbers costs no call of our own. */
-__attribute__((flatten)) bool pack_map(Buffer *out, PyObject *map, Text prefix, size_t limit,
-                                       int depth)
+__attribute__((noinline)) static bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top)
 {
-    Py_ssize_t left = PyDict_Size(map), position = 0;
-    PyObject *key, *value;
     Text name;
-    pack_size(out, (size_t)left, FIX_MAP, 16, MAP16 + 1);
-    while (left-- && PyDict_Next(map, &position, &key, &value)) {
-        if (!read_key(key, prefix, depth == 0, &name))
+    if (!read_key(key, prefix, is_top, &name))
+        return false;
+    char *at = buffer_room(out, MAX_TOKEN_BYTES + prefix.size + name.size);
+    if (at)
+        buffer_used(out, write_text(at, prefix, name));
+    return at != NULL;
+}
+
+static inline char *write_known_key(char *at, Text prefix, const KnownKey *known)
+{
+    size_t size = known->size;
+    at = write_size(at, prefix.size + size, FIX_TEXT, 32, TEXT32);
+    at = prefix.size ? copy_bytes(at, prefix.data, prefix.size) : at;
+    if (size > 16)
+        memcpy(at, known->name, sizeof known->name);
+    else
+        memcpy(at, known->name, 16);
+    return at + size;
+}
+
+/* Pack a dict or, if that is NULL, an array of pairs. Room for known keys with numbers is made in
+ * advance, so that those cost no check and no call of our own. */
+static inline bool pack_items(Buffer *out, PyObject *map, const Pair *pairs, Py_ssize_t count,
+                              Text prefix, size_t limit, int depth)
+{
+    size_t most = (size_t)count * (2 * MAX_TOKEN_BYTES + prefix.size + sizeof known_keys->name);
+    char *at = most <= 4 * limit ? buffer_room(out, MAX_TOKEN_BYTES + most) : NULL;
+    if (!at)
+        return false;
+    at = write_size(at, (size_t)count, FIX_MAP, 16, MAP16 + 1);
+    for (Py_ssize_t position = 0; count; count--) {
+        PyObject *key, *value;
+        if (pairs) {
+            key = pairs->key;
+            value = pairs++->value;
+        } else if (!PyDict_Next(map, &position, &key, &value)) {
             return false;
-        pack_text(out, prefix, name);
-        if (!pack_value(out, value, limit, depth))
+        }
+        const KnownKey *known = find_known_key(key);
+        if (known && PyFloat_CheckExact(value)) {
+            Number number = {.real = PyFloat_AsDouble(value)};
+            at = write_word(write_known_key(at, prefix, known), FLOAT64, number.bits);
+            continue;
+        }
+        Type type;
+        Number number;
+        at = known ? write_known_key(at, prefix, known) : at;
+        if (known && read_number(value, &type, &number)) {
+            at = write_number(at, type, number);
+            continue;
+        }
+        buffer_used(out, at);
+        if (!(known || pack_key(out, key, prefix, depth == 0)) ||
+            !pack_value(out, value, limit, depth) || !(at = buffer_room(out, most)))
             return false;
     }
-    return out->size <= limit && !out->has_failed;
+    buffer_used(out, at);
+    return out->size <= limit;
+}
+
+__attribute__((flatten)) bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth)
+{
+    return pack_items(out, map, NULL, PyDict_Size(map), (Text){0}, limit, depth);
+}
+
+__attribute__((flatten)) bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit)
+{
+    return prefix.size + sizeof known_keys->name <= MAX_KEY_BYTES &&
+           pack_items(out, map, NULL, PyDict_Size(map), prefix, limit, 0);
+}
+
+__attribute__((flatten)) bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit)
+{
+    return pack_items(out, NULL, pairs, count, (Text){0}, limit, 0);
+}
+
+bool is_plain_key(PyObject *key, Text prefix)
+{
+    Text name;
+    return (!prefix.size && find_known_key(key)) || read_key(key, prefix, true, &name);
 }

@@ -37,7 +37,7 @@ static bool check_utf8(Text text)
 }
 
 /* Read one value, or the start of a list or a map, whose length goes in `size`. */
-static inline bool read_token(Reader *reader, Cell *cell)
+__attribute__((always_inline)) static inline bool read_token(Reader *reader, Cell *cell)
 {
     uint64_t byte, size = 0;
     if (!read_big_endian(reader, 1, &byte))
@@ -82,6 +82,13 @@ static inline bool read_token(Reader *reader, Cell *cell)
 
 static inline bool read_name(Reader *reader, Text *name)
 {
+    size_t left = (size_t)(reader->end - reader->at);
+    size_t short_size = left ? (size_t)*reader->at - FIX_TEXT : 0;
+    if (short_size < 32 && short_size < left) { /* As nearly every key is. */
+        *name = (Text){(const char *)reader->at + 1, short_size};
+        reader->at += 1 + short_size;
+        return true;
+    }
     Cell token = {0};
     if (!read_token(reader, &token) || token.type != STRING)
         return damaged();
@@ -110,14 +117,23 @@ static uint32_t look_up_key(Rows *rows, uint32_t parent, Text name)
     return index;
 }
 
+static inline bool is_same(Text one, Text other)
+{
+    if (one.size != other.size || one.data == other.data)
+        return one.size == other.size;
+    if (one.size < 8 || one.size > 16)
+        return !memcmp(one.data, other.data, one.size);
+    size_t tail = one.size - 8; /* Two comparisons of a fixed size need no call. */
+    return !memcmp(one.data, other.data, 8) && !memcmp(one.data + tail, other.data + tail, 8);
+}
+
 /* Return the key's index, or NO_KEY with an exception set. */
 static inline uint32_t find_key(Rows *rows, uint32_t parent, Text name)
 {
     uint32_t last = rows->last_key;
     uint32_t index = last == NO_KEY ? NO_KEY : ITEMS(Key, rows->keys)[last].next;
     const Key *guess = index == NO_KEY ? NULL : &ITEMS(Key, rows->keys)[index];
-    if (!guess || guess->parent != parent || guess->name.size != name.size ||
-        (guess->name.data != name.data && memcmp(guess->name.data, name.data, name.size))) {
+    if (!guess || guess->parent != parent || !is_same(guess->name, name)) {
         index = look_up_key(rows, parent, name);
         if (last != NO_KEY)
             ITEMS(Key, rows->keys)[last].next = index;
@@ -125,20 +141,28 @@ static inline uint32_t find_key(Rows *rows, uint32_t parent, Text name)
     return rows->last_key = index;
 }
 
-/* `is_flat`: it is outside any list, so flat formats have a column or a tag for it. */
-static inline bool add_cell(Rows *rows, Cell cell, bool is_flat)
+/* The cell stays where it is only until the next one is added. */
+static inline Cell *add_cell(Rows *rows, uint32_t key)
 {
-    bool is_leaf = is_flat && (cell.type != MAP || !cell.size);
-    if (is_leaf && ITEMS(Key, rows->keys)[cell.key].leaf == NO_KEY) {
-        ITEMS(Key, rows->keys)[cell.key].leaf = (uint32_t)COUNT(uint32_t, rows->leaves);
-        buffer_add(&rows->leaves, &cell.key, sizeof cell.key);
+    Cell *cell = (Cell *)(void *)buffer_extend(&rows->cells, sizeof *cell);
+    if (!cell)
+        return (Cell *)(void *)PyErr_NoMemory();
+    *cell = (Cell){.key = key, .span = 1};
+    return cell;
+}
+
+/* `is_flat`: it is outside any list, so flat formats have a column or a tag for it. */
+static inline bool finish_cell(Rows *rows, Cell *cell, bool is_flat)
+{
+    Key *key =
+        is_flat && (cell->type != MAP || !cell->size) ? ITEMS(Key, rows->keys) + cell->key : NULL;
+    if (key && key->leaf == NO_KEY) {
+        key->leaf = (uint32_t)COUNT(uint32_t, rows->leaves);
+        buffer_add(&rows->leaves, &cell->key, sizeof cell->key);
+        if (rows->leaves.has_failed)
+            return PyErr_NoMemory();
     }
-    Cell *added = (Cell *)(void *)buffer_extend(&rows->cells, sizeof cell);
-    if (!added || rows->leaves.has_failed)
-        return PyErr_NoMemory();
-    *added = cell;
-    added->span = 1;
-    return true;
+    return cell->type != STRING || check_utf8((Text){cell->text, cell->size});
 }
 
 static void close_cell(Rows *rows, size_t index)
@@ -152,18 +176,17 @@ static bool parse_contents(Rows *rows, Reader *reader, Cell outer, bool is_flat,
         return damaged();
     is_flat &= outer.type == MAP;
     for (uint32_t left = outer.size; left; left--) {
-        Cell cell = {.key = NO_KEY};
+        uint32_t key = NO_KEY;
         Text name;
         if (outer.type == MAP &&
-            (!read_name(reader, &name) || (cell.key = find_key(rows, outer.key, name)) == NO_KEY))
+            (!read_name(reader, &name) || (key = find_key(rows, outer.key, name)) == NO_KEY))
             return false;
-        size_t index = COUNT(Cell, rows->cells);
-        if (!read_token(reader, &cell) || !add_cell(rows, cell, is_flat))
+        Cell *cell = add_cell(rows, key);
+        if (!cell || !read_token(reader, cell) || !finish_cell(rows, cell, is_flat))
             return false;
-        if (cell.type == STRING && !check_utf8((Text){cell.text, cell.size}))
-            return false;
-        if (cell.type == LIST || cell.type == MAP) {
-            if (!parse_contents(rows, reader, cell, is_flat, depth + 1))
+        if (cell->type == LIST || cell->type == MAP) {
+            size_t index = COUNT(Cell, rows->cells) - 1;
+            if (!parse_contents(rows, reader, *cell, is_flat, depth + 1))
                 return false;
             close_cell(rows, index);
         }
@@ -173,18 +196,26 @@ static bool parse_contents(Rows *rows, Reader *reader, Cell outer, bool is_flat,
 
 static inline bool add_number(Rows *rows, Text name, Type type, Number number)
 {
-    Cell cell = {.type = (uint8_t)type, .key = find_key(rows, NO_KEY, name), .number = number};
-    return cell.key != NO_KEY && add_cell(rows, cell, true);
+    uint32_t key = find_key(rows, NO_KEY, name);
+    Cell *cell = key == NO_KEY ? NULL : add_cell(rows, key);
+    if (!cell)
+        return false;
+    cell->type = (uint8_t)type;
+    cell->number = number;
+    return finish_cell(rows, cell, true);
 }
 
 /* The row's own cell has the number of its stamps as its size. */
 static bool begin_row(Rows *rows, const Head *head, int64_t step)
 {
+    Cell *row = add_cell(rows, NO_KEY);
+    if (!row)
+        return false;
+    row->type = MAP;
+    row->size = head->has_root ? 3 : 2;
     if (step > rows->highest_step)
         rows->highest_step = step;
-    return add_cell(rows, (Cell){.type = MAP, .key = NO_KEY, .size = head->has_root ? 3 : 2},
-                    false) &&
-           add_number(rows, TEXT("iter"), SIGNED, (Number){.whole = step}) &&
+    return add_number(rows, TEXT("iter"), SIGNED, (Number){.whole = step}) &&
            add_number(rows, TEXT("_time"), REAL, (Number){.real = head->time}) &&
            (!head->has_root ||
             add_number(rows, TEXT("_root_iter"), SIGNED, (Number){.whole = head->root_step}));

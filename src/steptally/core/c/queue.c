@@ -7,6 +7,7 @@
 #define BLOCK_BYTES ((size_t)64 << 10)
 #define WARM_BLOCKS 64
 #define RING_START ((1 + WARM_BLOCKS) * BLOCK_BYTES)
+#define PREFETCH_BYTES 512
 #define POPULATE_WRITE 23 /* Linux 5.14 has it, though older headers do not. */
 
 enum { WORD_ACCEPTED = 0, WORD_RELEASED = 8, WORD_HOLDERS = 16 };
@@ -67,7 +68,7 @@ static void begin_block(Queue *queue)
     (void)is_resident;
 }
 
-void queue_write(Queue *queue, const void *data, size_t size)
+__attribute__((noinline)) void queue_write(Queue *queue, const void *data, size_t size)
 {
     while (size && queue->has_area) {
         if (queue->cursor == queue->block_end)
@@ -122,6 +123,27 @@ void queue_publish(Queue *queue, uint64_t rows)
     queue->position = queue->written_to;
     if (queue->area.buf)
         atomic_store_explicit(word(queue, WORD_ACCEPTED), queue->position, memory_order_release);
+}
+
+/* All of the above in one call, which most rows do not leave. */
+__attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head, const char *body)
+{
+    Outcome outcome = queue_room(queue, head->size, false);
+    if (outcome != ACCEPTED)
+        return outcome;
+    char *at = queue->cursor;
+    if (head->size <= (uintptr_t)queue->block_end - (uintptr_t)at) {
+        queue->cursor += head->size;
+        queue->written_to += head->size;
+        __builtin_prefetch(at + PREFETCH_BYTES, 1); /* The writer's core may have these lines. */
+        memcpy(at, head, sizeof *head);
+        copy_bytes(at + sizeof *head, body, head->map_size);
+    } else {
+        queue_write(queue, head, sizeof *head);
+        queue_write(queue, body, head->map_size);
+    }
+    queue_publish(queue, 1);
+    return ACCEPTED;
 }
 
 bool queue_wake_if_due(Queue *queue)

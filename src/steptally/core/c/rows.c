@@ -6,11 +6,11 @@ Rows *rows_new(PyObject *data, int stream)
     Rows *rows = (Rows *)PyType_GenericAlloc(RowsType, 0);
     if (!rows)
         return NULL;
-    rows->data = Py_NewRef(data);
     rows->stream = stream;
     rows->last_key = NO_KEY;
     rows->highest_step = INT64_MIN;
-    if (!(rows->key_lookup = PyDict_New()))
+    if (PyObject_GetBuffer(data, &rows->data, PyBUF_SIMPLE) < 0 ||
+        !(rows->key_lookup = PyDict_New()))
         Py_CLEAR(rows);
     return rows;
 }
@@ -82,9 +82,8 @@ static PyObject *rows_keys(Rows *rows, PyObject *unused)
 
 static void rows_dealloc(Rows *rows)
 {
-    Py_XDECREF(rows->data);
+    PyBuffer_Release(&rows->data);
     Py_XDECREF(rows->key_lookup);
-    Py_XDECREF(rows->digits);
     PyMem_Free(rows->cells.data);
     PyMem_Free(rows->keys.data);
     PyMem_Free(rows->leaves.data);

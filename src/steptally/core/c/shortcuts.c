@@ -15,11 +15,9 @@ static Buffer *empty_scratch(void)
     return &scratch;
 }
 
-static PyObject *finish(Appender *self, Result result, const char *method, PyObject *const *args,
-                        Py_ssize_t count, PyObject *names)
+static PyObject *pass_on(Appender *self, const char *method, PyObject *const *args,
+                         Py_ssize_t count, PyObject *names)
 {
-    if (result != PASSED_ON)
-        return result == DONE ? Py_NewRef(Py_None) : NULL;
     PyObject *function = PyObject_GetAttrString(self->general, method);
     PyObject *positional = function ? PyTuple_New(count) : NULL;
     PyObject *named = positional ? PyDict_New() : NULL;
@@ -35,6 +33,14 @@ static PyObject *finish(Appender *self, Result result, const char *method, PyObj
     return returned;
 }
 
+static inline PyObject *finish(Appender *self, Result result, const char *method,
+                               PyObject *const *args, Py_ssize_t count, PyObject *names)
+{
+    if (result == PASSED_ON)
+        return pass_on(self, method, args, count, names);
+    return result == DONE ? Py_NewRef(Py_None) : NULL;
+}
+
 /* This task's scope. `string` is NULL if there is none, and else must be given up. */
 typedef struct {
     PyObject *string;
@@ -44,7 +50,7 @@ typedef struct {
 static inline bool read_prefix(Appender *self, Prefix *prefix)
 {
     *prefix = (Prefix){0};
-    if (!self->get_prefix)
+    if (!self->get_prefix || self->get_prefix == Py_None)
         return true;
     Py_ssize_t size = 0;
     if ((prefix->string = PyObject_CallNoArgs(self->get_prefix)))
@@ -55,24 +61,27 @@ static inline bool read_prefix(Appender *self, Prefix *prefix)
     return prefix->string != NULL;
 }
 
-/* Pack and publish `row`. If `ends_turn`, it holds all the pending values. */
-static Result write_row(Appender *self, PyObject *row, Text prefix, const int64_t *step,
-                        bool ends_turn)
+static inline size_t row_limit(const Appender *self)
+{
+    return Py_MIN((size_t)self->queue->max_row_bytes, MAX_PLAIN_BYTES);
+}
+
+static inline bool has_pending(const Appender *self)
+{
+    return self->newest_count || PyDict_Size(self->pending);
+}
+
+/* Publish the row in `scratch`. If `ends_turn`, it holds all the pending values. */
+static inline Result write_row(Appender *self, const int64_t *step, bool ends_turn)
 {
     Queue *queue = self->queue;
-    Buffer *body = empty_scratch();
-    size_t limit = Py_MIN((size_t)queue->max_row_bytes, MAX_PLAIN_BYTES);
-    if (queue->refusal || !pack_map(body, row, prefix, limit, 0))
-        return PASSED_ON;
-    uint32_t size = (uint32_t)body->size;
-    Head head = {.size = sizeof head + size, .map_size = size, .rows = 1, .time = unix_time()};
+    uint32_t size = (uint32_t)scratch.size;
+    double time = unix_time();
+    Head head = {.size = sizeof head + size, .map_size = size, .rows = 1, .time = time};
     int64_t counter = self->iter;
-    if (!stamp(self, &head, step, !step, &counter) ||
-        queue_room(queue, head.size, false) != ACCEPTED)
+    if (queue->refusal || !stamp(self, &head, step, !step, &counter) ||
+        queue_append_row(queue, &head, scratch.data) != ACCEPTED)
         return PASSED_ON;
-    queue_write(queue, &head, sizeof head);
-    queue_write(queue, body->data, size);
-    queue_publish(queue, 1);
 
     self->iter = counter;
     self->last_head = head;
@@ -82,9 +91,12 @@ static Result write_row(Appender *self, PyObject *row, Text prefix, const int64_
     Py_CLEAR(self->last_kept);
     if (ends_turn) {
         self->turn++;
-        PyDict_Clear(self->pending);
+        forget_newest(self);
+        if (PyDict_Size(self->pending))
+            PyDict_Clear(self->pending);
     }
-    return queue_wake_if_due(queue) ? DONE : RAISED;
+    bool may_be_due = queue->position - queue->woken_at >= (size_t)queue->wake_bytes;
+    return !may_be_due || queue_wake_if_due(queue) ? DONE : RAISED;
 }
 
 /* Return a copy of a plain value that later changes cannot reach; NULL if it is not plain. */
@@ -106,23 +118,35 @@ static inline PyObject *freeze(PyObject *value)
     return call_library(&unpack, "ormsgpack", "unpackb", bytes);
 }
 
-/* `row` may be the pending row, so the check that it is still open comes last. */
-static inline Result set_frozen(Appender *self, PyObject *row, const Prefix *prefix, PyObject *key,
-                                PyObject *value)
+/* It takes over the pair's references. */
+static inline Result hold(Appender *self, Pair pair)
 {
-    Text name;
-    if (!read_key(key, prefix->text, true, &name))
+    pair.hash = PyObject_Hash(pair.key);
+    bool needs_dict = self->newest_count == MAX_NEWEST;
+    for (int index = 0; index < self->newest_count; index++)
+        needs_dict |= self->newest[index].hash == pair.hash;
+    if (needs_dict && !merge_newest(self)) {
+        Py_DECREF(pair.key);
+        Py_DECREF(pair.value);
+        return RAISED;
+    }
+    self->newest[self->newest_count++] = pair;
+    return DONE;
+}
+
+/* Make a full key and a frozen value. Python may run meanwhile, so the check to hold comes last. */
+static inline Result freeze_pair(Appender *self, const Prefix *prefix, PyObject *key,
+                                 PyObject *value, Pair *pair)
+{
+    if (!is_plain_key(key, prefix->text))
         return PASSED_ON;
-    PyObject *full = prefix->text.size ? PyUnicode_Concat(prefix->string, key) : Py_NewRef(key);
-    PyObject *frozen = full ? freeze(value) : NULL;
-    Result result = PASSED_ON;
-    if (!frozen)
-        result = PyErr_Occurred() ? RAISED : PASSED_ON;
-    else if (appender_can_hold(self) == ACCEPTED)
-        result = PyDict_SetItem(row, full, frozen) == 0 ? DONE : RAISED;
-    Py_XDECREF(full);
-    Py_XDECREF(frozen);
-    return result;
+    pair->key = prefix->text.size ? PyUnicode_Concat(prefix->string, key) : Py_NewRef(key);
+    pair->value = pair->key ? freeze(value) : NULL;
+    if (pair->value && appender_can_hold(self) == ACCEPTED)
+        return DONE;
+    Py_XDECREF(pair->key);
+    Py_XDECREF(pair->value);
+    return PyErr_Occurred() ? RAISED : PASSED_ON;
 }
 
 /* Freezing makes containers, so a finalizer could change `values`: a copy is read instead. */
@@ -130,8 +154,14 @@ static Result freeze_all(Appender *self, PyObject *values, const Prefix *prefix,
 {
     PyObject *copy = PyDict_Copy(values), *key, *value;
     Result result = copy && (*row = PyDict_New()) ? DONE : RAISED;
-    for (Py_ssize_t position = 0; result == DONE && PyDict_Next(copy, &position, &key, &value);)
-        result = set_frozen(self, *row, prefix, key, value);
+    for (Py_ssize_t position = 0; result == DONE && PyDict_Next(copy, &position, &key, &value);) {
+        Pair pair;
+        if ((result = freeze_pair(self, prefix, key, value, &pair)) == DONE) {
+            result = PyDict_SetItem(*row, pair.key, pair.value) == 0 ? DONE : RAISED;
+            Py_DECREF(pair.key);
+            Py_DECREF(pair.value);
+        }
+    }
     Py_XDECREF(copy);
     return result;
 }
@@ -140,16 +170,18 @@ static Result log_with_pending(Appender *self, PyObject *values, const Prefix *p
 {
     PyObject *frozen = NULL, *row = PyDict_New();
     Result result = row ? freeze_all(self, values, prefix, &frozen) : RAISED;
-    if (result == DONE && (PyDict_Update(row, self->pending) || PyDict_Update(row, frozen)))
+    if (result == DONE &&
+        (!merge_newest(self) || PyDict_Update(row, self->pending) || PyDict_Update(row, frozen)))
         result = RAISED;
     if (result == DONE)
-        result = write_row(self, row, (Text){0}, NULL, true);
+        result = pack_map(empty_scratch(), row, row_limit(self), 0) ? write_row(self, NULL, true)
+                                                                    : PASSED_ON;
     Py_XDECREF(frozen);
     Py_XDECREF(row);
     return result;
 }
 
-static Result try_log(Appender *self, PyObject *values, PyObject *given_step)
+static inline Result try_log(Appender *self, PyObject *values, PyObject *given_step)
 {
     Type type = NOTHING;
     Number step = {0};
@@ -161,10 +193,13 @@ static Result try_log(Appender *self, PyObject *values, PyObject *given_step)
     if (!read_prefix(self, &prefix))
         return RAISED;
     Result result = PASSED_ON;
-    if (!PyDict_Size(self->pending) || (type == SIGNED && step.whole <= self->iter))
-        result = write_row(self, values, prefix.text, type == SIGNED ? &step.whole : NULL, false);
-    else if (type == NOTHING)
+    if (!has_pending(self) || (type == SIGNED && step.whole <= self->iter)) {
+        if (prefix.text.size ? pack_scoped(empty_scratch(), values, prefix.text, row_limit(self))
+                             : pack_map(empty_scratch(), values, row_limit(self), 0))
+            result = write_row(self, type == SIGNED ? &step.whole : NULL, false);
+    } else if (type == NOTHING) {
         result = log_with_pending(self, values, &prefix);
+    }
     Py_XDECREF(prefix.string);
     return result;
 }
@@ -188,7 +223,9 @@ PyObject *shortcut_put(Appender *self, PyObject *const *args, Py_ssize_t count, 
         Prefix prefix;
         if (!read_prefix(self, &prefix))
             return NULL;
-        result = set_frozen(self, self->pending, &prefix, args[0], args[1]);
+        Pair pair;
+        if ((result = freeze_pair(self, &prefix, args[0], args[1], &pair)) == DONE)
+            result = hold(self, pair);
         Py_XDECREF(prefix.string);
     }
     return finish(self, result, "put", args, count, names);
@@ -203,21 +240,34 @@ PyObject *shortcut_put_all(Appender *self, PyObject *values)
     Result result = PyDict_CheckExact(values) ? freeze_all(self, values, &prefix, &row) : PASSED_ON;
     if (result == DONE && appender_can_hold(self) != ACCEPTED)
         result = PASSED_ON;
-    if (result == DONE && PyDict_Update(self->pending, row) < 0)
+    if (result == DONE && (!merge_newest(self) || PyDict_Update(self->pending, row) < 0))
         result = RAISED;
     Py_XDECREF(row);
     Py_XDECREF(prefix.string);
     return finish(self, result, "put_all", &values, 1, NULL);
 }
 
+static Result try_step(Appender *self)
+{
+    Buffer *body = empty_scratch();
+    if (PyDict_Size(self->pending)) {
+        if (!merge_newest(self))
+            return RAISED;
+        bool is_packed = pack_map(body, self->pending, row_limit(self), 0);
+        return is_packed ? write_row(self, NULL, true) : PASSED_ON;
+    }
+    if (self->newest_count) {
+        bool is_packed = pack_pairs(body, self->newest, self->newest_count, row_limit(self));
+        return is_packed ? write_row(self, NULL, true) : PASSED_ON;
+    }
+    if (appender_can_hold(self) != ACCEPTED)
+        return PASSED_ON;
+    self->iter++;
+    return DONE;
+}
+
 PyObject *shortcut_step(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    Result result = PASSED_ON;
-    if (!count && !names && PyDict_Size(self->pending)) {
-        result = write_row(self, self->pending, (Text){0}, NULL, true);
-    } else if (!count && !names && appender_can_hold(self) == ACCEPTED) {
-        self->iter++;
-        result = DONE;
-    }
-    return finish(self, result, "step", args, count, names);
+    bool is_plain = !names && (!count || (count == 1 && args[0] == Py_False));
+    return finish(self, is_plain ? try_step(self) : PASSED_ON, "step", args, count, names);
 }

@@ -1,59 +1,29 @@
 /* Cells to JSON lines and CSV, byte for byte as sinks/jsonl.py and sinks/csv.py write them. */
 #include "core.h"
 
-#include <math.h>
+#define LIKELY_CELL_BYTES 40
 
-/* orjson formats all the floats in one call, and both formats copy its digits. So they are the
- * twin's digits too, whatever orjson's version. */
-static bool find_digits(Rows *rows)
+static inline bool is_number(const Cell *cell)
 {
-    static PyObject *dumps;
-    if (rows->digits)
-        return true;
-    Cell *cells = ITEMS(Cell, rows->cells), *end = cells + COUNT(Cell, rows->cells);
-    Py_ssize_t count = 0, length;
-    for (Cell *cell = cells; cell < end; cell++)
-        count += cell->type == REAL;
-    PyObject *floats = PyList_New(count);
-    count = 0;
-    for (Cell *cell = cells; floats && cell < end; cell++) {
-        if (cell->type != REAL)
-            continue;
-        PyObject *number = PyFloat_FromDouble(cell->number.real);
-        if (!number || PyList_SetItem(floats, count++, number) < 0)
-            Py_CLEAR(floats);
-    }
-    PyObject *digits = call_library(&dumps, "orjson", "dumps", floats);
-    char *text;
-    if (!digits || PyBytes_AsStringAndSize(digits, &text, &length) < 0) {
-        Py_XDECREF(digits);
-        return false;
-    }
-    const char *mark = text, *bracket = text + length - 1;
-    for (Cell *cell = cells; cell < end; cell++) {
-        if (cell->type != REAL)
-            continue;
-        cell->text = mark < bracket ? mark + 1 : bracket;
-        mark = memchr(cell->text, ',', (size_t)(bracket - cell->text));
-        mark = mark ? mark : bracket;
-        cell->size = (uint32_t)(mark - cell->text);
-    }
-    Py_XDECREF(rows->digits);
-    rows->digits = digits;
-    return true;
+    return cell->type == REAL ? cell->size != 0 : cell->type == SIGNED || cell->type == UNSIGNED;
 }
 
-static inline void add_whole_number(Buffer *out, const Cell *cell)
+/* There must be room for MAX_DIGITS bytes. */
+static inline char *write_number(char *at, const Cell *cell)
 {
+    if (cell->type == REAL) {
+        memcpy(at, cell->digits, MAX_DIGITS);
+        return at + cell->size;
+    }
     bool is_negative = cell->type == SIGNED && cell->number.whole < 0;
     uint64_t rest = is_negative ? 0 - cell->number.bits : cell->number.bits;
-    char digits[21], *end = digits + sizeof digits, *start = end;
+    char digits[MAX_DIGITS], *end = digits + sizeof digits, *start = end;
     do
         *--start = (char)('0' + rest % 10);
     while (rest /= 10);
     if (is_negative)
         *--start = '-';
-    buffer_add(out, start, (size_t)(end - start));
+    return copy_bytes(at, start, (size_t)(end - start));
 }
 
 /* Add the bytes that a sink's own Python gives for a rare value. */
@@ -96,34 +66,40 @@ static void add_json_string(Buffer *out, Text text)
 }
 
 /* Return false at a NaN or an infinity, which its row must name under `_nonfinite`. */
-static bool add_json(Buffer *out, const Cell *outer, const Key *keys, const char *names)
+static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const char *names)
 {
-    buffer_add_byte(out, outer->type == MAP ? '{' : '[');
+    const Key *keys = ITEMS(Key, rows->keys);
+    bool is_map = outer->type == MAP;
+    char separator = is_map ? '{' : '[';
     FOR_EACH_INSIDE(cell, outer) {
-        if (cell != outer + 1)
-            buffer_add_byte(out, ',');
-        if (outer->type == MAP)
-            buffer_add(out, names + keys[cell->key].json_start, keys[cell->key].json_size);
-        if (cell->type == REAL && isfinite(cell->number.real))
-            buffer_add(out, cell->text, cell->size);
-        else if (cell->type == SIGNED || cell->type == UNSIGNED)
-            add_whole_number(out, cell);
-        else if (cell->type == STRING)
+        const Key *key = is_map ? &keys[cell->key] : NULL;
+        char *at = buffer_room(out, 1 + (key ? key->json_size : 0) + MAX_DIGITS);
+        if (!at)
+            return true;
+        *at++ = separator;
+        separator = ',';
+        at = key ? copy_bytes(at, names + key->json_start, key->json_size) : at;
+        buffer_used(out, is_number(cell) ? write_number(at, cell) : at);
+        if (is_number(cell))
+            continue;
+        if (cell->type == STRING)
             add_json_string(out, (Text){cell->text, cell->size});
         else if (cell->type == NOTHING)
             BUFFER_ADD_LITERAL(out, "null");
         else if (cell->type == BOOLEAN)
             buffer_add(out, cell->number.bits ? "true" : "false", cell->number.bits ? 4 : 5);
-        else if (cell->type == REAL || !add_json(out, cell, keys, names))
+        else if (cell->type == REAL || !add_json(out, cell, rows, names))
             return false;
     }
-    buffer_add_byte(out, outer->type == MAP ? '}' : ']');
+    if (outer->span == 1)
+        buffer_add_byte(out, separator);
+    buffer_add_byte(out, is_map ? '}' : ']');
     return true;
 }
 
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
 {
-    Buffer out = {0}, names = {0};
+    Buffer out = buffer_for_python(LIKELY_CELL_BYTES * COUNT(Cell, rows->cells)), names = {0};
     Key *keys = ITEMS(Key, rows->keys);
     for (Key *key = keys; key < keys + COUNT(Key, rows->keys); key++) {
         key->json_start = (uint32_t)names.size;
@@ -134,7 +110,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
     bool is_whole = names.has_failed ? PyErr_NoMemory() != NULL : find_digits(rows);
     FOR_EACH_ROW(row, rows) {
         size_t start = out.size;
-        if (is_whole && add_json(&out, row, keys, names.data)) {
+        if (is_whole && add_json(&out, row, rows, names.data)) {
             buffer_add_byte(&out, '\n');
         } else if (is_whole) {
             out.size = start;
@@ -169,18 +145,33 @@ static bool cannot_be_a_formula(const Cell *text)
     return (first >= '0' && first <= '9') || (lower >= 'a' && lower <= 'z');
 }
 
-static inline bool add_csv_cell(Buffer *out, const Rows *rows, const Cell *cell, Dialect dialect)
+static bool add_other_cell(Buffer *out, const Rows *rows, const Cell *cell, Dialect dialect)
 {
-    if (cell->type == REAL && isfinite(cell->number.real))
-        buffer_add(out, cell->text, cell->size);
-    else if (cell->type == SIGNED || cell->type == UNSIGNED)
-        add_whole_number(out, cell);
-    else if (cell->type == BOOLEAN)
+    if (cell->type == BOOLEAN)
         buffer_add(out, cell->number.bits ? "True" : "False", cell->number.bits ? 4 : 5);
     else if (cell->type == STRING && cannot_be_a_formula(cell))
         add_quoted(out, (Text){cell->text, cell->size}, dialect.quote);
     else if (cell->type != NOTHING)
         return add_from_python(out, dialect.encode_cell, rows, cell);
+    return true;
+}
+
+/* `line` has a cell or NULL for each column, and is left empty. */
+static bool add_line(Buffer *out, const Rows *rows, const Cell **line, size_t width,
+                     Dialect dialect)
+{
+    for (size_t column = 0; column < width; column++) {
+        const Cell *cell = line[column];
+        line[column] = NULL;
+        char *at = buffer_room(out, 1 + MAX_DIGITS);
+        if (!at)
+            return true;
+        *at = dialect.delimiter;
+        at += column > 0;
+        buffer_used(out, cell && is_number(cell) ? write_number(at, cell) : at);
+        if (cell && !is_number(cell) && !add_other_cell(out, rows, cell, dialect))
+            return false;
+    }
     return true;
 }
 
@@ -211,20 +202,14 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     if (!places || !line)
         PyErr_NoMemory();
     bool is_whole = places && line && read_places(rows, list, width, places) && find_digits(rows);
-    Buffer out = {0};
+    Buffer out = buffer_for_python(LIKELY_CELL_BYTES * COUNT(Cell, rows->cells));
     FOR_EACH_ROW(row, rows) {
-        if (!is_whole)
+        if (!is_whole || out.has_failed)
             break;
         FOR_EACH_LEAF(cell, row + 1, row) {
             line[places[keys[cell->key].leaf]] = cell;
         }
-        for (Py_ssize_t column = 0; column < width; column++) {
-            if (column)
-                buffer_add_byte(&out, dialect.delimiter);
-            if (line[column] && is_whole)
-                is_whole = add_csv_cell(&out, rows, line[column], dialect);
-            line[column] = NULL;
-        }
+        is_whole = add_line(&out, rows, line, (size_t)width, dialect);
         buffer_add(&out, line_end, (size_t)end_size);
     }
     PyMem_Free(places);

@@ -1,0 +1,108 @@
+"""The C gives back every reference and byte that it takes, also on its ways out."""
+
+import gc
+import math
+import sys
+import tracemalloc
+import weakref
+from contextlib import suppress
+
+import numpy as np
+
+from steptally import EventStorage
+from steptally.core import records
+
+import fuzzing
+import random_rows
+from cores import compiled, needs_compiled, open_streams
+
+pytestmark = needs_compiled
+
+
+def test_no_call_keeps_a_reference_or_memory(monkeypatch):
+    def exercise(count):
+        for _ in range(count):
+            for appender.get_prefix in (None, lambda: prefix, lambda: 1 / 0):
+                for call in calls:
+                    with suppress(TypeError, ValueError, ZeroDivisionError):
+                        call()
+            appender.get_prefix = None
+            appender.step()
+            appender.log({"last": 1})
+            data = queue.take()
+            for bytes_to_read in (data, data[:-1], data[:50] + b"\xc1" + data[51:]):
+                with suppress(ValueError):
+                    fuzzing.decode_and_encode(bytes_to_read)
+            for failing in ("jsonl", "events"):
+                with suppress(TypeError, SystemError):
+                    getattr(compiled.split(data)[0], failing)(None)
+            compiled.Appender(compiled.Queue(None, 1, 1, 1, calls[0]), 0, 0, appender, row)
+        gc.collect()
+        return [sys.getrefcount(thing) for thing in watched], tracemalloc.get_traced_memory()[0]
+
+    queue, (stream, _) = open_streams(compiled, monkeypatch)
+    appender, prefix, key, text = stream.appender, f"scope{id(queue)}/", f"key{id(queue)}", "=é" * 9
+    values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
+    row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
+    calls = [
+        lambda: appender.log(row),
+        lambda: appender.log(row, step=values[1]),
+        lambda: appender.log(row | bad),
+        lambda: appender.log({key: values[-1], "\ud800": 1}),
+        lambda: appender.log({key: values[-1]}),
+        lambda: appender.log(),
+        *[lambda value=value: appender.put(key, value) for value in [*values[::-1], bad]],
+        lambda: appender.log(row),
+        lambda: appender.put_all(row),
+        lambda: appender.put_all(row | bad),
+        lambda: appender.step(),
+        lambda: stream.log_batch({key: [1.0, 2.0, 3.0]}, None),
+        lambda: appender.append([records.no_record(None, 0), None], None, None, None, False),
+        lambda: (stream.last_row(), queue.queue.mark(0)),
+    ]
+    types = [compiled.Queue, compiled.Appender]
+    watched = [
+        *values,
+        *row,
+        *types,
+        row,
+        bad,
+        key,
+        prefix,
+        stream,
+        appender,
+        queue.queue,
+        calls[0],
+    ]
+    tracemalloc.start()
+    try:
+        references, memory = exercise(30)
+        singletons = [sys.getrefcount(thing) for thing in (None, True, False)]
+        references_later, memory_later = exercise(300)
+    finally:
+        tracemalloc.stop()
+    assert references_later == references
+    assert memory_later - memory < 300 * 16
+    for thing, count in zip((None, True, False), singletons, strict=True):
+        assert abs(sys.getrefcount(thing) - count) < 150
+
+
+def test_a_closed_storage_is_collected_with_its_queue(run):
+    with EventStorage(run) as storage:
+        storage.stream("side").log({"a": 1.0})
+        references = [weakref.ref(part) for part in (storage, storage._run, storage._stream)]
+    EventStorage(run).open().close()  # The link's threads have then moved on.
+    del storage
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_keys_that_never_repeat_take_no_memory():
+    queue = random_rows.Queue(compiled)
+    appender = compiled.Appender(queue.queue, 0, 0, None, None)
+    tracemalloc.start()
+    for n in range(20_000):
+        appender.log({f"key{n}": 1.0})
+    memory, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert memory < 10_000

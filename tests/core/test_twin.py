@@ -1,0 +1,201 @@
+"""The C against its twin: the same calls give the same records, errors and files."""
+
+import csv
+import gc
+import os
+import random
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import steptally
+from steptally.core import records, twin
+from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
+from steptally.writer import decoding, encoding
+
+import random_rows
+from cores import NoShortcuts, compiled, needs_compiled, open_streams, use_core
+from support import TESTS, timeless_files
+
+
+class Odd(csv.excel):
+    delimiter, quotechar, lineterminator = ";", "'", "\n"
+
+
+SINKS = [Jsonl(), Csv(), Csv(dialect=Odd, escape_formulas=False), TensorBoard(), MindSpore()]
+
+
+def test_the_extension_is_loaded_and_newer_than_its_sources():
+    if not os.environ.get("STEPTALLY_TEST_NEEDS_CORE") and compiled is None:
+        pytest.skip("the extension is not built")
+    assert bool(os.environ.get("STEPTALLY_PURE_PYTHON")) != steptally.COMPILED
+    sources = (TESTS.parent / "src/steptally/core/c").iterdir()
+    assert Path(compiled.__file__).stat().st_mtime >= max(path.stat().st_mtime for path in sources)
+
+
+def random_call(chance):
+    """Return a function that makes the same call on any stream."""
+    row = random_rows.bad_row(chance) if chance.random() < 0.1 else random_rows.row(chance)
+    step = chance.choice([chance.randrange(-3, 400), np.int32(chance.randrange(400)), 7.0, True])
+    key, value = next(iter(row.items()), ("a", 1))
+    columns = {"f": np.arange(5) / 3, "é": [1, 2, 3, 4, -5], "b": np.arange(5) > 2}
+    steps = chance.choice([None, step, [9, 2, 300, 2, 1]])
+    return chance.choice(
+        [
+            *[lambda stream: stream.appender.log(row)] * 6,
+            lambda stream: stream.appender.log(row, step),
+            lambda stream: stream.appender.log(row, step=step),
+            lambda stream: stream.appender.log(values=row),
+            *[lambda stream: stream.appender.put(key, value)] * 3,
+            lambda stream: stream.appender.put_all(row),
+            *[lambda stream: stream.appender.step()] * 2,
+            lambda stream: stream.aggregates.observe("seen", 1.5, 1),
+            lambda stream: stream.log_batch(columns, steps),
+            lambda stream: stream.media.put_text("note", "text", None),
+            lambda stream: stream.media.put_histogram("spread", [1, 2, 2], None),
+        ]
+    )
+
+
+def play(core, seed, monkeypatch):
+    """Return the records of 300 random calls, and all that could be seen after each call."""
+    chance, seen = random.Random(seed), []
+    queue, streams = open_streams(core, monkeypatch)
+    for _ in range(300):
+        stream, call = chance.choice(streams), random_call(chance)
+        prefix = chance.choice(["", "", "", "eval/", "é" * 600 + "/"])
+        stream.appender.get_prefix = (lambda prefix=prefix: prefix) if seed % 2 else None
+        try:
+            call(stream)
+        except (TypeError, ValueError) as error:
+            seen.append(repr(error))
+        pending = {key: value for key, value in stream.appender.pending.items() if key}
+        last = (stream.last_row() or {}) | {"_time": None}
+        seen.append(repr((stream.appender.iter, pending, last, queue.queue.accepted()[1])))
+    return queue.take(), seen
+
+
+@needs_compiled
+@pytest.mark.parametrize("seed", range(12))
+def test_random_calls_give_the_same_rows_and_errors(seed, monkeypatch):
+    def rows_in(data):
+        found = records.unpack(data)
+        return [repr((head.stream, head.stamps() | {"_time": 0}, row)) for head, row in found]
+
+    (ours, we_saw), (theirs, they_saw) = (play(c, seed, monkeypatch) for c in (compiled, twin))
+    assert we_saw == they_saw
+    assert rows_in(ours) == rows_in(theirs)
+    assert len(rows_in(ours)) > 100
+
+
+@needs_compiled
+@pytest.mark.parametrize("packer", [compiled, twin], ids=["packed by C", "packed by the twin"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
+    data, _ = play(packer, seed, monkeypatch)
+    for limit in (1, 5000, 1 << 30):
+        assert compiled.measure(data[: limit + 40], limit) == twin.measure(
+            data[: limit + 40], limit
+        )
+    use_core(compiled, monkeypatch)
+    parsed = decoding.decode(data)
+    use_core(twin, monkeypatch)
+    for number, plain in decoding.decode(data).items():
+        assert any(not isinstance(part, list) for part in parsed[number].parts)
+        assert repr(parsed[number].rows) == repr(plain.rows)
+        assert parsed[number].highest_step() == plain.highest_step()
+        for sink in SINKS:
+            expected = encoding._encode_rows(sink, plain.rows, None)
+            assert encoding._encode_parts(sink, parsed[number].parts, None) == expected
+
+
+@needs_compiled
+def test_a_whole_run_has_the_same_files(script, tmp_path):
+    code = """
+        import random, sys
+        import random_rows, steptally
+
+        chance = random.Random(0)
+        with steptally.EventStorage(sys.argv[1], flush_period=0.002) as storage:
+            for step in range(1500):
+                storage.log(random_rows.row(chance) | {f"{step}a": step, f"{step}b": None})
+        print(steptally.COMPILED)
+    """
+    for name, pure in (("C", ""), ("twin", "1")):
+        out, _ = script(code, name, env={"STEPTALLY_PURE_PYTHON": pure}).finish()
+        assert out == f"{not pure}\n"
+    assert timeless_files(tmp_path / "C") == timeless_files(tmp_path / "twin")
+    assert b"_extra" in (tmp_path / "C/progress.csv").read_bytes()
+
+
+@needs_compiled
+def test_the_c_takes_plain_rows_itself():
+    general, scalars = NoShortcuts(), [np.dtype(code).type(1) for code in random_rows.NUMPY]
+    for scalar in scalars:
+        compiled.learn_scalar(scalar, scalar.dtype.kind)
+    appender = compiled.Appender(random_rows.Queue(compiled).queue, 0, 0, None, general)
+    values = [0.5, -1, True, None, "é", {"a": {"b": 1.0}}, [1, (2,)], *scalars]
+    for appender.get_prefix in (None, lambda: "scope/"):
+        for value in values:
+            appender.log({"key": value})
+            appender.log({"key": value}, step=np.int64(0))
+            appender.put("key", value)
+            appender.step()
+            appender.put_all({"key": value})
+            appender.log({"other": value})
+            appender.step()
+    assert (general.calls, appender.iter, appender.pending) == ([], 8 * len(values), {})
+
+
+@pytest.mark.parametrize("call", ["log", "put_all", "log with pending values"])
+@pytest.mark.parametrize("core", [pytest.param(compiled, marks=needs_compiled), twin])
+def test_a_dict_that_changes_while_it_is_read(core, call, monkeypatch):
+    class Meddler:
+        def item(self):
+            values.clear()
+            values.update({f"new{n}": n for n in range(100)})
+            return 2.0
+
+    queue, (stream, _) = open_streams(core, monkeypatch)
+    values = {"a": 1.0, "nested": {"b": Meddler(), "c": [3.0]}, "d": 4.0}
+    if call == "log with pending values":
+        stream.appender.put("a", 0.0)
+    getattr(stream.appender, call.split()[0])(values)
+    stream.appender.step()
+    expected = {"a": 1.0, "nested": {"b": 2.0, "c": [3.0]}, "d": 4.0}
+    assert [row for _, row in records.unpack(queue.take())] == [expected]
+
+
+@pytest.mark.parametrize("core", [pytest.param(compiled, marks=needs_compiled), twin])
+def test_finalizers_that_log_and_change_the_row_at_every_allocation(core, monkeypatch):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            if is_armed:
+                logged.append(len(logged))
+                stream.appender.log({"finalizer": logged[-1], "padding": "x" * (len(logged) % 900)})
+                inner[f"key{len(logged) % 5}"] = [1.0]
+                inner.pop(f"key{len(logged) % 7}", None)
+
+    queue, (stream, _) = open_streams(core, monkeypatch)
+    logged, inner, is_armed, thresholds = [], {}, True, gc.get_threshold()
+    try:
+        for n in range(2000):
+            gc.set_threshold(1 + n % 40)
+            Garbage()
+            stream.appender.put("put", {"n": n, "inner": inner})
+            with pytest.raises(ValueError) if n % 9 == 0 else nullcontext():
+                stream.appender.log({"inner": inner, "text": "\ud800" if n % 9 == 0 else "fine"})
+            stream.appender.step()
+    finally:
+        is_armed = False
+        gc.set_threshold(*thresholds)
+    found = list(records.unpack(queue.take()))
+    assert sorted(row["finalizer"] for _, row in found if "finalizer" in row) == logged != []
+    assert [row["put"]["n"] for _, row in found if "put" in row] == list(range(2000))
+    steps = [head.step for head, _ in found]
+    assert steps == sorted(set(steps))
