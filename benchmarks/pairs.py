@@ -26,7 +26,7 @@ class Case:
     ours: type[Contender] = Steptally
     peer: type[Contender] = OrjsonBuffered
     peer_workload: Workload | None = None  # Where it needs other rows to write the same file.
-    slice_rows: int = 1000
+    slice_rows: int = 500  # Few enough to be in the cache, as a row that was just computed is.
     warm_up_rows: int | None = None  # By default, a slice.
     pairs: int = 14  # In each round.
 

@@ -26,9 +26,14 @@ TYPE_BYTES = [0x81, 0x8F, 0x91, 0x9F, 0xBF, 0xC0, 0xC1, 0xCB, 0xCF, 0xD9, 0xDB, 
 
 def sound_records():
     chance, queue, found = random.Random(0), random_rows.Queue(twin), []
+    queue_of_c = random_rows.Queue(compiled)
     root = twin.Appender(queue.queue, 0, 0, None, NoShortcuts())
     appenders = [root, twin.Appender(queue.queue, 1, 0, root, NoShortcuts())]
     columns = {"f": np.ones(4), "u": np.ones(4, "u8"), "i": [1, 2, 3, 4], "b": np.ones(4, bool)}
+    narrow = compiled.Appender(queue_of_c.queue, 0, 0, None, NoShortcuts())
+    for code in random_rows.NUMPY:
+        narrow.log_batch({code: np.ones(4, code)}, np.arange(4))
+        found.append(queue_of_c.take())
     while len(found) < 300:
         if len(found) % 5:
             row = rows.freeze_row(random_rows.row(chance), "", 1 << 30)

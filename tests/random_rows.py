@@ -78,6 +78,27 @@ def bad_row(chance):
     return row(chance) | bad
 
 
+def column(chance, length):
+    raw = chance.randbytes(16 * length + 1)
+    array = np.frombuffer(raw, chance.choice(NUMPY), 2 * length, offset=chance.random() < 0.03)
+    if array.dtype.kind in "fb":  # A NaN's payload may differ, and a bool is 0 or 1.
+        array = np.where(np.isfinite(array), array, False).astype(array.dtype)
+    if chance.random() < 0.9:
+        return chance.choice([array[:length], array[::2], array[::-2]])
+    array = array[:length]
+    odd = [np.ma.masked_less(array, 0), array.tolist(), array[:, None], array[1:], raw[:length]]
+    return chance.choice([*odd, array.astype(array.dtype.newbyteorder()), np.float32(1)])
+
+
+def batch(chance):
+    """Return the arguments of a `log_batch`."""
+    length = chance.choice([0, 1, 2, 5, 30])
+    columns = {key(chance, ["iter"]): column(chance, length) for _ in range(chance.randrange(4))}
+    each = np.array([chance.randrange(-5, 400) for _ in range(length)], "i8")
+    steps = [7, np.int8(-3), True, -(2**63), each, each[::-1], each[1:], each + 0.0, list(each)]
+    return columns, chance.choice([None, chance.choice(steps)])
+
+
 class Queue:
     """A queue with nobody at its other end."""
 

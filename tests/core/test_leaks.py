@@ -8,6 +8,7 @@ import weakref
 from contextlib import suppress
 
 import numpy as np
+import pytest
 
 from steptally import EventStorage
 from steptally.core import records
@@ -38,12 +39,14 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
                     getattr(compiled.split(data)[0], failing)(None)
             compiled.Appender(compiled.Queue(None, 1, 1, 1, calls[0]), 0, 0, appender, row)
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
         return [sys.getrefcount(thing) for thing in watched], tracemalloc.get_traced_memory()[0]
 
     queue, (stream, _) = open_streams(compiled, monkeypatch)
     appender, prefix, key, text = stream.appender, f"scope{id(queue)}/", f"key{id(queue)}", "=é" * 9
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
+    column = np.arange(3)
     calls = [
         lambda: appender.log(row),
         lambda: appender.log(row, step=values[1]),
@@ -56,7 +59,12 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         lambda: appender.put_all(row),
         lambda: appender.put_all(row | bad),
         lambda: appender.step(),
-        lambda: stream.log_batch({key: [1.0, 2.0, 3.0]}, None),
+        lambda: appender.log_batch({key: [1.0, 2.0, 3.0]}),
+        *[
+            lambda steps=steps: appender.log_batch({key: column}, steps)
+            for steps in (None, 5, column, text)
+        ],
+        lambda: appender.log_batch({key: column, text: values[-1]}),
         lambda: appender.append([records.no_record(None, 0), None], None, None, None, False),
         lambda: (stream.last_row(), queue.queue.mark(0)),
     ]
@@ -66,6 +74,7 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         *row,
         *types,
         row,
+        column,
         bad,
         key,
         prefix,
@@ -81,7 +90,8 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         references_later, memory_later = exercise(300)
     finally:
         tracemalloc.stop()
-    assert references_later == references
+    # The cache of checked keys may gain or lose one. A leak would add 300.
+    assert references_later == pytest.approx(references, abs=1)
     assert memory_later - memory < 300 * 16
     for thing, count in zip((None, True, False), singletons, strict=True):
         assert abs(sys.getrefcount(thing) - count) < 150

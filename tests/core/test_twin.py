@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import orjson
 import pytest
 
 import steptally
@@ -16,7 +17,7 @@ from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 from steptally.writer import decoding, encoding
 
 import random_rows
-from cores import NoShortcuts, compiled, needs_compiled, open_streams, use_core
+from cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
 from support import TESTS, timeless_files
 
 
@@ -40,8 +41,7 @@ def random_call(chance):
     row = random_rows.bad_row(chance) if chance.random() < 0.1 else random_rows.row(chance)
     step = chance.choice([chance.randrange(-3, 400), np.int32(chance.randrange(400)), 7.0, True])
     key, value = next(iter(row.items()), ("a", 1))
-    columns = {"f": np.arange(5) / 3, "é": [1, 2, 3, 4, -5], "b": np.arange(5) > 2}
-    steps = chance.choice([None, step, [9, 2, 300, 2, 1]])
+    columns, steps = random_rows.batch(chance)
     return chance.choice(
         [
             *[lambda stream: stream.appender.log(row)] * 6,
@@ -52,7 +52,8 @@ def random_call(chance):
             lambda stream: stream.appender.put_all(row),
             *[lambda stream: stream.appender.step()] * 2,
             lambda stream: stream.aggregates.observe("seen", 1.5, 1),
-            lambda stream: stream.log_batch(columns, steps),
+            *[lambda stream: stream.appender.log_batch(columns, steps)] * 4,
+            lambda stream: stream.appender.log_batch(columns, steps=steps),
             lambda stream: stream.media.put_text("note", "text", None),
             lambda stream: stream.media.put_histogram("spread", [1, 2, 2], None),
         ]
@@ -147,10 +148,57 @@ def test_the_c_takes_plain_rows_itself():
             appender.log({"other": value})
             appender.step()
     assert (general.calls, appender.iter, appender.pending) == ([], 8 * len(values), {})
+    columns = {code: np.ones((3, 2), code)[:, 1] for code in random_rows.NUMPY}
+    for steps in (None, 0, np.arange(3)):
+        appender.log_batch(columns, steps=steps)
+    assert (general.calls, appender.iter) == ([], 8 * len(values) + 3)
+
+
+@needs_compiled
+@pytest.mark.parametrize("steps", [None, 9, np.arange(60_000)[::-1]], ids=["none", "one", "each"])
+def test_a_batch_of_many_records(steps, monkeypatch):
+    def rows_from(core):
+        queue, (stream, _) = open_streams(core, monkeypatch)
+        stream.appender.log_batch(
+            {"f": np.arange(60_000, dtype="f4"), "b": np.ones(60_000, "?")}, steps
+        )
+        rows = [(head.step, row) for head, row in records.unpack(queue.take())]
+        return rows, stream.appender.iter, queue.queue.accepted()[1]
+
+    assert rows_from(compiled) == rows_from(twin)
+
+
+@needs_compiled
+def test_floats_have_the_digits_that_orjson_gives_them(monkeypatch):
+    draw = np.random.default_rng(0)
+    edges = np.array([2.0**n for n in range(-20, 56)] + [float(f"1e{n}") for n in range(-6, 18)])
+    scattered = draw.random(100_000) * 10.0 ** draw.integers(-6, 18, 100_000)
+    short = draw.integers(1, 10**6, 100_000) / 10.0 ** draw.integers(0, 12, 100_000)
+    ties = draw.integers(2**48, 2**53, 100_000) / 2.0 ** draw.integers(0, 12, 100_000)
+    near = (edges.view("i8")[:, None] + np.arange(-20, 21)).ravel().view("f8")
+    floats = np.concatenate([near, -near, scattered, scattered.astype("f4"), short, ties])
+    queue, (stream, _) = open_streams(compiled, monkeypatch)
+    stream.appender.log_batch({"x": floats})
+    (rows,) = compiled.split(queue.take())
+    written = [line.rpartition(b":")[2][:-1] for line in rows.jsonl(None).splitlines()]
+    assert written == orjson.dumps(floats.tolist())[1:-1].split(b",")
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("count", [3, 63, 64, 65, 200])
+def test_the_last_put_of_a_key_wins_and_keeps_its_place(core, count, monkeypatch):
+    queue, (stream, _) = open_streams(core, monkeypatch)
+    puts = [(f"key{n % count}", float(n)) for n in range(count + 2)]
+    for key, value in puts:
+        stream.appender.put(key, value)
+    stream.appender.step()
+    assert [list(row.items()) for _, row in records.unpack(queue.take())] == [
+        list(dict(puts).items())
+    ]
 
 
 @pytest.mark.parametrize("call", ["log", "put_all", "log with pending values"])
-@pytest.mark.parametrize("core", [pytest.param(compiled, marks=needs_compiled), twin])
+@pytest.mark.parametrize("core", CORES)
 def test_a_dict_that_changes_while_it_is_read(core, call, monkeypatch):
     class Meddler:
         def item(self):
@@ -168,7 +216,7 @@ def test_a_dict_that_changes_while_it_is_read(core, call, monkeypatch):
     assert [row for _, row in records.unpack(queue.take())] == [expected]
 
 
-@pytest.mark.parametrize("core", [pytest.param(compiled, marks=needs_compiled), twin])
+@pytest.mark.parametrize("core", CORES)
 def test_finalizers_that_log_and_change_the_row_at_every_allocation(core, monkeypatch):
     class Garbage:
         def __init__(self):

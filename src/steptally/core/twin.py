@@ -133,6 +133,7 @@ class Calls(Protocol):
     """The calls for which the C has shortcuts. What it cannot vouch for, it passes on."""
 
     def log(self, values: Any, step: Any = None) -> None: ...
+    def log_batch(self, columns: Any, steps: Any = None) -> None: ...
     def put(self, key: str, value: Any) -> None: ...
     def put_all(self, values: Any) -> None: ...
     def step(self, flush: bool = False) -> None: ...
@@ -146,7 +147,7 @@ class Appender:
     ) -> None:
         self.pending: Pending = {}
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
-        self.log, self.step = general.log, general.step
+        self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
         self.put, self.put_all = general.put, general.put_all
         self._queue = queue
         self._stream = stream

@@ -4,6 +4,7 @@ Columns of numbers go into the queue as they are, and the writer makes the rows.
 """
 
 import array
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -74,6 +75,8 @@ class Batch:
 
 def _check_column(name: str, column: Any) -> Any:
     """Return a sequence or a numpy array."""
+    if _is_plain_array(column) and column.ndim:
+        return column
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return column
     if getattr(column, "ndim", 1) and any(hasattr(column, name) for name in ("__array__", "numpy")):
@@ -87,6 +90,11 @@ def _check_column(name: str, column: Any) -> Any:
         f"{name} must be an array, a tensor or a list with a value for each row, not a single "
         f"{type(column).__name__}"
     )
+
+
+def _is_plain_array(column: Any) -> bool:
+    """A subclass may hide values, as a masked array does."""
+    return "numpy" in sys.modules and type(column) is sys.modules["numpy"].ndarray
 
 
 def _common_length(columns: dict[str, Any]) -> int:
@@ -104,7 +112,7 @@ def _common_length(columns: dict[str, Any]) -> int:
 
 def _as_numbers(column: Any, max_bytes: int) -> tuple[str, memoryview] | None:
     """Return a struct code and a view, if the column has one number of one type for each row."""
-    if isinstance(column, Sequence):
+    if not _is_plain_array(column):
         types = set(map(type, column))
         if len(types) != 1 or (code := _CODES_BY_TYPE.get(types.pop())) is None:
             return None
@@ -112,7 +120,7 @@ def _as_numbers(column: Any, max_bytes: int) -> tuple[str, memoryview] | None:
             return code, memoryview(array.array(code, column))
         except OverflowError:
             return None
-    if column.ndim != 1 or not is_numeric(column) or hasattr(column, "filled"):
+    if column.ndim != 1 or not is_numeric(column):
         return None
     code = _CODES_BY_KIND[column.dtype.kind]
     if code != "?" and len(column) * _NUMBER_BYTES > max_bytes:
@@ -134,8 +142,7 @@ def _check_steps(steps: Any, count: int) -> tuple[memoryview | None, int]:
             f"log_batch() got {len(column):,} steps for {count:,} rows. Nothing was logged; pass "
             "one step for each row, or a single number for all."
         )
-    is_whole = count and getattr(column, "ndim", 0) == 1 and column.dtype.kind in "iu"
-    if is_whole and not hasattr(column, "filled"):
+    if count and _is_plain_array(column) and column.ndim == 1 and column.dtype.kind in "iu":
         highest = int(column.max())
         if int(column.min()) > -MAX_STEP and highest < MAX_STEP:
             return memoryview(column.astype("q")), highest

@@ -290,7 +290,7 @@ class EventStorage:
 
         A column is an array, a tensor or a list. `steps` is one step for each row, or one for all.
         """
-        self._stream.log_batch(columns, steps)
+        self._stream.appender.log_batch(columns, steps)
 
     def put(self, key: str, value: Any) -> None:
         """Add a value to the pending row. The last value of a key wins."""
@@ -490,7 +490,7 @@ class EventStorage:
                 return make_mark(files)
 
 
-_SHORTCUTS = {name: getattr(EventStorage, name) for name in ("log", "put", "step")}
+_SHORTCUTS = {name: getattr(EventStorage, name) for name in ("log", "log_batch", "put", "step")}
 
 
 def _innermost() -> _Entered | None:

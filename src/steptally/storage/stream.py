@@ -1,9 +1,9 @@
 """A stream's rows: its counter, its pending row, and the one general way into the queue.
 
-The core has shortcuts for `log`, `put` and `step` of plain values. All else comes here, and so
-does everything where there is no compiled core. A call plans its records, and one append takes
-them, moves the counter and empties the pending row. If that fails or is interrupted, nothing has
-changed, so any task, thread or signal handler may call at any instant.
+The core has shortcuts for `log`, `log_batch`, `put` and `step` of plain values. All else comes
+here, and so does everything where there is no compiled core. A call plans its records, and one
+append takes them, moves the counter and empties the pending row. If that fails or is interrupted,
+nothing has changed, so any task, thread or signal handler may call at any instant.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -91,7 +91,7 @@ class Stream:
             return self.write_pending(after=[record], at_time=at_time)
         return self.write([record], at_time=at_time)
 
-    def log_batch(self, columns: Mapping[str, Any], steps: Any) -> None:
+    def log_batch(self, columns: Mapping[str, Any], steps: Any = None) -> None:
         self.check_open()
         batch = Batch(columns, steps, self.prefix(), self.max_row_bytes)
         if not batch.count:

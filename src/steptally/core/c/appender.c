@@ -229,6 +229,8 @@ static void appender_dealloc(Appender *self)
 static PyMethodDef methods[] = {
     {"log", METHOD(shortcut_log), METH_FASTCALL | METH_KEYWORDS,
      "log($self, values, step=None)\n--\n\nWrite one row. See EventStorage.log."},
+    {"log_batch", METHOD(shortcut_log_batch), METH_FASTCALL | METH_KEYWORDS,
+     "log_batch($self, columns, steps=None)\n--\n\nWrite many rows. See EventStorage.log_batch."},
     {"put", METHOD(shortcut_put), METH_FASTCALL | METH_KEYWORDS,
      "put($self, key, value)\n--\n\nAdd a value to the pending row. See EventStorage.put."},
     {"step", METHOD(shortcut_step), METH_FASTCALL | METH_KEYWORDS,

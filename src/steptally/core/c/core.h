@@ -1,6 +1,6 @@
 /* What the files of the extension share. ../twin.py says what each Python name does.
  *
- * The caller's side:  shortcuts.c, pack.c -> appender.c -> queue.c
+ * The caller's side:  shortcuts.c, columns.c, pack.c, numbers.c -> appender.c -> queue.c
  * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
@@ -143,6 +143,63 @@ extern PyTypeObject *QueueType, *AppenderType, *RowsType;
 PyObject *call_library(PyObject **cached, const char *module, const char *name, PyObject *argument);
 void free_instance(PyObject *self);
 
+/* numbers.c */
+
+/* How a number lies in memory. */
+typedef struct {
+    Type type;
+    size_t size;
+} Layout;
+
+bool layout_of(int struct_code, Layout *layout);
+double from_half(uint16_t half);
+bool read_numpy_scalar(PyObject *value, Type *type, Number *number);
+PyObject *learn_scalar(PyObject *module, PyObject *arguments);
+PyObject *number_object(Type type, Number number);
+
+static inline Number read_raw(Layout layout, const char *source)
+{
+    Number number = {0};
+    if (layout.size == sizeof number) {
+        memcpy(&number, source, sizeof number);
+    } else if (layout.type == REAL && layout.size == sizeof(float)) {
+        float single;
+        memcpy(&single, source, sizeof single);
+        number.real = single;
+    } else {
+        for (size_t index = layout.size; index--;)
+            number.bits = number.bits << 8 | (unsigned char)source[index];
+        unsigned unused_bits = 64 - 8 * (unsigned)layout.size;
+        if (layout.type == SIGNED)
+            number.whole = (int64_t)(number.bits << unused_bits) >> unused_bits;
+        if (layout.type == REAL)
+            number.real = from_half((uint16_t)number.bits);
+    }
+    return number;
+}
+
+/* Also takes None and bools. An int past int64 is rare, and left to Python. */
+static inline bool read_number(PyObject *value, Type *type, Number *number)
+{
+    if (PyFloat_CheckExact(value)) {
+        *type = REAL;
+        number->real = PyFloat_AsDouble(value);
+        return true;
+    }
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        *type = SIGNED;
+        number->whole = PyLong_AsLongLongAndOverflow(value, &overflow);
+        return !overflow;
+    }
+    if (value == Py_None || PyBool_Check(value)) {
+        *type = value == Py_None ? NOTHING : BOOLEAN;
+        number->bits = value == Py_True;
+        return true;
+    }
+    return read_numpy_scalar(value, type, number);
+}
+
 /* pack.c. These return false, with no exception set, for whatever they leave to Python. */
 
 typedef struct {
@@ -151,13 +208,13 @@ typedef struct {
 } Pair;
 
 bool is_plain_key(PyObject *key, Text prefix);
-bool read_number(PyObject *value, Type *type, Number *number);
+bool pack_map_size(Buffer *out, Py_ssize_t size);
+bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top);
+bool pack_number(Buffer *out, Type type, Number number);
 bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth);
 bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth);
 bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit);
 bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit);
-PyObject *number_object(Type type, Number number);
-PyObject *learn_scalar(PyObject *module, PyObject *arguments);
 
 /* queue.c */
 
@@ -183,7 +240,7 @@ void queue_publish(Queue *queue, uint64_t rows);
 bool queue_wake_if_due(Queue *queue); /* Calls Python. */
 Outcome queue_append_row(Queue *queue, const Head *head, const char *body);
 
-/* appender.c, shortcuts.c */
+/* appender.c, shortcuts.c, columns.c */
 
 #define MAX_NEWEST 64
 
@@ -208,6 +265,8 @@ void forget_newest(Appender *self);
 PyObject *shortcut_log(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_put(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_step(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
+PyObject *shortcut_log_batch(Appender *self, PyObject *const *args, Py_ssize_t count,
+                             PyObject *names);
 PyObject *shortcut_put_all(Appender *self, PyObject *values);
 
 #define COUNTER_STAYS (-1)

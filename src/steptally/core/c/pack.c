@@ -2,120 +2,10 @@
  * dict cannot change while it is read. Whatever is odd or wrong is left to storage/values.py. */
 #include "core.h"
 
-#include <math.h>
-
 #define MAX_KEY_BYTES 1024 /* The limit is in characters, so Python judges a longer one. */
 #define MAX_TOKEN_BYTES 9
 #define MAX_DEPTH 16
-#define MAX_SCALAR_TYPES 24
-
-/* A numpy scalar type, and where in its objects the number lies. */
-typedef struct {
-    PyTypeObject *type;
-    size_t offset, size;
-    int kind;
-} ScalarType;
-
-static ScalarType scalar_types[MAX_SCALAR_TYPES];
-static size_t scalar_type_count;
-
-static const ScalarType *find_scalar_type(PyObject *value)
-{
-    for (size_t index = 0; index < scalar_type_count; index++)
-        if (scalar_types[index].type == Py_TYPE(value))
-            return &scalar_types[index];
-    return NULL;
-}
-
-/* The sample's own buffer says where its number is, so nothing is assumed of numpy's layout. */
-PyObject *learn_scalar(PyObject *module, PyObject *arguments)
-{
-    (void)module;
-    PyObject *sample;
-    int kind;
-    Py_buffer view;
-    if (!PyArg_ParseTuple(arguments, "OC", &sample, &kind) ||
-        PyObject_GetBuffer(sample, &view, PyBUF_SIMPLE) < 0)
-        return NULL;
-    uintptr_t offset = (uintptr_t)view.buf - (uintptr_t)sample;
-    size_t size = (size_t)view.len;
-    PyBuffer_Release(&view);
-    bool is_inside = offset == sizeof(PyObject) && size >= 1 && size <= 8;
-    if (is_inside && !find_scalar_type(sample) && scalar_type_count < MAX_SCALAR_TYPES) {
-        Py_INCREF((PyObject *)Py_TYPE(sample));
-        scalar_types[scalar_type_count++] = (ScalarType){Py_TYPE(sample), offset, size, kind};
-    }
-    Py_RETURN_NONE;
-}
-
-__attribute__((noinline)) static double from_half(uint16_t half)
-{
-    int exponent = half >> 10 & 31, fraction = half & 1023;
-    double size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                  : exponent     ? ldexp(fraction + 1024, exponent - 25)
-                                 : ldexp(fraction, -24);
-    return half >> 15 ? -size : size;
-}
-
-static bool read_numpy_scalar(PyObject *value, Type *type, Number *number)
-{
-    const ScalarType *scalar = find_scalar_type(value);
-    if (!scalar)
-        return false;
-    const char *source = (const char *)value + scalar->offset;
-    if (scalar->kind == 'f' && scalar->size == sizeof(float)) {
-        float single;
-        memcpy(&single, source, sizeof single);
-        number->real = single;
-    } else if (scalar->size == sizeof *number) {
-        memcpy(number, source, sizeof *number);
-    } else {
-        number->bits = 0;
-        for (size_t index = scalar->size; index--;)
-            number->bits = number->bits << 8 | (unsigned char)source[index];
-    }
-    unsigned unused_bits = 64 - 8 * (unsigned)scalar->size;
-    if (scalar->kind == 'i')
-        number->whole = (int64_t)(number->bits << unused_bits) >> unused_bits;
-    if (scalar->kind == 'f' && scalar->size == 2)
-        number->real = from_half((uint16_t)number->bits);
-    *type = scalar->kind == 'f'   ? REAL
-            : scalar->kind == 'i' ? SIGNED
-            : scalar->kind == 'u' ? UNSIGNED
-                                  : BOOLEAN;
-    return true;
-}
-
-/* Also takes None and bools. An int past int64 is rare, and left to Python. */
-bool read_number(PyObject *value, Type *type, Number *number)
-{
-    if (PyFloat_CheckExact(value)) {
-        *type = REAL;
-        number->real = PyFloat_AsDouble(value);
-        return true;
-    }
-    if (PyLong_CheckExact(value)) {
-        int overflow;
-        *type = SIGNED;
-        number->whole = PyLong_AsLongLongAndOverflow(value, &overflow);
-        return !overflow;
-    }
-    if (value == Py_None || PyBool_Check(value)) {
-        *type = value == Py_None ? NOTHING : BOOLEAN;
-        number->bits = value == Py_True;
-        return true;
-    }
-    return read_numpy_scalar(value, type, number);
-}
-
-PyObject *number_object(Type type, Number number)
-{
-    return type == REAL       ? PyFloat_FromDouble(number.real)
-           : type == SIGNED   ? PyLong_FromLongLong(number.whole)
-           : type == UNSIGNED ? PyLong_FromUnsignedLongLong(number.bits)
-           : type == BOOLEAN  ? PyBool_FromLong(number.bits != 0)
-                              : Py_NewRef(Py_None);
-}
+#define GROUP 32
 
 static inline bool read_text(PyObject *string, Text *text)
 {
@@ -214,6 +104,19 @@ static inline bool pack_size(Buffer *out, Py_ssize_t size, int fixed, int longes
     return at != NULL;
 }
 
+bool pack_map_size(Buffer *out, Py_ssize_t size)
+{
+    return pack_size(out, size, FIX_MAP, MAP16 + 1);
+}
+
+bool pack_number(Buffer *out, Type type, Number number)
+{
+    char *at = buffer_room(out, MAX_TOKEN_BYTES);
+    if (at)
+        buffer_used(out, write_number(at, type, number));
+    return at != NULL;
+}
+
 static bool pack_list(Buffer *out, PyObject *list, size_t limit, int depth)
 {
     bool is_list = PyList_CheckExact(list);
@@ -247,7 +150,7 @@ __attribute__((noinline)) bool pack_value(Buffer *out, PyObject *value, size_t l
     return out->size <= limit;
 }
 
-__attribute__((noinline)) static bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top)
+__attribute__((noinline)) bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top)
 {
     Text name;
     if (!read_key(key, prefix, is_top, &name))
@@ -270,25 +173,15 @@ static inline char *write_known_key(char *at, Text prefix, const KnownKey *known
     return at + size;
 }
 
-/* Pack a dict or, if that is NULL, an array of pairs. Room for known keys with numbers is made in
- * advance, so that those cost no check and no call of our own. */
-static inline bool pack_items(Buffer *out, PyObject *map, const Pair *pairs, Py_ssize_t count,
-                              Text prefix, size_t limit, int depth)
+/* Room for known keys with numbers is made in advance, so that those cost no check and no call. */
+static inline bool pack_items(Buffer *out, const Pair *pair, size_t count, Text prefix,
+                              size_t limit, int depth)
 {
-    size_t most = (size_t)count * (2 * MAX_TOKEN_BYTES + prefix.size + sizeof known_keys->name);
-    char *at = most <= 4 * limit ? buffer_room(out, MAX_TOKEN_BYTES + most) : NULL;
-    if (!at)
-        return false;
-    at = write_size(at, (size_t)count, FIX_MAP, 16, MAP16 + 1);
-    for (Py_ssize_t position = 0; count; count--) {
-        PyObject *key, *value;
-        if (pairs) {
-            key = pairs->key;
-            value = pairs++->value;
-        } else if (!PyDict_Next(map, &position, &key, &value)) {
-            return false;
-        }
-        const KnownKey *known = find_known_key(key);
+    size_t most = count * (2 * MAX_TOKEN_BYTES + prefix.size + sizeof known_keys->name);
+    char *at = buffer_room(out, most);
+    for (const Pair *end = pair + count; at && pair < end; pair++) {
+        PyObject *value = pair->value;
+        const KnownKey *known = find_known_key(pair->key);
         if (known && PyFloat_CheckExact(value)) {
             Number number = {.real = PyFloat_AsDouble(value)};
             at = write_word(write_known_key(at, prefix, known), FLOAT64, number.bits);
@@ -302,28 +195,48 @@ static inline bool pack_items(Buffer *out, PyObject *map, const Pair *pairs, Py_
             continue;
         }
         buffer_used(out, at);
-        if (!(known || pack_key(out, key, prefix, depth == 0)) ||
-            !pack_value(out, value, limit, depth) || !(at = buffer_room(out, most)))
-            return false;
+        bool is_packed = (known || pack_key(out, pair->key, prefix, depth == 0)) &&
+                         pack_value(out, value, limit, depth);
+        at = is_packed ? buffer_room(out, most) : NULL;
     }
-    buffer_used(out, at);
-    return out->size <= limit;
+    if (at)
+        buffer_used(out, at);
+    return at && out->size <= limit;
+}
+
+/* A group is fetched before it is packed, so that its objects' cache misses overlap. */
+static inline bool pack_dict(Buffer *out, PyObject *map, Text prefix, size_t limit, int depth)
+{
+    Py_ssize_t left = PyDict_Size(map), position = 0;
+    bool is_whole = pack_map_size(out, left);
+    for (; is_whole && left > 0; left -= GROUP) {
+        Pair pairs[GROUP];
+        size_t count = (size_t)Py_MIN(left, GROUP);
+        for (Pair *pair = pairs; pair < pairs + count; pair++) {
+            if (!PyDict_Next(map, &position, &pair->key, &pair->value))
+                return false;
+            __builtin_prefetch(pair->key);
+            __builtin_prefetch(pair->value);
+        }
+        is_whole = pack_items(out, pairs, count, prefix, limit, depth);
+    }
+    return is_whole;
 }
 
 __attribute__((flatten)) bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth)
 {
-    return pack_items(out, map, NULL, PyDict_Size(map), (Text){0}, limit, depth);
+    return pack_dict(out, map, (Text){0}, limit, depth);
 }
 
 __attribute__((flatten)) bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit)
 {
     return prefix.size + sizeof known_keys->name <= MAX_KEY_BYTES &&
-           pack_items(out, map, NULL, PyDict_Size(map), prefix, limit, 0);
+           pack_dict(out, map, prefix, limit, 0);
 }
 
 __attribute__((flatten)) bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit)
 {
-    return pack_items(out, NULL, pairs, count, (Text){0}, limit, 0);
+    return pack_map_size(out, count) && pack_items(out, pairs, (size_t)count, (Text){0}, limit, 0);
 }
 
 bool is_plain_key(PyObject *key, Text prefix)

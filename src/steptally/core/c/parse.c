@@ -223,7 +223,7 @@ static bool begin_row(Rows *rows, const Head *head, int64_t step)
 
 typedef struct {
     Text name;
-    Type type;
+    Layout layout;
     const char *values;
 } Column;
 
@@ -235,17 +235,12 @@ static bool read_columns(Reader *reader, uint32_t count, size_t rows, Text array
         Text name, code;
         if (!read_name(reader, &name) || !read_name(reader, &code) || code.size != 1)
             return damaged();
-        char letter = code.data[0];
-        Type type = letter == 'd'   ? REAL
-                    : letter == 'q' ? SIGNED
-                    : letter == 'Q' ? UNSIGNED
-                                    : BOOLEAN;
-        Column column = {name, type, arrays.data};
-        size_t size = type == BOOLEAN ? rows : rows * sizeof(Number);
-        if ((type == BOOLEAN && letter != '?') || arrays.size < size)
+        Column column = {.name = name, .values = arrays.data};
+        if (!layout_of(code.data[0], &column.layout) || arrays.size < rows * column.layout.size)
             return damaged();
+        size_t size = rows * column.layout.size;
         arrays = (Text){arrays.data + size, arrays.size - size};
-        if (type == SIGNED && name.size == 4 && !memcmp(name.data, "iter", 4))
+        if (code.data[0] == 'q' && name.size == 4 && !memcmp(name.data, "iter", 4))
             *steps = column.values;
         else
             buffer_add(columns, &column, sizeof column);
@@ -269,10 +264,8 @@ static bool parse_columns(Rows *rows, const Head *head, Reader *reader, uint32_t
         is_whole = begin_row(rows, head, step.whole);
         for (size_t at = 0; is_whole && at < COUNT(Column, columns); at++) {
             const Column *column = &ITEMS(Column, columns)[at];
-            Number number = {.bits = column->values[row] != 0};
-            if (column->type != BOOLEAN)
-                memcpy(&number, column->values + row * sizeof number, sizeof number);
-            is_whole = add_number(rows, column->name, column->type, number);
+            Number number = read_raw(column->layout, column->values + row * column->layout.size);
+            is_whole = add_number(rows, column->name, column->layout.type, number);
         }
         if (is_whole)
             close_cell(rows, index);

@@ -1,22 +1,12 @@
-/* `log`, `put` and `step` for plain values. Each either does all that storage/stream.py would, or
- * changes nothing and passes the call on to it: so does every error, and a full queue. */
-#include "core.h"
+/* `log`, `put` and `step` for plain values. */
+#include "shortcuts.h"
 
 #define MAX_PUT_BYTES 16384 /* Fits a row under the smallest cap. */
 
-typedef enum { PASSED_ON, DONE, RAISED } Result;
+Buffer scratch;
 
-static Buffer scratch; /* Used only between two points at which Python can run. */
-
-static Buffer *empty_scratch(void)
-{
-    scratch.size = 0;
-    scratch.has_failed = false;
-    return &scratch;
-}
-
-static PyObject *pass_on(Appender *self, const char *method, PyObject *const *args,
-                         Py_ssize_t count, PyObject *names)
+PyObject *pass_on(Appender *self, const char *method, PyObject *const *args, Py_ssize_t count,
+                  PyObject *names)
 {
     PyObject *function = PyObject_GetAttrString(self->general, method);
     PyObject *positional = function ? PyTuple_New(count) : NULL;
@@ -31,72 +21,6 @@ static PyObject *pass_on(Appender *self, const char *method, PyObject *const *ar
     Py_XDECREF(positional);
     Py_XDECREF(named);
     return returned;
-}
-
-static inline PyObject *finish(Appender *self, Result result, const char *method,
-                               PyObject *const *args, Py_ssize_t count, PyObject *names)
-{
-    if (result == PASSED_ON)
-        return pass_on(self, method, args, count, names);
-    return result == DONE ? Py_NewRef(Py_None) : NULL;
-}
-
-/* This task's scope. `string` is NULL if there is none, and else must be given up. */
-typedef struct {
-    PyObject *string;
-    Text text;
-} Prefix;
-
-static inline bool read_prefix(Appender *self, Prefix *prefix)
-{
-    *prefix = (Prefix){0};
-    if (!self->get_prefix || self->get_prefix == Py_None)
-        return true;
-    Py_ssize_t size = 0;
-    if ((prefix->string = PyObject_CallNoArgs(self->get_prefix)))
-        prefix->text.data = PyUnicode_AsUTF8AndSize(prefix->string, &size);
-    prefix->text.size = (size_t)size;
-    if (!prefix->text.data)
-        Py_CLEAR(prefix->string);
-    return prefix->string != NULL;
-}
-
-static inline size_t row_limit(const Appender *self)
-{
-    return Py_MIN((size_t)self->queue->max_row_bytes, MAX_PLAIN_BYTES);
-}
-
-static inline bool has_pending(const Appender *self)
-{
-    return self->newest_count || PyDict_Size(self->pending);
-}
-
-/* Publish the row in `scratch`. If `ends_turn`, it holds all the pending values. */
-static inline Result write_row(Appender *self, const int64_t *step, bool ends_turn)
-{
-    Queue *queue = self->queue;
-    uint32_t size = (uint32_t)scratch.size;
-    double time = unix_time();
-    Head head = {.size = sizeof head + size, .map_size = size, .rows = 1, .time = time};
-    int64_t counter = self->iter;
-    if (queue->refusal || !stamp(self, &head, step, !step, &counter) ||
-        queue_append_row(queue, &head, scratch.data) != ACCEPTED)
-        return PASSED_ON;
-
-    self->iter = counter;
-    self->last_head = head;
-    Buffer spare = self->last_body; /* The body stays for `get_last`, without a copy. */
-    self->last_body = scratch;
-    scratch = spare;
-    Py_CLEAR(self->last_kept);
-    if (ends_turn) {
-        self->turn++;
-        forget_newest(self);
-        if (PyDict_Size(self->pending))
-            PyDict_Clear(self->pending);
-    }
-    bool may_be_due = queue->position - queue->woken_at >= (size_t)queue->wake_bytes;
-    return !may_be_due || queue_wake_if_due(queue) ? DONE : RAISED;
 }
 
 /* Return a copy of a plain value that later changes cannot reach; NULL if it is not plain. */
@@ -174,8 +98,9 @@ static Result log_with_pending(Appender *self, PyObject *values, const Prefix *p
         (!merge_newest(self) || PyDict_Update(row, self->pending) || PyDict_Update(row, frozen)))
         result = RAISED;
     if (result == DONE)
-        result = pack_map(empty_scratch(), row, row_limit(self), 0) ? write_row(self, NULL, true)
-                                                                    : PASSED_ON;
+        result = pack_map(empty_scratch(), row, row_limit(self), 0)
+                     ? write_row(self, NULL, unix_time(), true)
+                     : PASSED_ON;
     Py_XDECREF(frozen);
     Py_XDECREF(row);
     return result;
@@ -185,7 +110,8 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
 {
     Type type = NOTHING;
     Number step = {0};
-    if (!PyDict_CheckExact(values) || (given_step && !read_number(given_step, &type, &step)))
+    if (!PyDict_CheckExact(values) ||
+        (given_step != Py_None && !read_number(given_step, &type, &step)))
         return PASSED_ON;
     if (type != NOTHING && (type != SIGNED || step.whole <= -MAX_STEP))
         return PASSED_ON;
@@ -196,7 +122,7 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
     if (!has_pending(self) || (type == SIGNED && step.whole <= self->iter)) {
         if (prefix.text.size ? pack_scoped(empty_scratch(), values, prefix.text, row_limit(self))
                              : pack_map(empty_scratch(), values, row_limit(self), 0))
-            result = write_row(self, type == SIGNED ? &step.whole : NULL, false);
+            result = write_row(self, type == SIGNED ? &step.whole : NULL, unix_time(), false);
     } else if (type == NOTHING) {
         result = log_with_pending(self, values, &prefix);
     }
@@ -206,13 +132,9 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
 
 PyObject *shortcut_log(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    bool names_step = names && count == 1 && PyTuple_Size(names) == 1 &&
-                      !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(names, 0), "step");
-    Result result = PASSED_ON;
-    if (count == 1 && !names)
-        result = try_log(self, args[0], NULL);
-    else if (names_step || (count == 2 && !names))
-        result = try_log(self, args[0], args[1]);
+    PyObject *step;
+    Result result =
+        read_option(args, count, names, "step", &step) ? try_log(self, args[0], step) : PASSED_ON;
     return finish(self, result, "log", args, count, names);
 }
 
@@ -254,11 +176,11 @@ static Result try_step(Appender *self)
         if (!merge_newest(self))
             return RAISED;
         bool is_packed = pack_map(body, self->pending, row_limit(self), 0);
-        return is_packed ? write_row(self, NULL, true) : PASSED_ON;
+        return is_packed ? write_row(self, NULL, unix_time(), true) : PASSED_ON;
     }
     if (self->newest_count) {
         bool is_packed = pack_pairs(body, self->newest, self->newest_count, row_limit(self));
-        return is_packed ? write_row(self, NULL, true) : PASSED_ON;
+        return is_packed ? write_row(self, NULL, unix_time(), true) : PASSED_ON;
     }
     if (appender_can_hold(self) != ACCEPTED)
         return PASSED_ON;
