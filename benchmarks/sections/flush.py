@@ -18,7 +18,7 @@ PAIRED = Table("One row and a flush, µs: multiple of one `asyncio.to_thread` wr
 FLUSH = Table("One row and a flush, µs")
 SHORT_RUN = Table("Open, 100 rows and close, ms")
 
-ONE_ROW = Case("three formats", peer=ToThread, slice_rows=10)
+ONE_ROW = Case("three formats", peer=ToThread, slice_rows=20, pairs=30)
 
 
 async def run(bench: Bench) -> None:

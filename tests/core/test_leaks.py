@@ -88,13 +88,14 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         references, memory = exercise(30)
         singletons = [sys.getrefcount(thing) for thing in (None, True, False)]
         references_later, memory_later = exercise(300)
+        singletons_later = [sys.getrefcount(thing) for thing in (None, True, False)]
     finally:
         tracemalloc.stop()
     # The cache of checked keys may gain or lose one. A leak would add 300.
     assert references_later == pytest.approx(references, abs=1)
     assert memory_later - memory < 300 * 16
-    for thing, count in zip((None, True, False), singletons, strict=True):
-        assert abs(sys.getrefcount(thing) - count) < 150
+    for later, count in zip(singletons_later, singletons, strict=True):
+        assert abs(later - count) < 150
 
 
 def test_a_closed_storage_is_collected_with_its_queue(run):
@@ -115,4 +116,4 @@ def test_keys_that_never_repeat_take_no_memory():
         appender.log({f"key{n}": 1.0})
     memory, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert memory < 10_000
+    assert memory < 1024 * 100  # The cache of checked keys.

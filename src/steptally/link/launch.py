@@ -2,7 +2,6 @@
 
 import os
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from steptally.core.memory import SharedMemory
-from steptally.link.protocol import NO_SIGPIPE
+from steptally.link.line import Line
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
@@ -26,7 +25,8 @@ class ProcessWriter:
         self._stderr: IO[bytes] | None = None
         with suppress(OSError):
             self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `end`.
-        self.connection, theirs = socket.socketpair()
+        ours, theirs = socket.socketpair()
+        self.line = Line(ours)
         try:
             self._process = subprocess.Popen(
                 [os.path.abspath(sys.executable), "-P", "-c", WRITER_CODE, str(theirs.fileno())],
@@ -47,10 +47,7 @@ class ProcessWriter:
 
     def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
         assert memory.fd is not None
-        # Not `socket.send_fds`, which ignores its flags.
-        descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fd))
-        sent = self.connection.sendmsg([message], [descriptor], NO_SIGPIPE)
-        send(self.connection, message[sent:])
+        self.line.send(message, memory.fd)
 
     def end(self) -> str:
         """Wait for the writer to end, and return its last words."""
@@ -61,11 +58,12 @@ class ProcessWriter:
             self._stderr.seek(max(0, self._stderr.seek(0, 2) - 2000))
             lines = self._stderr.read().decode(errors="replace").splitlines()
             last_line = next((line.strip("|+- ") for line in lines[::-1] if line.strip("|+- ")), "")
+        self.line.close()
         self.forget()
         return f"exit status {self._process.returncode} {last_line}".strip()
 
     def forget(self) -> None:
-        self.connection.close()
+        self.line.socket.close()
         if self._stderr:
             self._stderr.close()
 
@@ -74,7 +72,8 @@ class ThreadWriter:
     def __init__(self) -> None:
         from steptally.writer.main import run_thread
 
-        self.connection, self._theirs = socket.socketpair()
+        ours, self._theirs = socket.socketpair()
+        self.line = Line(ours)
         self._memories: dict[int, SharedMemory] = {}
         self._thread = threading.Thread(
             target=run_thread,
@@ -86,21 +85,16 @@ class ThreadWriter:
 
     def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
         self._memories[run] = memory
-        send(self.connection, message)
+        self.line.send(message)
 
     def end(self) -> str:
         self._thread.join(_EXIT_WAIT_S)
-        self.connection.close()
+        self.line.close()
         return "its thread ended"
 
     def forget(self) -> None:
-        self.connection.close()
+        self.line.socket.close()
         self._theirs.close()
-
-
-def send(connection: socket.socket, message: bytes) -> None:
-    if message:
-        connection.sendall(message, NO_SIGPIPE)
 
 
 def import_path() -> list[str]:

@@ -1,7 +1,7 @@
 """The caller's connection to its writer, which all its storages share.
 
-Two threads do the talking, so a request costs its caller no system call, even in a signal handler.
-One sends, and starts or restarts the writer. The other listens, and times out stalled requests.
+Two threads do the talking, so a request never blocks its caller, even in a signal handler. One
+sends, and starts or restarts the writer. The other listens, and times out stalled requests.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from steptally import errors
 from steptally.background import Promise
 from steptally.core.memory import SharedMemory
 from steptally.link import protocol
-from steptally.link.launch import ProcessWriter, ThreadWriter, send
+from steptally.link.launch import ProcessWriter, ThreadWriter
 from steptally.link.protocol import RunOptions
 from steptally.notices import warn
 
@@ -98,12 +98,21 @@ class Link:
     ) -> Promise[Any]:
         number = next(self._numbers)
         try:
-            self._requests[number] = _Request(run, verb, arguments, answer)
-            self._chores.put(partial(self._send_request, number))
+            request = self._requests[number] = _Request(run, verb, arguments, answer)
+            if not (verb == protocol.FLUSH and self._send_at_once(number, request)):
+                self._chores.put(partial(self._send_request, number))
         except BaseException:  # Interrupted. If it was never sent, it must not pass for a stall.
             self._chores.put(partial(self._send_request, number))
             raise
         return answer
+
+    def _send_at_once(self, number: int, request: _Request) -> bool:
+        """Spare a flush the trip to the sending thread. If both send it, no harm is done."""
+        writer, run = self._writer, self._runs.get(request.run)
+        if not (writer and run and run.is_open and run.known_to is writer):
+            return False
+        message = protocol.pack_message(request.verb, request.run, number, request.arguments)
+        return writer.line.try_send(message)
 
     def wake(self, run: int) -> None:
         self._wakes_due.add(run)
@@ -115,7 +124,7 @@ class Link:
         self._is_ending = True
         if writer := self._writer:
             with suppress(OSError):
-                writer.connection.shutdown(socket.SHUT_WR)
+                writer.line.socket.shutdown(socket.SHUT_WR)
             if not self._runs:
                 writer.end()
 
@@ -156,18 +165,18 @@ class Link:
             if run.is_open and run.known_to is not writer:
                 self._introduce(writer, request.run, run, 0)
             message = protocol.pack_message(request.verb, request.run, number, request.arguments)
-            send(writer.connection, message)
+            writer.line.send(message)
         return None
 
     def _send_wakes(self) -> None:
         while self._wakes_due:
             message = protocol.pack_message(protocol.WAKE, self._wakes_due.pop(), 0, None)
             if self._writer:
-                send(self._writer.connection, message)
+                self._writer.line.send(message)
 
     def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
         options = run.client.options
-        run.known_to, run.written_at_start = writer, run.client.progress()[0]
+        run.written_at_start = run.client.progress()[0]
         arguments = {
             "options": asdict(replace(options, workers=0) if self._on_thread else options),
             "recover": run.is_open,
@@ -177,6 +186,7 @@ class Link:
         }
         message = protocol.pack_message(protocol.OPEN, number, request, arguments)
         writer.send_open(message, number, run.client.memory)
+        run.known_to = writer
 
     def _start_writer(self) -> None:
         try:
@@ -245,7 +255,7 @@ class Link:
             except queue.Empty:
                 self._watch_for_stalls()
                 continue
-            self._listen_to(writer.connection)
+            self._listen_to(writer.line.socket)
             had_started, self._has_spoken = self._has_spoken, False
             if self._is_ending:
                 return

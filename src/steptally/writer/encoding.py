@@ -28,7 +28,7 @@ OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 _MAX_LATEST_VALUES = 4096
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     rows: int
     part: range
@@ -47,7 +47,6 @@ class Chunk:
     files: Files = field(default_factory=dict)  # To be there before the rows that name them.
     complaint: str | None = None
 
-    @property
     def size(self) -> int:
         return len(self.data) + sum(map(len, self.files.values()))
 

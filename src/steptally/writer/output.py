@@ -9,8 +9,6 @@ import time
 from collections import deque
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
 from typing import Protocol
 
 import anyio
@@ -67,6 +65,7 @@ class Output:
         self.directory_name = directory_name
         self.failure: str | None = None
         self.is_custom = is_custom(sink)
+        self.is_native = is_native(sink, None)
         self.is_slow_to_encode = False
         self._host = host
         self._sink = sink
@@ -92,10 +91,6 @@ class Output:
         return self._log.table if self._log else None
 
     @property
-    def is_native(self) -> bool:
-        return is_native(self._sink, self.table)
-
-    @property
     def is_one_behind(self) -> bool:
         return len(self._backlog) == 1
 
@@ -116,7 +111,8 @@ class Output:
 
     def add(self, batch: Batch, chunks: list[Chunk] | None, mark: Reach | None) -> None:
         entry = _Entry(batch, None, mark)
-        self._hold(entry, chunks if self.has_room or chunks == [] else None)
+        if chunks is not None and (self.has_room or not chunks):
+            self._hold(entry, chunks)
         self._backlog.append(entry)
         batch.outputs_waiting += 1
         if self._has_work is None:
@@ -147,8 +143,7 @@ class Output:
         )
 
     def close(self) -> None:
-        for entry in self._backlog:
-            self._hold(entry, None)
+        self._count_held(-self._held)
         if self._log:
             self._log.close()
 
@@ -168,7 +163,8 @@ class Output:
                 return None
             failure = None
             try:
-                await self.open()
+                if not (self._log and self._log.file):
+                    await self.open()
                 assert self._log
                 await (in_thread(self._log.sync) if durable else self._append_next(self._log))
             except Exception as error:
@@ -181,39 +177,52 @@ class Output:
             return failure
 
     async def _append_next(self, log: LogFile) -> None:
-        first = self._backlog[0]
-        if first.chunks is None or not _all_fit(log.table, first.chunks):
+        if not (entries := self._ready_entries(log.table)):
+            first = self._backlog[0]
             self._hold(first, await self._host.encode_again(first.batch, self))
-        entries, chunks = self._ready_entries(log.table)
-        if files := {name: data for chunk in chunks for name, data in chunk.files.items()}:
-            await in_thread(self._directory.store, files)
-        for table, group in groupby((c for c in chunks if c.data), attrgetter("table")):
-            await self._write(log, table, [chunk.data for chunk in group])
+            entries = self._ready_entries(log.table)
+        table, parts = log.table, []
+        for entry in entries:
+            for chunk in entry.chunks or ():
+                if chunk.files:
+                    await in_thread(self._directory.store, chunk.files)
+                if chunk.complaint:
+                    self._complain(chunk.complaint)
+                if chunk.data:
+                    if parts and chunk.table != table:
+                        await self._write(log, table, parts)
+                        parts = []
+                    table = chunk.table
+                    parts.append(chunk.data)
+        if parts:
+            await self._write(log, table, parts)
         if (mark := entries[-1].mark) is not None:
             family = self._sink.name if isinstance(self._sink, EventSink) else log.path.name
             mark[self.directory_name, family] = log.path.name, await in_thread(log.measure)
 
         log.confirm()
+        self.is_native = is_native(self._sink, log.table)
         self.position = entries[-1].batch.end
         self._write_ledger()
         for entry in entries:
-            self._hold(self._backlog.popleft(), None)
+            self._count_held(-self._backlog.popleft().size)
             self._host.batch_written(entry.batch)
-        self._complain(chunks)
 
-    def _ready_entries(self, table: Table | None) -> tuple[list[_Entry], list[Chunk]]:
+    def _ready_entries(self, table: Table | None) -> list[_Entry]:
         """Return as much of the backlog as can go out together."""
         entries: list[_Entry] = []
-        chunks: list[Chunk] = []
         for entry in self._backlog:
-            if entry.chunks is None or not _all_fit(table, entry.chunks):
+            if entry.chunks is None:
                 break
+            before = table
+            for chunk in entry.chunks:
+                if chunk.data and not fits(before, chunk.table):
+                    return entries
+                table = chunk.table if chunk.data else table
             entries.append(entry)
-            chunks += entry.chunks
-            table = next((chunk.table for chunk in reversed(entry.chunks) if chunk.data), table)
             if entry.mark is not None:
                 break
-        return entries, chunks
+        return entries
 
     async def _write(
         self, log: LogFile, table: Table | None, parts: list[bytes | bytearray]
@@ -226,11 +235,14 @@ class Output:
         file = AsyncFileIO(log.file, asyncio.get_running_loop(), self._host.appends)
         log.size += await file.write(parts[0] if len(parts) == 1 else b"".join(parts))
 
-    def _hold(self, entry: _Entry, chunks: list[Chunk] | None) -> None:
-        size = sum(chunk.size for chunk in chunks or ())
-        self._held += size - entry.size
-        Output._held_by_all += size - entry.size
+    def _hold(self, entry: _Entry, chunks: list[Chunk]) -> None:
+        size = sum(map(Chunk.size, chunks))
+        self._count_held(size - entry.size)
         entry.chunks, entry.size = chunks, size
+
+    def _count_held(self, more_bytes: int) -> None:
+        self._held += more_bytes
+        Output._held_by_all += more_bytes
 
     def _use_file(self, name: str, confirmed: tuple[int, int]) -> None:
         context = self._host.run_directory.context
@@ -241,15 +253,10 @@ class Output:
         name = None if self._log.path.name == self._sink.name else self._log.path.name
         self._host.memory.write_slot(self._slot, (self.position, name, *self._log.confirmed))
 
-    def _complain(self, chunks: list[Chunk]) -> None:
-        complaint = next((chunk.complaint for chunk in chunks if chunk.complaint), None)
-        if complaint and time.monotonic() >= self._next_complaint:
+    def _complain(self, complaint: str) -> None:
+        if time.monotonic() >= self._next_complaint:
             self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL_S
             self._host.warn(f"{self._directory.path}: {complaint}.")
-
-
-def _all_fit(table: Table | None, chunks: list[Chunk]) -> bool:
-    return all(fits(table, chunk.table) for chunk in chunks if chunk.data)
 
 
 def describe(error: Exception, path: object) -> str:

@@ -144,6 +144,7 @@ class _HostedRun:
         self._run = run
         self._options = options
         self._early: list[_Request] | None = []
+        self._quick_flushes: deque[_Request] = deque()
         self._totals: dict[str, dict[str, float]] | None = None
         self._problem: str | None = None
 
@@ -153,6 +154,7 @@ class _HostedRun:
             self._task = RunTask(
                 self.memory, self._options, self._tasks, self._server.pool, self._notify
             )
+            self._task.on_progress = self._answer_quick_flushes
             self._task.distrusts_sinks = distrust_sinks
             self._tasks.start_soon(self._drain_when_orphaned)
             if recover:
@@ -178,9 +180,15 @@ class _HostedRun:
         verb, number, arguments = request
         if self._early is not None:
             self._early.append(request)
+        elif self._tasks.cancel_scope.cancel_called:
+            return
         elif verb == protocol.WAKE:
             self._task.wake()
-        elif not self._tasks.cancel_scope.cancel_called:
+        elif verb == protocol.FLUSH and not arguments["durable"]:
+            self._task.wake()
+            self._quick_flushes.append(request)
+            self._answer_quick_flushes()
+        else:
             self._tasks.start_soon(self._handle, verb, number, arguments)
 
     async def _reopen(self) -> None:
@@ -200,6 +208,18 @@ class _HostedRun:
                 if self._problem:
                     self._notify(protocol.FAILING, None)
                 return
+
+    def _answer_quick_flushes(self) -> None:
+        """While all is well they get no task, which would cost as much as their writes."""
+        while self._quick_flushes:
+            _, request, arguments = self._quick_flushes[0]
+            if self._task.written >= arguments["position"]:
+                self._answer(request, None)
+            elif self._task.failure:
+                self._tasks.start_soon(self._handle, *self._quick_flushes[0])
+            else:
+                return
+            self._quick_flushes.popleft()
 
     async def _handle(self, verb: str, request: int, arguments: Any) -> None:
         position = arguments["position"]

@@ -76,6 +76,7 @@ class RunTask:
         context = Context(self.warn, self._show_progress, frozenset(options.sink_classes))
         self.run_directory = RunDirectory(options, context)
         self.distrusts_sinks = self.is_recovering = self._is_behind = False
+        self.on_progress: Callable[[], None] = lambda: None  # `written` or `failure` has changed.
         self._pool = pool
         self._notify = notify
         self._queue = Consumer(memory)
@@ -83,12 +84,12 @@ class RunTask:
         self._big_batch_turn = anyio.Lock(fast_acquire=True)
         self._woken = asyncio.Event()
         self._progress = _Signal()  # A batch was delivered or written, or a file's health changed.
-        self._delivered = self._written = self._queue.position
+        self._delivered = self.written = self._queue.position
         self._stops: list[int] = []
         self._in_flight: deque[_InFlight] = deque()
         self._unreleased: deque[Batch] = deque()
         self._marks: dict[int, Reach] = {}
-        self._failure: str | None = None
+        self.failure: str | None = None
 
     async def open(self) -> dict[str, Any]:
         await self._streams.refresh()
@@ -123,9 +124,9 @@ class RunTask:
     async def flush(self, position: int, durable: bool, artifacts: list[Path]) -> None:
         """Return once everything before `position` is in every file, or raise WriteError."""
         self.wake()
-        while (self._delivered if self._failure or durable else self._written) < position:
+        while (self._delivered if self.failure or durable else self.written) < position:
             await self._progress.wait()
-        if self._written >= position and not durable:
+        if self.written >= position and not durable:
             return
         failures: list[str | None] = []
 
@@ -173,16 +174,18 @@ class RunTask:
     def batch_written(self, batch: Batch) -> None:
         batch.outputs_waiting -= 1
         while self._unreleased and not self._unreleased[0].outputs_waiting:
-            self._written = self._unreleased[0].end
+            self.written = self._unreleased[0].end
             self._queue.release(self._unreleased.popleft())
+            self.on_progress()
         self._progress.send()
 
     def health_changed(self) -> None:
         failures = (output.failure for output in self._streams.all_outputs)
-        if (failure := next(filter(None, failures), None)) != self._failure:
-            self._failure = failure
+        if (failure := next(filter(None, failures), None)) != self.failure:
+            self.failure = failure
             self._progress.send()
             self._notify(protocol.FAILING, failure)
+            self.on_progress()
 
     def warn(self, text: str) -> None:
         self._notify(protocol.WARNING, text)

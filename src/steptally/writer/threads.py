@@ -105,9 +105,10 @@ class _Trip:
         return future
 
     def leave(self) -> None:
-        if len(self._calls) > 1:
-            self._timer = self.loop.call_later(_STUCK_S, self._split_up)
+        is_shared = len(self._calls) > 1
         _threads.start(self._make_calls)
+        if is_shared:
+            self._timer = self.loop.call_later(_STUCK_S, self._split_up)
 
     def _make_calls(self) -> None:
         for future, call in _drain(self._calls):
