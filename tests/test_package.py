@@ -1,7 +1,9 @@
 """The public surface, the direction of imports, and installing the package."""
 
 import ast
+import graphlib
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -12,18 +14,34 @@ import pytest
 import steptally
 from steptally import EventStorage, sinks
 
+from cores import compiled
 from support import TESTS, json_rows
 
 ROOT = TESTS.parent
 MAY_IMPORT = {
-    "channel": set(),
-    "sinks": set(),
+    "core": set(),
+    "link": {"core"},
+    "sinks": {"core"},
     "reading": {"sinks"},
-    "writer": {"channel", "sinks"},
-    "storage": {"channel", "sinks"},
+    "writer": {"core", "link", "sinks"},
+    "storage": {"core", "link", "sinks"},
     "cli": {"reading", "sinks"},
-    "integrations": {"storage", "reading", "sinks", "channel"},
+    "integrations": {"storage", "reading", "sinks", "core"},
 }
+SOURCES = {
+    ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "src/steptally").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Those in functions and under TYPE_CHECKING too."""
+    nodes = ast.walk(ast.parse(SOURCES[module].read_text()))
+    names = [
+        (n.module, alias.name) for n in nodes if type(n) is ast.ImportFrom for alias in n.names
+    ]
+    found = {f"{base}.{name}" if f"{base}.{name}" in SOURCES else base for base, name in names}
+    return found & set(SOURCES)
 
 
 def public(thing):
@@ -61,6 +79,11 @@ def test_imports_run_downwards(layer):
         assert layers & set(MAY_IMPORT) <= MAY_IMPORT[layer] | {layer}, path
 
 
+def test_no_imports_go_in_a_circle():
+    graphlib.TopologicalSorter({module: imports_of(module) for module in SOURCES}).prepare()
+    assert "steptally.storage.stream" in imports_of("steptally.storage.event_storage")
+
+
 def test_logging_loads_nothing_heavy(script):
     out, _ = script("""
         import sys
@@ -74,25 +97,45 @@ def test_logging_loads_nothing_heavy(script):
     assert out == "set()\n"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_readmes_example(tmp_path, source):
+@pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
+@pytest.mark.parametrize("source", ["clone", "wheel", "git"])
+def test_installed_outside_the_checkout_it_runs_the_readmes_example(tmp_path, source, has_compiler):
     def call(*command):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    if has_compiler and compiled is None:
+        pytest.skip("the extension does not build here")
+    environment = os.environ | {"STEPTALLY_PURE_PYTHON": "", "CFLAGS": "-g0"}
+    environment |= {} if has_compiler else {"CC": "no-such-compiler"}
     pip = [sys.executable, "-m", "pip", "--quiet"]
     offline = ["--no-deps", "--no-build-isolation"]
-    if source == "wheel":
-        call(*pip, "wheel", *offline, str(ROOT))
-        (package,) = tmp_path.glob("*.whl")
-    elif shutil.which("git") and (ROOT / ".git").exists():
+    package = tmp_path / "clone"
+    shutil.copytree(ROOT / "src", package / "src", ignore=shutil.ignore_patterns("*.so", "*-info"))
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, package)
+    if source == "wheel":  # By way of a source archive, as an index would have it.
+        build = "import setuptools.build_meta as build; build.build_sdist('..')"
+        call(sys.executable, "-c", f"import os; os.chdir('clone'); {build}")
+        call(*pip, "wheel", *offline, *tmp_path.glob("*.tar.gz"))
+        (package,) = tmp_path.glob("*-cp311-abi3-*.whl")
+    elif source == "git":
+        if not (shutil.which("git") and (ROOT / ".git").exists()):
+            pytest.skip("this is not a git checkout")
         package = f"git+file://{ROOT}"
-    else:
-        pytest.skip("this is not a git checkout")
     call(*pip, "install", *offline, "--target=site", str(package))
+
+    environment["PYTHONPATH"] = str(tmp_path / "site")
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    code = f"import sys; sys.path.insert(0, 'site')\n{example}\nprint(sys.modules['steptally'])"
-    assert f"{tmp_path}/site/steptally" in call(sys.executable, "-c", code)
+    code = f"{example}\nimport steptally; print(steptally.__file__, steptally.COMPILED)"
+    assert (
+        call(sys.executable, "-c", code)
+        == f"{tmp_path}/site/steptally/__init__.py {has_compiler}\n"
+    )
+    core = "(compiled core)" if has_compiler else "(pure Python)"
+    assert core in call(sys.executable, "-m", "steptally", "--version")
     assert (tmp_path / "site/steptally/py.typed").exists()
     assert len(json_rows(tmp_path / "runs/first")) == 1000

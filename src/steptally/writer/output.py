@@ -181,7 +181,8 @@ class Output:
             first = self._backlog[0]
             self._hold(first, await self._host.encode_again(first.batch, self))
             entries = self._ready_entries(log.table)
-        table, parts = log.table, []
+        table = log.table
+        parts: list[bytes | bytearray] = []
         for entry in entries:
             for chunk in entry.chunks or ():
                 if chunk.files:
