@@ -25,7 +25,7 @@ MAY_IMPORT = {
     "reading": {"sinks"},
     "writer": {"core", "link", "sinks"},
     "storage": {"core", "link", "sinks"},
-    "cli": {"reading", "sinks"},
+    "cli": {"core", "reading", "sinks"},
     "integrations": {"storage", "reading", "sinks", "core"},
 }
 SOURCES = {

@@ -201,3 +201,18 @@ def test_a_signal_handler_can_log_and_flush_in_the_middle_of_a_call(run):
     assert sum("signal" in row for row in rows) == len(handled)
     steps = [row["iter"] for row in rows]
     assert steps == sorted(set(steps))
+
+
+def test_a_subclass_keeps_the_methods_that_it_overrides(run):
+    class Doubling(EventStorage):
+        def log(self, values, step=None):
+            super().log({key: 2 * value for key, value in values.items()}, step)
+
+        def step(self, flush=False):
+            self.put("stepped", True)
+            super().step(flush)
+
+    with Doubling(run) as storage:
+        storage.log({"a": 1.5})
+        storage.step()
+    assert logged(run) == [{"iter": 0, "a": 3.0}, {"iter": 1, "stepped": True}]
