@@ -80,7 +80,8 @@ $(VENV)/.has-%: $(PACKAGE) | $(BIN)/python
 
 $(OLDEST)/.has-test: $(PACKAGE)
 	$(PYTHON) -m venv $(OLDEST)
-	sed -n '/^dependencies = /,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(OLDEST)/bounds.txt
+	sed -n '/^dependencies = /,/^]/p; /^plot = /p; /^parquet = /p' pyproject.toml \
+		| sed -n 's/.*"\(.*\)>=\(.*\)".*/\1==\2/p' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/python $(PIP) --requirement $(OLDEST)/bounds.txt --editable ".[test]"
 	touch $@
 

@@ -38,6 +38,7 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
                 with suppress(TypeError, SystemError):
                     getattr(compiled.split(data)[0], failing)(None)
             compiled.Appender(compiled.Queue(None, 1, 1, 1, calls[0]), 0, 0, appender, row)
+        compiled.Appender(compiled.Queue(None, 1, 1 << 20, 1, None), 0, 0, None, None).log(filler)
         gc.collect()
         sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
         return [sys.getrefcount(thing) for thing in watched], tracemalloc.get_traced_memory()[0]
@@ -47,6 +48,7 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
     column = np.arange(3)
+    filler = {f"filler{n}": 0 for n in range(20_000)}  # Takes over the cache of checked keys.
     calls = [
         lambda: appender.log(row),
         lambda: appender.log(row, step=values[1]),
@@ -101,7 +103,9 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
 def test_a_closed_storage_is_collected_with_its_queue(run):
     with EventStorage(run) as storage:
         storage.stream("side").log({"a": 1.0})
-        references = [weakref.ref(part) for part in (storage, storage._run, storage._stream)]
+        references = [
+            weakref.ref(part) for part in (storage, storage._open_run, storage._own_stream)
+        ]
     EventStorage(run).open().close()  # The link's threads have then moved on.
     del storage
     gc.collect()

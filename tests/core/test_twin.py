@@ -237,7 +237,8 @@ def test_finalizers_that_log_and_change_the_row_at_every_allocation(core, monkey
             Garbage()
             stream.appender.put("put", {"n": n, "inner": inner})
             with pytest.raises(ValueError) if n % 9 == 0 else nullcontext():
-                stream.appender.log({"inner": inner, "text": "\ud800" if n % 9 == 0 else "fine"})
+                text = "\ud800" if n % 9 == 0 else "fine"
+                stream.appender.log({"inner": inner, **({text: 1.0} if n % 2 else {"text": text})})
             stream.appender.step()
     finally:
         is_armed = False

@@ -6,9 +6,13 @@ import tempfile
 import threading
 import types
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -478,3 +482,21 @@ def test_batches_from_several_threads_do_not_interleave(run):
         assert len({row["thread"] for row in rows[first : first + 50]}) == 1
     for label in (0, "thread1", 2, "thread3"):
         assert [row["n"] for row in rows if row["thread"] == label] == list(range(2000))
+
+
+@pytest.mark.parametrize("make", [partial(pd.Series, dtype="Int64"), pl.Series, pa.array])
+def test_a_column_with_nulls_keeps_its_integers(run, make):
+    with EventStorage(run) as storage:
+        storage.log_batch({"n": make([2**53 + 1, None, 3])})
+    assert [row["n"] for row in json_rows(run)] == [2**53 + 1, None, 3]
+
+
+@pytest.mark.parametrize("odd", [np.datetime64("2020"), np.timedelta64(1), pa.py_buffer(bytes(8))])
+def test_a_buffer_that_is_no_column_is_refused(odd):
+    with EventStorage(None) as storage, pytest.raises(TypeError, match="'odd' must be an array"):
+        storage.log_batch({"fine": np.zeros(8), "odd": odd})
+
+
+def test_a_masked_step_is_refused():
+    with EventStorage(None) as storage, pytest.raises(TypeError, match="each of steps"):
+        storage.log_batch({"a": [1, 2]}, np.ma.masked_equal([1, 2], 2))

@@ -216,3 +216,16 @@ def test_a_subclass_keeps_the_methods_that_it_overrides(run):
         storage.log({"a": 1.5})
         storage.step()
     assert logged(run) == [{"iter": 0, "a": 3.0}, {"iter": 1, "stepped": True}]
+
+
+def test_a_subclass_can_rename_keys_and_have_attributes_of_its_own(run):
+    class Ranked(EventStorage):
+        def full_key(self, key):
+            return f"rank0/{super().full_key(key)}"
+
+    with Ranked(run) as storage:
+        storage._run = storage._stream = "its own"
+        storage.put("a", 1)
+        storage.put_scalars(b=2)
+        storage.count("c")
+    assert {"rank0/a", "rank0/b", "rank0/c/total"} < set(logged(run)[0])

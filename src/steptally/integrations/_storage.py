@@ -17,7 +17,7 @@ class HostedStorage(EventStorage):
 
     @property
     def sink_names(self) -> tuple[str, ...]:
-        return self._stream.sink_names
+        return self._own_stream.sink_names
 
     def stream(self, name: str, sinks: Sinks | None = None) -> Self:
         return cast(Self, super().stream(name, sinks))
@@ -27,18 +27,18 @@ class HostedStorage(EventStorage):
 
         Several can share a directory: "", or one below the root.
         """
-        run, declared = self._run, check_sinks(sinks, self._settings.writer)
+        run, declared = self._open_run, check_sinks(sinks, self._settings.writer)
         if directory:
             directory = run.check_subdirectory(run.root, directory, "the directory")
         return cast(Self, self._storage_of(run.add_stream(directory, declared, None)))
 
     def log_at(self, time: float, values: Mapping[str, Any], step: int | None) -> None:
         """Like `log`, for a row that was made at another time."""
-        self._stream.log(values, step, at_time=time)
+        self._own_stream.log_at(time, values, step)
 
     def log_record(self, time: float, record: "Record") -> None:
         """Like `log_at`, for a row that was checked and packed elsewhere."""
-        self._stream.write([record], at_time=time)
+        self._own_stream.write([record], at_time=time)
 
     def _new_member(self) -> EventStorage:
         return object.__new__(HostedStorage)

@@ -2,35 +2,62 @@
 
 import os
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
 import threading
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from steptally.core.memory import SharedMemory
-from steptally.link.line import Line
+from steptally.link.protocol import NO_SIGPIPE
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
+# Linux takes a message this short whole, or not at all.
+_ATOMIC_BYTES = 1024 if sys.platform == "linux" else 0
 
 
-class ProcessWriter:
+class _Connected:
+    """Two sockets lead to a writer. The express one takes short messages, and never blocks."""
+
+    def __init__(self) -> None:
+        self.connection, theirs = socket.socketpair()
+        self._express, their_express = socket.socketpair()
+        self._theirs = theirs, their_express
+        self.connection.settimeout(None)  # The program may have set a default.
+        self._express.setblocking(False)
+        # Not sooner: a send under way could reach the descriptor's next owner.
+        weakref.finalize(self, self._express.close)
+
+    def try_send(self, message: bytes) -> bool:
+        """Any thread or signal handler may call it."""
+        with suppress(OSError):
+            return len(message) <= _ATOMIC_BYTES and bool(self._express.send(message, NO_SIGPIPE))
+        return False
+
+    def _close_their_ends(self) -> None:
+        for end in self._theirs:
+            end.close()
+
+
+class ProcessWriter(_Connected):
     def __init__(self) -> None:
         if not sys.executable or getattr(sys, "frozen", False):
             raise OSError("there is no Python interpreter to start")
         self._stderr: IO[bytes] | None = None
         with suppress(OSError):
             self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `end`.
-        ours, theirs = socket.socketpair()
-        self.line = Line(ours)
+        super().__init__()
+        theirs = [end.fileno() for end in self._theirs]
         try:
             self._process = subprocess.Popen(
-                [os.path.abspath(sys.executable), "-P", "-c", WRITER_CODE, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [os.path.abspath(sys.executable), "-P", "-c", WRITER_CODE, *map(str, theirs)],
+                pass_fds=theirs,
                 # A pipeline or a notebook would wait for whoever holds the caller's output.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -43,11 +70,14 @@ class ProcessWriter:
             self.forget()
             raise
         finally:
-            theirs.close()
+            self._close_their_ends()
 
     def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
         assert memory.fd is not None
-        self.line.send(message, memory.fd)
+        # Not `socket.send_fds`, which ignores its flags.
+        descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fd))
+        sent = self.connection.sendmsg([message], [descriptor], NO_SIGPIPE)
+        send(self.connection, message[sent:])
 
     def end(self) -> str:
         """Wait for the writer to end, and return its last words."""
@@ -58,26 +88,24 @@ class ProcessWriter:
             self._stderr.seek(max(0, self._stderr.seek(0, 2) - 2000))
             lines = self._stderr.read().decode(errors="replace").splitlines()
             last_line = next((line.strip("|+- ") for line in lines[::-1] if line.strip("|+- ")), "")
-        self.line.close()
         self.forget()
         return f"exit status {self._process.returncode} {last_line}".strip()
 
     def forget(self) -> None:
-        self.line.socket.close()
+        self.connection.close()
         if self._stderr:
             self._stderr.close()
 
 
-class ThreadWriter:
+class ThreadWriter(_Connected):
     def __init__(self) -> None:
         from steptally.writer.main import run_thread
 
-        ours, self._theirs = socket.socketpair()
-        self.line = Line(ours)
+        super().__init__()
         self._memories: dict[int, SharedMemory] = {}
         self._thread = threading.Thread(
             target=run_thread,
-            args=(self._theirs, self._memories),
+            args=(*self._theirs, self._memories),
             name="steptally-writer",
             daemon=True,
         )
@@ -85,16 +113,21 @@ class ThreadWriter:
 
     def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
         self._memories[run] = memory
-        self.line.send(message)
+        send(self.connection, message)
 
     def end(self) -> str:
         self._thread.join(_EXIT_WAIT_S)
-        self.line.close()
+        self.connection.close()
         return "its thread ended"
 
     def forget(self) -> None:
-        self.line.socket.close()
-        self._theirs.close()
+        self.connection.close()
+        self._close_their_ends()
+
+
+def send(connection: socket.socket, message: bytes) -> None:
+    if message:
+        connection.sendall(message, NO_SIGPIPE)
 
 
 def import_path() -> list[str]:

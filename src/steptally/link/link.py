@@ -21,7 +21,7 @@ from steptally import errors
 from steptally.background import Promise
 from steptally.core.memory import SharedMemory
 from steptally.link import protocol
-from steptally.link.launch import ProcessWriter, ThreadWriter
+from steptally.link.launch import ProcessWriter, ThreadWriter, send
 from steptally.link.protocol import RunOptions
 from steptally.notices import warn
 
@@ -67,6 +67,7 @@ class _Run:
     is_open: bool = False
     closing: Any = None
     known_to: Writer | None = None
+    answered_by: Writer | None = None
     written_at_start: int = 0
     fruitless_restarts: int = 0
 
@@ -108,11 +109,12 @@ class Link:
 
     def _send_at_once(self, number: int, request: _Request) -> bool:
         """Spare a flush the trip to the sending thread. If both send it, no harm is done."""
-        writer, run = self._writer, self._runs.get(request.run)
-        if not (writer and run and run.is_open and run.known_to is writer):
+        run = self._runs.get(request.run)
+        writer = run.answered_by if run else None
+        if writer is None or writer is not self._writer:  # It could overtake the run's OPEN.
             return False
         message = protocol.pack_message(request.verb, request.run, number, request.arguments)
-        return writer.line.try_send(message)
+        return writer.try_send(message)
 
     def wake(self, run: int) -> None:
         self._wakes_due.add(run)
@@ -124,7 +126,7 @@ class Link:
         self._is_ending = True
         if writer := self._writer:
             with suppress(OSError):
-                writer.line.socket.shutdown(socket.SHUT_WR)
+                writer.connection.shutdown(socket.SHUT_WR)
             if not self._runs:
                 writer.end()
 
@@ -165,18 +167,18 @@ class Link:
             if run.is_open and run.known_to is not writer:
                 self._introduce(writer, request.run, run, 0)
             message = protocol.pack_message(request.verb, request.run, number, request.arguments)
-            writer.line.send(message)
+            send(writer.connection, message)
         return None
 
     def _send_wakes(self) -> None:
         while self._wakes_due:
             message = protocol.pack_message(protocol.WAKE, self._wakes_due.pop(), 0, None)
             if self._writer:
-                self._writer.line.send(message)
+                send(self._writer.connection, message)
 
     def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
         options = run.client.options
-        run.written_at_start = run.client.progress()[0]
+        run.known_to, run.written_at_start = writer, run.client.progress()[0]
         arguments = {
             "options": asdict(replace(options, workers=0) if self._on_thread else options),
             "recover": run.is_open,
@@ -186,7 +188,6 @@ class Link:
         }
         message = protocol.pack_message(protocol.OPEN, number, request, arguments)
         writer.send_open(message, number, run.client.memory)
-        run.known_to = writer
 
     def _start_writer(self) -> None:
         try:
@@ -255,15 +256,15 @@ class Link:
             except queue.Empty:
                 self._watch_for_stalls()
                 continue
-            self._listen_to(writer.line.socket)
+            self._listen_to(writer)
             had_started, self._has_spoken = self._has_spoken, False
             if self._is_ending:
                 return
             self._chores.put(partial(self._replace_writer, had_started))
 
-    def _listen_to(self, connection: socket.socket) -> None:
+    def _listen_to(self, writer: Writer) -> None:
         """Handle messages until the writer ends."""
-        received, watched_at = bytearray(), 0.0
+        connection, received, watched_at = writer.connection, bytearray(), 0.0
         with suppress(OSError, ValueError), selectors.DefaultSelector() as selector:
             selector.register(connection, selectors.EVENT_READ)
             while True:
@@ -273,16 +274,16 @@ class Link:
                     received += data
                     for message in protocol.take_messages(received):
                         self._has_spoken = True
-                        self._handle(*message)
+                        self._handle(writer, *message)
                 if time.monotonic() - watched_at >= _WATCH_S:
                     watched_at = time.monotonic()
                     self._watch_for_stalls()
 
-    def _handle(self, kind: str, number: int, request: int, content: Any) -> None:
+    def _handle(self, writer: Writer, kind: str, number: int, request: int, content: Any) -> None:
         if (run := self._runs.get(number)) is None:
             return
         if kind == protocol.REPLY:
-            run.is_open = True
+            run.is_open, run.answered_by = True, writer
             run.fruitless_restarts = 0
             self._settle(request, content)
         elif kind == protocol.ERROR:

@@ -25,7 +25,8 @@ class Batch:
     def __init__(self, columns: Mapping[str, Any], steps: Any, prefix: str, max_bytes: int) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(
-                f"log_batch() takes a mapping of keys to columns, not {type(columns).__name__}"
+                f"log_batch() takes a mapping of keys to columns, not {type(columns).__name__}; "
+                "for a data frame, pass dict(frame) or frame.to_dict()"
             )
         named = {check_key(key, prefix): column for key, column in list(columns.items())}
         self._columns = {key: _check_column(repr(key), column) for key, column in named.items()}
@@ -41,7 +42,11 @@ class Batch:
         if len(self._numbers) == len(self._columns):
             return {key: numbers[index] for key, (_, numbers) in self._numbers.items()}
         values = {key: column[index] for key, column in self._columns.items()}
-        return rows.freeze_row(values, "", self._max_bytes)
+        try:
+            return rows.freeze_row(values, "", self._max_bytes)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"That is in row {index:,} of the batch, none of which was logged.")
+            raise
 
     def first_past(self, counter: int) -> int | None:
         return next((at for at, step in enumerate(self.steps or ()) if step > counter), None)
@@ -79,6 +84,8 @@ def _check_column(name: str, column: Any) -> Any:
         return column
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
         return column
+    if (values := _with_gaps(column)) is not None:
+        return values
     if getattr(column, "ndim", 1) and any(hasattr(column, name) for name in ("__array__", "numpy")):
         try:
             found = column if hasattr(column, "filled") else as_numpy(column)  # Keeps a mask.
@@ -86,10 +93,23 @@ def _check_column(name: str, column: Any) -> Any:
             raise TypeError(f"{name} cannot be read as an array: {error}") from error
         if found.ndim:
             return found
+    remedy = "repeat a constant, and call list() on an iterator"
     raise TypeError(
-        f"{name} must be an array, a tensor or a list with a value for each row, not a single "
-        f"{type(column).__name__}"
+        f"{name} must be an array, a tensor or a list with a value for each row, not "
+        f"{column!r:.60}; {'join nested keys with /' if isinstance(column, Mapping) else remedy}"
     )
+
+
+def _with_gaps(column: Any) -> list[Any] | None:
+    """Return a data frame's column if it may have nulls: as an array, its integers would round."""
+    values: list[Any] | None = None
+    if hasattr(column, "to_pylist") and getattr(column, "null_count", True):  # Arrow
+        values = column.to_pylist()
+    elif hasattr(column, "has_nulls") and column.has_nulls():  # polars
+        values = column.to_list()
+    elif hasattr(getattr(column, "dtype", None), "na_value"):  # pandas
+        values = column.to_numpy(object, na_value=None).tolist()
+    return values
 
 
 def _is_plain_array(column: Any) -> bool:
@@ -139,12 +159,13 @@ def _check_steps(steps: Any, count: int) -> tuple[memoryview | None, int]:
         return memoryview(array.array("q", [step]) * count), step
     if len(column) != count:
         raise ValueError(
-            f"log_batch() got {len(column):,} steps for {count:,} rows. Nothing was logged; pass "
+            f"log_batch() got {len(column):,} step(s) for {count:,} rows. Nothing was logged; pass "
             "one step for each row, or a single number for all."
         )
     if count and _is_plain_array(column) and column.ndim == 1 and column.dtype.kind in "iu":
         highest = int(column.max())
         if int(column.min()) > -MAX_STEP and highest < MAX_STEP:
             return memoryview(column.astype("q")), highest
-    checked = array.array("q", [check_step(step, "each of steps") for step in column])
+    listed = column.tolist() if hasattr(column, "filled") else column  # A masked one is None.
+    checked = array.array("q", [check_step(step, "each of steps") for step in listed])
     return memoryview(checked), max(checked, default=0)

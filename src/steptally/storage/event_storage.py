@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
 from steptally.background import Promise, done, in_background, wait, wait_shielded
+from steptally.core import COMPILED
 from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
 from steptally.notices import warn
 from steptally.storage import process  # noqa: F401  It registers the close at exit.
@@ -103,40 +104,47 @@ class EventStorage:
         self._settings = settings
         self._given_dir = given_dir
         self._opening: Opening | None = None
-        self._parts: tuple[OpenRun, Stream] | None = None  # From the open on, also once closed.
-        self._streams: dict[str, EventStorage] = {}  # By directory, and shared by the whole run.
+        self._run_and_stream: tuple[OpenRun, Stream] | None = (
+            None  # From the open on, also once closed.
+        )
+        self._stream_storages: dict[
+            str, EventStorage
+        ] = {}  # By directory, and shared by the whole run.
         self._prefix: ContextVar[str] = ContextVar("steptally_scope", default="")
         self._is_scoped = False
 
     def _adopt(self, run: "OpenRun", stream: "Stream") -> None:
         if self._is_scoped:
             stream.appender.get_prefix = self._prefix.get
-        self._parts = run, stream
+        self._run_and_stream = run, stream
         # A Python frame would cost as much as the call. What a subclass overrides stays its own.
-        for name, method in _SHORTCUTS.items():
-            if getattr(type(self), name) is method:
+        for name in _SHORTCUTS if COMPILED else ():
+            if not self._overrides(name) and not (name == "put" and self._overrides("full_key")):
                 vars(self).setdefault(name, getattr(stream.appender, name))
 
-    @property
-    def _run(self) -> "OpenRun":
-        if self._parts is None:
-            raise StorageClosedError(_NOT_OPEN)
-        return self._parts[0]
+    def _overrides(self, name: str) -> bool:
+        return getattr(type(self), name) is not _METHODS[name]
 
     @property
-    def _stream(self) -> "Stream":
-        if self._parts is None:
+    def _open_run(self) -> "OpenRun":
+        if self._run_and_stream is None:
             raise StorageClosedError(_NOT_OPEN)
-        return self._parts[1]
+        return self._run_and_stream[0]
+
+    @property
+    def _own_stream(self) -> "Stream":
+        if self._run_and_stream is None:
+            raise StorageClosedError(_NOT_OPEN)
+        return self._run_and_stream[1]
 
     @property
     def _is_open(self) -> bool:
-        return self._parts is not None and self._parts[0].is_open
+        return self._run_and_stream is not None and self._run_and_stream[0].is_open
 
     @property
     def writable(self) -> bool:
         """Whether rows logged now will reach files."""
-        return self._is_open and self._run.writes
+        return self._is_open and self._open_run.writes
 
     def __repr__(self) -> str:
         path = None if self.output_dir is None else str(self.output_dir)
@@ -172,12 +180,12 @@ class EventStorage:
 
     def __enter__(self) -> Self:
         self._open_sync(self._parent())
-        _entered.set((*_entered.get(), _Entered(self, self._run, self._stream)))
+        _entered.set((*_entered.get(), _Entered(self, self._open_run, self._own_stream)))
         return self
 
     async def __aenter__(self) -> Self:
         await self._open_async(self._parent())
-        _entered.set((*_entered.get(), _Entered(self, self._run, self._stream)))
+        _entered.set((*_entered.get(), _Entered(self, self._open_run, self._own_stream)))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -209,7 +217,7 @@ class EventStorage:
             try:
                 self._finish_opening(opening.join(waiter).result(), parent)
             finally:
-                opening.leave(waiter, is_adopted=self._parts is not None)
+                opening.leave(waiter, is_adopted=self._run_and_stream is not None)
         return self
 
     async def _open_async(self, parent: _Entered | None) -> Self:
@@ -218,13 +226,13 @@ class EventStorage:
             try:
                 self._finish_opening(await wait(opening.join(waiter)), parent)
             finally:
-                opening.leave(waiter, is_adopted=self._parts is not None)
+                opening.leave(waiter, is_adopted=self._run_and_stream is not None)
         return self
 
     def _opening_inside(self, parent: _Entered | None) -> Opening | None:
         """Return the attempt to wait for, or None if the storage is open already."""
-        if self._parts is not None:
-            self._stream.check_open()
+        if self._run_and_stream is not None:
+            self._own_stream.check_open()
             return None
         if self._opening is None or not self._opening.waiters:
             directory = Path(self._given_dir) if self._given_dir else None
@@ -254,9 +262,9 @@ class EventStorage:
         return True
 
     def _start_closing(self) -> Promise[None]:
-        if self._parts is None:
+        if self._run_and_stream is None:
             return self._opening.undone() if self._opening else done(None)
-        run, stream = self._parts
+        run, stream = self._run_and_stream
         if stream is run.root:
             run.start_closing()
             _top_level.pop(self, None)
@@ -266,8 +274,8 @@ class EventStorage:
         return done(None)
 
     def _raise_close_error(self) -> None:
-        is_root = self._parts is not None and self._stream is self._run.root
-        if is_root and (error := self._run.take_close_error()):
+        is_root = self._run_and_stream is not None and self._own_stream is self._open_run.root
+        if is_root and (error := self._open_run.take_close_error()):
             raise error
 
     # Rows.
@@ -275,26 +283,30 @@ class EventStorage:
     @property
     def iter(self) -> int:
         """The step of the next row. Setting it first writes the pending row, at the old step."""
-        return self._parts[1].appender.iter if self._parts else self._settings.start_iter or 0
+        return (
+            self._run_and_stream[1].appender.iter
+            if self._run_and_stream
+            else self._settings.start_iter or 0
+        )
 
     @iter.setter
     def iter(self, step: int) -> None:
-        self._stream.move_to(check_step(step, "iter"))
+        self._own_stream.move_to(check_step(step, "iter"))
 
     def log(self, values: Mapping[str, Any], step: int | None = None) -> None:
         """Write one row: at `iter`, which then advances, with the pending values; or at `step`."""
-        self._stream.appender.log(values, step)
+        self._own_stream.appender.log(values, step)
 
     def log_batch(self, columns: Mapping[str, Any], steps: Any = None) -> None:
         """Write the rows that a `log` for each index of the columns would, all or none.
 
         A column is an array, a tensor or a list. `steps` is one step for each row, or one for all.
         """
-        self._stream.appender.log_batch(columns, steps)
+        self._own_stream.appender.log_batch(columns, steps)
 
     def put(self, key: str, value: Any) -> None:
         """Add a value to the pending row. The last value of a key wins."""
-        self._stream.appender.put(key, value)
+        self._own_stream.put_at({self.full_key(key): value}, None, prefix="")
 
     def put_scalars(self, **values: Any) -> None:
         """Put each value, or none if one is refused. detectron2's two options are understood."""
@@ -308,26 +320,26 @@ class EventStorage:
         self._put_at({name: value}, cur_iter)
 
     def _put_at(self, values: dict[str, Any], step: int | None) -> None:
-        stream = self._stream
-        if step is None:
-            stream.appender.put_all(values)
-        else:
-            stream.put_at(values, check_step(step, "cur_iter"), stream.prefix())
+        if step is None and not self._overrides("full_key"):
+            return self._own_stream.appender.put_all(values)
+        step = None if step is None else check_step(step, "cur_iter")
+        row = {self.full_key(key): value for key, value in values.items()}
+        return self._own_stream.put_at(row, step, prefix="")
 
     def step(self, flush: bool = False) -> None:
         """Write the pending row, if it holds anything, and advance `iter`.
 
         `flush=True` waits for the write; on an event loop's thread it only wakes the writer.
         """
-        self._stream.appender.step(flush)
+        self._own_stream.appender.step(flush)
 
     def get_last(self) -> dict[str, Any] | None:
         """Return the last finished row, or None if there is none yet."""
-        return self._stream.last_row() if self._parts else None
+        return self._own_stream.last_row() if self._run_and_stream else None
 
     def full_key(self, key: str) -> str:
         """Return the key as it would be stored, with this task's scopes before it."""
-        return self._stream.full_key(key)
+        return self._own_stream.full_key(key)
 
     def scope(self, prefix: str) -> AbstractContextManager[None]:
         """Prefix keys with `prefix/` inside a `with` block, for this task only."""
@@ -341,8 +353,8 @@ class EventStorage:
     def _prefixed(self, prefix: str, *, nest: bool) -> Iterator[None]:
         part = check_key(prefix.rstrip("/") if isinstance(prefix, str) else prefix, inside="scope")
         self._is_scoped = True
-        if self._parts:
-            self._stream.appender.get_prefix = self._prefix.get
+        if self._run_and_stream:
+            self._own_stream.appender.get_prefix = self._prefix.get
         outer = self._prefix.get()
         token = self._prefix.set(f"{outer if nest else ''}{part}/")
         try:
@@ -355,21 +367,21 @@ class EventStorage:
 
     def stream(self, name: str, sinks: Sinks | None = None) -> "EventStorage":
         """Return the storage in the subdirectory `name`, which has a step counter of its own."""
-        parent = self._stream
+        parent = self._own_stream
         parent.check_open()
         path = f"{parent.name}/{name}" if parent.name else name
-        if sinks is None and isinstance(name, str) and (known := self._streams.get(path)):
+        if sinks is None and isinstance(name, str) and (known := self._stream_storages.get(path)):
             return known
         wanted = None if sinks is None else checks.check_sinks(sinks, self._settings.writer)
-        stream = self._run.stream(parent, name, wanted)
-        return self._streams.setdefault(stream.name, self._storage_of(stream))
+        stream = self._open_run.stream(parent, name, wanted)
+        return self._stream_storages.setdefault(stream.name, self._storage_of(stream))
 
     def _storage_of(self, stream: "Stream") -> "EventStorage":
         member: EventStorage = self._new_member()
-        above = self._run.directory
+        above = self._open_run.directory
         member._set_up(self._settings, None if above is None else str(above / stream.name))
-        member._streams = self._streams
-        member._adopt(self._run, stream)
+        member._stream_storages = self._stream_storages
+        member._adopt(self._open_run, stream)
         return member
 
     def _new_member(self) -> "EventStorage":
@@ -379,13 +391,11 @@ class EventStorage:
 
     def observe(self, key: str, value: Any, weight: float = 1) -> None:
         """Add to this step's `key/mean`, `key/min`, `key/max` and `key/count`, the total weight."""
-        stream = self._stream
-        stream.aggregates.observe(stream.full_key(key), value, weight)
+        self._own_stream.aggregates.observe(self.full_key(key), value, weight)
 
     def count(self, key: str, n: float = 1) -> None:
         """Add to the running `key/total`, and to this step's `key/per_second`."""
-        stream = self._stream
-        stream.aggregates.count(stream.full_key(key), n)
+        self._own_stream.aggregates.count(self.full_key(key), n)
 
     def timer(self, key: str) -> Timer:
         """Observe seconds: use it in `with` or `async with`, or to decorate a function."""
@@ -400,26 +410,26 @@ class EventStorage:
 
     def put_histogram(self, key: str, values: Any, step: int | None = None) -> None:
         """Log the distribution of `values`. NaN and infinities are counted apart."""
-        self._stream.media.put_histogram(self.full_key(key), values, step)
+        self._own_stream.media.put_histogram(self.full_key(key), values, step)
 
     def put_image(
         self, key: str, pixels: Any, step: int | None = None, *, layout: str | None = None
     ) -> None:
         """Log an image: uint8, or float from 0 to 1. `layout` settles an ambiguous shape."""
-        self._stream.media.put_image(self._file_key(key), pixels, step, layout)
+        self._own_stream.media.put_image(self._file_key(key), pixels, step, layout)
 
     def put_text(self, key: str, text: str, step: int | None = None) -> None:
         """Log text, which TensorBoard shows as Markdown."""
-        self._stream.media.put_text(self.full_key(key), text, step)
+        self._own_stream.media.put_text(self.full_key(key), text, step)
 
     def put_tensor(self, key: str, array: Any, step: int | None = None) -> None:
         """Log a whole array, with its shape and dtype."""
-        self._stream.media.put_tensor(self._file_key(key), array, step)
+        self._own_stream.media.put_tensor(self._file_key(key), array, step)
 
     def put_serialized(self, sink: str, data: bytes) -> None:
         """Append one serialized Event message, without framing, to that sink's file, in order."""
-        self._stream.check_open()
-        self._stream.media.put_serialized(sink, data)
+        self._own_stream.check_open()
+        self._own_stream.media.put_serialized(sink, data)
 
     @overload
     def put_artifact(self, key: str, ext: str, save_func: SaveFunc) -> str | None: ...
@@ -430,7 +440,9 @@ class EventStorage:
 
         If the storage is not writable, it calls nothing and returns None.
         """
-        artifact = self._run.plan_artifact(self._stream, self._file_key(key), ext, p, save_func)
+        artifact = self._open_run.plan_artifact(
+            self._own_stream, self._file_key(key), ext, p, save_func
+        )
         return artifact.put(artifact.save())
 
     @overload
@@ -443,54 +455,57 @@ class EventStorage:
         self, key: str, ext: str, p: Any = None, save_func: Any = None
     ) -> str | None:
         """Like `put_artifact`, with `save_func` on a thread. The row keeps the step of the call."""
-        artifact = self._run.plan_artifact(self._stream, self._file_key(key), ext, p, save_func)
+        artifact = self._open_run.plan_artifact(
+            self._own_stream, self._file_key(key), ext, p, save_func
+        )
         saving = in_background(partial(contextvars.copy_context().run, artifact.save))
         return artifact.put(await wait(saving))
 
     def _file_key(self, key: str) -> str:
         full = self.full_key(key)
-        self._run.check_subdirectory(self._stream, full, "the key")
+        self._open_run.check_subdirectory(self._own_stream, full, "the key")
         return full
 
     # Waiting.
 
     def stats(self) -> "Stats":
         """Return the counts of rows for the whole run: the root and its streams."""
-        if self._parts:
-            return self._run.stats()
+        if self._run_and_stream:
+            return self._open_run.stats()
         from steptally.storage.stats import Stats
 
         return Stats(0, 0, 0, 0)
 
     async def flush(self, durable: bool = True) -> None:
         """Wait until every row accepted so far is in every file, and fsynced if `durable`."""
-        await wait(self._run.flush(bool(durable)))
+        await wait(self._open_run.flush(bool(durable)))
 
     def flush_history(self, durable: bool = False) -> None:
         """Like `flush`, but blocking."""
-        self._run.flush(bool(durable)).result()
+        self._open_run.flush(bool(durable)).result()
 
     async def drain(self) -> None:
         """Return at once, unless the backlog is high: then wait for room."""
-        if room := self._run.room():
+        if room := self._open_run.room():
             await wait(room)
 
     async def checkpoint(self) -> Mark:
         """Flush durably, and return a JSON-able mark for `resume=`."""
         while True:
-            make_mark, flushing = self._run.start_checkpoint()
+            make_mark, flushing = self._open_run.start_checkpoint()
             if (files := await wait(flushing)) is not None:
                 return make_mark(files)
 
     def checkpoint_sync(self) -> Mark:
         """Like `checkpoint`, but blocking."""
         while True:
-            make_mark, flushing = self._run.start_checkpoint()
+            make_mark, flushing = self._open_run.start_checkpoint()
             if (files := flushing.result()) is not None:
                 return make_mark(files)
 
 
-_SHORTCUTS = {name: getattr(EventStorage, name) for name in ("log", "log_batch", "put", "step")}
+_SHORTCUTS = ("log", "log_batch", "put", "step")
+_METHODS = vars(EventStorage).copy()
 
 
 def _innermost() -> _Entered | None:

@@ -78,9 +78,10 @@ class Stream:
         head = records.read_head(last[0])
         return head.stamps() | records.unpack_values(head, last[1])
 
-    def log(
-        self, values: Mapping[str, Any], step: Any = None, *, at_time: float | None = None
-    ) -> None:
+    def log(self, values: Mapping[str, Any], step: Any = None) -> None:
+        self.log_at(None, values, step)
+
+    def log_at(self, at_time: float | None, values: Mapping[str, Any], step: Any) -> None:
         self.check_open()
         step = None if step is None else check_step(step)
         row = rows.freeze_row(values, self.prefix(), self.max_row_bytes)

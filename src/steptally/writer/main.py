@@ -25,10 +25,13 @@ def run_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.setswitchinterval(0.001)  # A big batch on a thread must not keep a flush waiting.
     collect_garbage_rarely()
-    anyio.run(Server(socket.socket(fileno=int(sys.argv[1]))).serve, os.getppid())
+    connection, express = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
+    anyio.run(Server(connection, express).serve, os.getppid())
     os._exit(0)  # A thread may be stuck on a dead disk.
 
 
-def run_thread(connection: socket.socket, memories: dict[int, SharedMemory]) -> None:
-    with connection:
-        anyio.run(Server(connection, memories).serve)
+def run_thread(
+    connection: socket.socket, express: socket.socket, memories: dict[int, SharedMemory]
+) -> None:
+    with connection, express:
+        anyio.run(Server(connection, express, memories).serve)

@@ -35,17 +35,20 @@ class Server:
     """`local_memories` is given when the writer is a thread of the caller's own process."""
 
     def __init__(
-        self, connection: socket.socket, local_memories: dict[int, SharedMemory] | None = None
+        self,
+        connection: socket.socket,
+        express: socket.socket,
+        local_memories: dict[int, SharedMemory] | None = None,
     ) -> None:
         self._connection = connection
+        self._express = express
         self._local_memories = local_memories
         self._descriptors: deque[int] = deque()
         self._runs: dict[int, _HostedRun] = {}
-        self._received, self._unsent = bytearray(), bytearray()
+        self._unsent = bytearray()
         self._fault: Exception | None = None
 
     async def serve(self, parent: int | None = None) -> None:
-        self._connection.setblocking(False)
         self._loop = asyncio.get_running_loop()
         self._ending = anyio.Event()
         async with anyio.create_task_group() as tasks:
@@ -82,35 +85,40 @@ class Server:
             self._loop.remove_writer(self._connection)
 
     async def _listen(self, runs: TaskGroup, parent: int | None) -> None:
-        self._loop.add_reader(self._connection, self._receive, runs)
+        for line in (self._connection, self._express):
+            line.setblocking(False)
+            self._loop.add_reader(line, self._receive, line, bytearray(), runs)
         # A child forked outside Python keeps the caller's end open, so watch the parent too.
         while not self._ending.is_set() and (parent is None or os.getppid() == parent):
             with anyio.move_on_after(math.inf if parent is None else _PARENT_CHECK_S):
                 await self._ending.wait()
-        self._loop.remove_reader(self._connection)
+        for line in (self._connection, self._express):
+            self._loop.remove_reader(line)
         if self._fault:
             raise self._fault
 
-    def _receive(self, runs: TaskGroup) -> None:
+    def _receive(self, line: socket.socket, received: bytearray, runs: TaskGroup) -> None:
         try:
-            data = self._read()
+            data = self._read(line)
         except BlockingIOError:
             return
         except OSError:
             data = b""
-        self._received += data
+        received += data
         try:
-            for verb, run, request, arguments in protocol.take_messages(self._received):
+            for verb, run, request, arguments in protocol.take_messages(received):
                 self._dispatch(runs, verb, run, request, arguments)
         except Exception as error:  # The loop would only log it, and the caller would wait on.
             self._fault = error
-        if not data or self._fault:
+        if not data:
+            self._loop.remove_reader(line)
+        if self._fault or (not data and line is self._connection):
             self._ending.set()
 
-    def _read(self) -> bytes:
-        if self._local_memories is not None:
-            return self._connection.recv(1 << 16)
-        data, descriptors, _, _ = socket.recv_fds(self._connection, 1 << 16, 64)
+    def _read(self, line: socket.socket) -> bytes:
+        if self._local_memories is not None or line is self._express:
+            return line.recv(1 << 16)
+        data, descriptors, _, _ = socket.recv_fds(line, 1 << 16, 64)
         self._descriptors += descriptors
         return data
 

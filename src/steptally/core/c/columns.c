@@ -24,12 +24,25 @@ static Number number_at(const Column *column, Py_ssize_t row)
     return read_raw(column->layout, (const char *)column->view.buf + row * column->view.strides[0]);
 }
 
-/* A class that is written in Python may hide values, as a masked array does. */
+/* Exactly: a subclass may hide values, and other buffers need not be columns of numbers. */
+static bool is_ndarray(PyObject *object)
+{
+    static PyTypeObject *ndarray;
+    if (!ndarray && !(PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE)) {
+        PyObject *name = PyType_GetName(Py_TYPE(object));
+        if (!name)
+            PyErr_Clear();
+        else if (!PyUnicode_CompareWithASCIIString(name, "ndarray"))
+            ndarray = Py_TYPE(object);
+        Py_XDECREF(name);
+    }
+    return Py_TYPE(object) == ndarray;
+}
+
 static bool add_column(Table *table, PyObject *key, PyObject *array)
 {
     Column *column = &table->columns[table->count];
-    if (PyType_GetFlags(Py_TYPE(array)) & Py_TPFLAGS_HEAPTYPE || PyBytes_Check(array) ||
-        PyByteArray_Check(array))
+    if (!is_ndarray(array))
         return false;
     if (PyObject_GetBuffer(array, &column->view, PyBUF_RECORDS_RO) < 0) {
         PyErr_Clear();

@@ -10,10 +10,13 @@
 static inline bool read_text(PyObject *string, Text *text)
 {
     Py_ssize_t size;
+    bool collects = PyGC_Disable(); /* Making the error for a surrogate must run no finalizer. */
     text->data = PyUnicode_AsUTF8AndSize(string, &size);
     text->size = (size_t)size;
     if (!text->data)
         PyErr_Clear();
+    if (collects)
+        PyGC_Enable();
     return text->data != NULL;
 }
 
