@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-OPERATIONS = ("open", "write", "fsync", "ftruncate", "replace", "makedirs")
+OPERATIONS = ("open", "write", "fsync", "ftruncate", "replace", "link", "mkdir", "unlink")
 
 
 class FaultyDisk:
@@ -43,9 +43,20 @@ class FaultyDisk:
 
 
 def install(control):
-    from steptally.writer import disk
+    from steptally.rundir import disk
 
     disk.os = _FaultyOs(Path(control))
+
+
+def _path_of(operation, target, arguments, options):
+    """Of a rename or a link, the new name. A file that has none yet ends in "(deleted)"."""
+    if isinstance(target, int):
+        return os.readlink(f"/proc/self/fd/{target}")
+    name = arguments[0] if operation in ("replace", "link") else target
+    directory = options.get("dir_fd") or options.get("dst_dir_fd")
+    return os.path.normpath(
+        os.path.join(os.readlink(f"/proc/self/fd/{directory}") if directory else "", name)
+    )
 
 
 class _FaultyOs:
@@ -59,7 +70,7 @@ class _FaultyOs:
             return real
 
         def call(target, *arguments, **options):
-            path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else target
+            path = _path_of(name, target, arguments, options)
             action = self._action(name, str(path), len(arguments[0]) if name == "write" else 0)
             if name == "write" and action in ("fail", "die", "die_with_caller"):
                 real(target, arguments[0][: len(arguments[0]) // 2])

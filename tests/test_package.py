@@ -20,10 +20,11 @@ from support import TESTS, json_rows
 ROOT = TESTS.parent
 MAY_IMPORT = {
     "core": set(),
-    "link": {"core"},
+    "rundir": {"sinks"},
+    "link": {"core", "rundir"},
     "sinks": {"core"},
     "reading": {"sinks"},
-    "writer": {"core", "link", "sinks"},
+    "writer": {"core", "link", "rundir", "sinks"},
     "storage": {"core", "link", "sinks"},
     "cli": {"core", "reading", "sinks"},
     "integrations": {"storage", "reading", "sinks", "core"},

@@ -1,5 +1,6 @@
 """The names and limits of a run directory, shared by writing and reading."""
 
+import re
 from typing import Literal
 
 FORMAT_VERSION = 1
@@ -8,6 +9,7 @@ PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
+MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
 
 # For each sink that can be asked for by name: its file, or the name of its family of files.
 BUILT_IN_SINKS = {

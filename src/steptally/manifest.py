@@ -1,13 +1,17 @@
 """`.steptally/run.json`, which says what a directory is and which files it has."""
 
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 import orjson
 
 from steptally.errors import ReadError
 from steptally.layout import FORMAT_VERSION, MANIFEST, Kind
+
+
+class _Path(Protocol):
+    def __truediv__(self, name: str, /) -> Self: ...
+    def read_bytes(self) -> bytes: ...
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Manifest:
         return orjson.dumps(asdict(self), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
-def read_manifest(directory: Path) -> Manifest | None:
+def read_manifest(directory: _Path) -> Manifest | None:
     """Return the directory's manifest, or None if it has none. Refuse a newer format."""
     path = directory / MANIFEST
     try:

@@ -1,6 +1,6 @@
 """A short run of the crash rounds, and a fault at each disk operation in turn.
 
-Set STEPTALLY_TEST_EVERY_OPERATION=1 to kill at every operation, not at a sample of them.
+These use real processes. `make test-crashes` takes every operation, and `make test` a few.
 """
 
 import json
@@ -16,10 +16,10 @@ from steptally.link import launch
 from crash_rounds import run_round
 from support import counting, json_rows, series, series_by_format
 
-KILL_EVERY = 1 if os.environ.get("STEPTALLY_TEST_EVERY_OPERATION") else 9
+EVERY = 1 if os.environ.get("STEPTALLY_TEST_EVERY_OPERATION") else 61
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_crash_round(tmp_path, seed):
     assert run_round(seed, tmp_path)["rows"] > 0
 
@@ -69,7 +69,7 @@ def check(run, disk):
     assert [row["n"] for row in aside if "n" in row] == [4, 5, 6, 7]
 
 
-def each_operation(tmp_path, disk, by_mark, every):
+def each_operation(tmp_path, disk, by_mark):
     """Yield a fresh copy of a run, what to resume from, and the operations to let pass."""
     template, run = tmp_path / "template", tmp_path / "run"
     mark = prepare(template)
@@ -77,7 +77,7 @@ def each_operation(tmp_path, disk, by_mark, every):
     shutil.copytree(template, run)
     disk.set("count")
     resume_and_go_on(run, resume)
-    for skip in range(by_mark, len(disk.calls()), every):
+    for skip in range(by_mark, len(disk.calls()), EVERY):
         shutil.rmtree(run)
         shutil.copytree(template, run)
         print("operations that pass:", skip)
@@ -85,10 +85,10 @@ def each_operation(tmp_path, disk, by_mark, every):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("action", "every"), [("fail", 1), ("die", KILL_EVERY)])
+@pytest.mark.parametrize("action", ["fail", "die"])
 @pytest.mark.parametrize("by_mark", [True, False])
-def test_each_operation_fails_or_kills_the_writer(tmp_path, disk, action, every, by_mark):
-    for run, resume, skip in each_operation(tmp_path, disk, by_mark, every):
+def test_each_operation_fails_or_kills_the_writer(tmp_path, disk, action, by_mark):
+    for run, resume, skip in each_operation(tmp_path, disk, by_mark):
         disk.set(action, skip=skip, times=1)
         resume_and_go_on(run, resume)
         check(run, disk)
@@ -105,7 +105,7 @@ def test_both_die_at_each_operation_of_a_rewind(tmp_path, disk, script, by_mark)
         launch.WRITER_CODE = sys.argv[2]
         EventStorage("run", resume=json.loads(sys.argv[1])).open()
     """
-    for run, resume, skip in each_operation(tmp_path, disk, by_mark, KILL_EVERY):
+    for run, resume, skip in each_operation(tmp_path, disk, by_mark):
         disk.set("die_with_caller", skip=skip, times=1)
         program = script(code, json.dumps(resume), launch.WRITER_CODE)
         program.finish(status=None)

@@ -97,7 +97,7 @@ def test_one_bad_file_holds_up_no_other(tmp_path, disk, action):
 def test_many_stalled_files_do_not_take_every_thread(tmp_path, disk):
     sick = EventStorage(tmp_path / "sick", flush_period=0.01)
     with sick as storage, EventStorage(tmp_path / "well") as other:
-        disk.set("stall", path="/sick/s", operations=["makedirs"])
+        disk.set("stall", path="/sick/s", operations=["mkdir"])
         for n in range(30):
             storage.stream(f"s{n}").log({"n": 0})
         wait_until(lambda: len(disk.calls()) >= 30)
@@ -236,7 +236,7 @@ def test_a_failed_rewrite_leaves_the_old_csv_whole(run, disk):
     with EventStorage(run) as storage:
         log_numbers(storage, 3)
         storage.flush_history()
-        disk.set("fail", path=".tmp")
+        disk.set("fail", path="(deleted)", operations=["write"])
         storage.log({"n": 3, "late": 1})
         with pytest.raises(WriteError):
             storage.flush_history()

@@ -1,7 +1,6 @@
 """Late columns, dialects, text that must stay text, and other tools' files."""
 
 import csv
-import io
 import json
 import shutil
 
@@ -10,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptally import EventStorage, open_run, read_stats
+from steptally.rundir.context import Context
+from steptally.rundir.disk import Anchor
+from steptally.rundir.files.csv import CsvFile
 from steptally.sinks import Csv, Jsonl
 from steptally.sinks.cells import escape_formula, unescape_formula
-from steptally.writer.extents import widened
 
 from support import TESTS, csv_rows, json_rows, series
 
@@ -100,13 +101,19 @@ rows = st.lists(st.dictionaries(st.sampled_from(["a", "b", 'c"\n', "d"]), cells)
 
 
 @given(rows, rows, st.sampled_from(["excel", "excel-tab"]))
-def test_a_rewrite_gives_the_file_that_one_batch_would(early, late, dialect):
+def test_a_rewrite_gives_the_file_that_one_batch_would(tmp_path_factory, early, late, dialect):
     sink = Csv(dialect=dialect)
     early, late = ([{"iter": 0, **row} for row in part] for part in (early, late))
     old, (_, table) = sink.encode(early), sink._encode_into(sink._empty_table(), early)
     body, wider = sink._encode_into(table, late)
-    if new_columns := wider.columns[len(table.columns) :]:
-        old = b"".join(widened(io.BytesIO(old + b"torn"), sink, new_columns, len(old)))
+    if wider != table:
+        folder = tmp_path_factory.mktemp("widened")
+        (folder / "file").write_bytes(old)
+        log = CsvFile(
+            Anchor(folder, None).top / "file", sink, Context(print, int, int, frozenset())
+        )
+        log.begin()
+        old = b"".join(log.widened(wider))
     assert old + body == sink.encode(early + late)
 
 

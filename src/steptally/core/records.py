@@ -26,6 +26,7 @@ from steptally.layout import ROOT_STEP, STEP, TIME
 ROW, COLUMNS, MARK, ARRAY_ROW, HISTOGRAM, IMAGE, TEXT, TENSOR, SERIALIZED = range(9)
 
 HEAD = struct.Struct("<IIIHB?qdq")
+MIN_ROW_WEIGHT = 128  # A narrow row counts as this many bytes, since a wide CSV pads it.
 DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
@@ -98,7 +99,7 @@ def read_head(data: bytes | memoryview, start: int = 0) -> Head:
     return head
 
 
-def unpack(data: bytes | memoryview, *, skip_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
+def unpack(data: bytes | memoryview, *, keep_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
     """Yield the head and the values of each row in a run of whole records."""
     view, start = memoryview(data), 0
     while start < len(data):
@@ -110,10 +111,10 @@ def unpack(data: bytes | memoryview, *, skip_arrays: bool = False) -> Iterator[t
         if head.kind == COLUMNS:
             yield from _unpack_columns(head, body)
         elif head.kind != MARK:
-            yield head, unpack_values(head, body[: head.map_size] if skip_arrays else body)
+            yield head, unpack_values(head, body, keep_arrays=keep_arrays)
 
 
-def unpack_values(head: Head, body: bytes | memoryview) -> Row:
+def unpack_values(head: Head, body: bytes | memoryview, *, keep_arrays: bool = False) -> Row:
     """Undo `pack`. A row's arrays become lists, and one that was left out becomes a description."""
 
     def resolve(_: int, reference: bytes) -> Any:
@@ -124,7 +125,7 @@ def unpack_values(head: Head, body: bytes | memoryview) -> Row:
             return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
         array = np.frombuffer(body, dtype, math.prod(shape), head.map_size + start).reshape(shape)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-        return array.tolist() if head.kind == ARRAY_ROW else array
+        return array.tolist() if head.kind == ARRAY_ROW and not keep_arrays else array
 
     values: Row = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
     return values

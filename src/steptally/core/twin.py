@@ -15,7 +15,7 @@ from typing import Any, Literal, Protocol
 from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
-from steptally.core.records import HEAD, Record
+from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
 from steptally.layout import MAX_STEP
 
 Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
@@ -266,7 +266,7 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
         if head.kind == records.MARK:
             return size, rows, unusual, True
         rows += head.rows
-        weight += head.size + max(head.rows - 1, 0) * (HEAD.size + head.map_size)
+        weight += max(head.size, head.rows * max(HEAD.size + head.map_size, MIN_ROW_WEIGHT))
         is_plain = head.kind == records.ROW and head.size <= _MAX_PLAIN_BYTES
         unusual += 0 if is_plain or head.kind == records.COLUMNS else head.size
     return size, rows, unusual, False

@@ -7,8 +7,8 @@ import csv
 from collections.abc import Sequence
 
 from steptally.sinks import Csv, Jsonl
-from steptally.sinks.base import Row
-from steptally.sinks.csv import Table, _json_text
+from steptally.sinks.base import Row, Table
+from steptally.sinks.csv import _json_text
 
 RECORD = "record"
 
@@ -32,3 +32,4 @@ class RecordCsv(Csv):
 class DrytorchCsv(RecordCsv):
     _step_keys = ("Epoch",)
     _blank = _nan = b"nan"  # drytorch reads every metric cell as a float.
+    _may_hold_keys = False

@@ -1,22 +1,110 @@
 """Becoming the one live storage of a directory. What is refused here leaves it untouched."""
 
-import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from steptally.background import in_background
-from steptally.errors import StorageBusyError, WriteError
+from steptally.errors import ReadError, StorageBusyError, WriteError
 from steptally.layout import PRIVATE_DIR
-from steptally.locks import OWNER_LOCK, Lock
 from steptally.manifest import read_manifest
 from steptally.notices import warn
+from steptally.rundir.disk import Anchor
+from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
 
 
-def claim(directory: Path, mark: Mapping[str, Any] | None, timeout_s: float) -> Lock:
-    claiming = in_background(lambda: _lock(directory, mark))
+class Claim:
+    """The directory itself, which each writer is handed, and its owner's lock. Methods block."""
+
+    def __init__(self, directory: Path, mark: Mapping[str, Any] | None) -> None:
+        self.run_id: str | None = None  # Once a writer has opened the run.
+        self._is_released = False
+        try:
+            self.anchor = Anchor.open(directory, create=mark is None)
+            try:
+                self._lock = self._take(mark)
+            except BaseException:
+                self.anchor.close()
+                raise
+        except BlockingIOError:
+            raise StorageBusyError(
+                f"{directory} is being written by another open storage. Nothing was changed; close "
+                'that one, or give each process its own subdirectory with shard= (such as "auto").'
+            ) from None
+        except OSError as error:
+            if mark is not None and isinstance(error, FileNotFoundError):
+                raise _another_runs_mark(directory) from None
+            raise WriteError(
+                f"{directory} cannot be used as a run directory: {error.strerror} "
+                f"({directory / error.filename if error.filename else directory}). Nothing was "
+                "logged; choose another output_dir."
+            ) from error
+        if not self._lock.enforced:
+            warn(
+                f"{directory} is on a file system without locks: see that only one "
+                "process writes it."
+            )
+
+    def find(self) -> Path:
+        """Return where the run is now or, if it was deleted, where it will be made again."""
+        path = self.anchor.find() or self.anchor.path
+        if (manifest := read_manifest(path)) and manifest.id != self.run_id:
+            raise WriteError(
+                f"Another run has {path} now, and it is left as it is. Nothing was saved; move "
+                "that run away, or go on in a new storage."
+            )
+        return path
+
+    def renew(self) -> None:
+        """Follow the writer into the directory that it has made in place of a deleted one."""
+        with suppress(OSError, ReadError):
+            anchor = Anchor.open(self.anchor.find() or self.anchor.path)
+            try:
+                manifest = read_manifest(anchor.top)
+                if manifest and manifest.id == self.run_id and not self._is_released:
+                    earlier, self._lock = self._lock, Lock(anchor.top / OWNER_LOCK)
+                    earlier.release()
+                    self.anchor.become(anchor)
+            finally:
+                anchor.close()
+        if self._is_released:
+            self.release()
+
+    def release(self) -> None:
+        """Let another storage in. A writer may still need the directory, to drain the queue."""
+        self._is_released = True
+        self._lock.release()
+
+    def close(self) -> None:
+        self.release()
+        self.anchor.close()
+
+    def forget(self) -> None:
+        """Close this process's copies only, as a forked child must."""
+        self._lock.forget()
+        self.anchor.close()
+
+    def _take(self, mark: Mapping[str, Any] | None) -> Lock:
+        top = self.anchor.top
+        manifest = read_manifest(top)
+        if mark is not None and (manifest is None or manifest.id != mark["run"]):
+            raise _another_runs_mark(self.anchor.path)
+        (top / PRIVATE_DIR).mkdir()
+        lock = Lock(top / OWNER_LOCK)
+        try:
+            if (manifest := read_manifest(top)) and manifest.kind == "stream":
+                _try_locks_of_its_run(self.anchor.path.resolve())
+        except BaseException:
+            lock.release()
+            raise
+        return lock
+
+
+def claim(directory: Path, mark: Mapping[str, Any] | None, timeout_s: float) -> Claim:
+    claiming = in_background(lambda: Claim(directory, mark))
     if not claiming.wait(timeout_s):
-        claiming.then(lambda: None if claiming.error else claiming.result().release())
+        claiming.then(lambda: None if claiming.error else claiming.result().close())
         raise WriteError(
             f"{directory} has not answered for {timeout_s:g} s. "
             "Nothing was logged; check its disk, or raise stall_timeout=."
@@ -24,26 +112,17 @@ def claim(directory: Path, mark: Mapping[str, Any] | None, timeout_s: float) -> 
     return claiming.result()
 
 
-def _lock(directory: Path, mark: Mapping[str, Any] | None) -> Lock:
-    try:
-        manifest = read_manifest(directory)
-        if mark is not None and (manifest is None or manifest.id != mark["run"]):
-            raise ValueError(
-                f"resume= is a mark of another run than the one in {directory}. Nothing was "
-                "changed; use that run's directory and shard, or resume by step."
-            )
-        os.makedirs(directory / PRIVATE_DIR, exist_ok=True)
-        lock = Lock(directory / OWNER_LOCK)
-    except BlockingIOError:
-        raise StorageBusyError(
-            f"{directory} is being written by another open storage. Nothing was changed; close "
-            'that one, or give each process its own subdirectory with shard= (such as "auto").'
-        ) from None
-    except OSError as error:
-        raise WriteError(
-            f"{directory} cannot be used as a run directory: {error.strerror} "
-            f"({error.filename}). Nothing was logged; choose another output_dir."
-        ) from error
-    if not lock.enforced:
-        warn(f"{directory} is on a file system without locks: see that only one process writes it.")
-    return lock
+def _try_locks_of_its_run(stream: Path) -> None:
+    for above in stream.parents:
+        with suppress(ReadError, PermissionError):
+            manifest = read_manifest(above)
+            if manifest and stream.relative_to(above).as_posix() in manifest.streams:
+                for name in (OWNER_LOCK, WRITER_LOCK):
+                    Lock(Anchor(above, None).top / name).release()
+
+
+def _another_runs_mark(directory: Path) -> ValueError:
+    return ValueError(
+        f"resume= is a mark of another run than the one in {directory}. Nothing was changed; use "
+        "that run's directory and shard, or resume by step."
+    )

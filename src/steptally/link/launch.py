@@ -72,11 +72,17 @@ class ProcessWriter(_Connected):
         finally:
             self._close_their_ends()
 
-    def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
+    def send_open(
+        self, message: bytes, run: int, memory: SharedMemory, directory: int | None
+    ) -> None:
         assert memory.fd is not None
         # Not `socket.send_fds`, which ignores its flags.
-        descriptor = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", memory.fd))
-        sent = self.connection.sendmsg([message], [descriptor], NO_SIGPIPE)
+        descriptors = (
+            socket.SOL_SOCKET,
+            socket.SCM_RIGHTS,
+            struct.pack("ii", memory.fd, directory),
+        )
+        sent = self.connection.sendmsg([message], [descriptors], NO_SIGPIPE)
         send(self.connection, message[sent:])
 
     def end(self) -> str:
@@ -102,17 +108,19 @@ class ThreadWriter(_Connected):
         from steptally.writer.main import run_thread
 
         super().__init__()
-        self._memories: dict[int, SharedMemory] = {}
+        self._handed: dict[int, tuple[SharedMemory, int | None]] = {}
         self._thread = threading.Thread(
             target=run_thread,
-            args=(*self._theirs, self._memories),
+            args=(*self._theirs, self._handed),
             name="steptally-writer",
             daemon=True,
         )
         self._thread.start()
 
-    def send_open(self, message: bytes, run: int, memory: SharedMemory) -> None:
-        self._memories[run] = memory
+    def send_open(
+        self, message: bytes, run: int, memory: SharedMemory, directory: int | None
+    ) -> None:
+        self._handed[run] = memory, None if directory is None else os.dup(directory)
         send(self.connection, message)
 
     def end(self) -> str:

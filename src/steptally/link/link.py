@@ -21,6 +21,7 @@ from steptally import errors
 from steptally.background import Promise
 from steptally.core.memory import SharedMemory
 from steptally.link import protocol
+from steptally.link.claim import Claim
 from steptally.link.launch import ProcessWriter, ThreadWriter, send
 from steptally.link.protocol import RunOptions
 from steptally.notices import warn
@@ -41,6 +42,7 @@ class Client(Protocol):
 
     options: RunOptions
     memory: SharedMemory
+    claim: Claim
 
     def progress(self) -> tuple[int, int]: ...
     def backlog_bytes(self) -> int: ...
@@ -181,13 +183,13 @@ class Link:
         run.known_to, run.written_at_start = writer, run.client.progress()[0]
         arguments = {
             "options": asdict(replace(options, workers=0) if self._on_thread else options),
-            "recover": run.is_open,
+            "earlier_id": run.client.claim.run_id if run.is_open else None,
             "distrust_sinks": (
                 run.fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread
             ),
         }
         message = protocol.pack_message(protocol.OPEN, number, request, arguments)
-        writer.send_open(message, number, run.client.memory)
+        writer.send_open(message, number, run.client.memory, run.client.claim.anchor.fd)
 
     def _start_writer(self) -> None:
         try:
@@ -283,6 +285,8 @@ class Link:
         if (run := self._runs.get(number)) is None:
             return
         if kind == protocol.REPLY:
+            if not run.is_open:
+                run.client.claim.run_id = content["id"]
             run.is_open, run.answered_by = True, writer
             run.fruitless_restarts = 0
             self._settle(request, content)

@@ -16,6 +16,7 @@ from steptally.layout import Kind
 OPEN, WAKE, FLUSH, CHECKPOINT, CLOSE = "open", "wake", "flush", "checkpoint", "close"
 STARTED, REPLY, ERROR = "started", "reply", "error"
 WARNING, FAILING, LATEST, FINISHED = "warning", "failing", "latest", "finished"
+MOVED_IN = "moved in"
 
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have restored that signal.
 
@@ -30,7 +31,7 @@ class RunOptions:
     stall_timeout_s: float
     workers: int
     config: dict[str, Any] | None
-    resume: int | dict[str, Any] | None  # A step, or the files of a mark.
+    resume: int | dict[str, Any] | None  # A step, or a mark.
     sink_classes: list[str]  # Those that the caller has imported.
     import_path: list[bytes]
     want_latest: bool

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from steptally import core
-from steptally.background import Promise, done
+from steptally.background import Promise, done, in_background
 from steptally.core.memory import ACTIVITY, WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory
 from steptally.errors import WriteError
 from steptally.layout import MAX_ROW_BYTES
 from steptally.link import protocol
+from steptally.link.claim import Claim
 from steptally.link.launch import import_path
 from steptally.link.link import Link, warn_of_thread_fallback
 from steptally.link.protocol import RunOptions
-from steptally.locks import Lock
 from steptally.notices import warn
 
 Sinks = Sequence[tuple[str, bytes | str]]  # Each a name, and a pickle or a built-in name.
@@ -34,7 +34,7 @@ class Session:
     def __init__(
         self,
         options: RunOptions,
-        claim: Lock,
+        claim: Claim,
         memory: SharedMemory,
         max_pending_bytes: int,
         link: Link,
@@ -53,7 +53,7 @@ class Session:
             self.wake,
         )
         self._max_pending_bytes = max_pending_bytes
-        self._claim = claim
+        self.claim = claim
         self._link = link
         self._import_path = import_path()
         self._artifacts: dict[bytes, object] = {}  # Not yet fsynced; a new object for each save.
@@ -69,7 +69,7 @@ class Session:
             self.declare(0, "", sinks, has_custom)
             found: dict[str, Any] = self._request(protocol.OPEN).result()
         except BaseException:
-            self._claim.release()  # Now, so that the caller can try again at once.
+            self.claim.release()  # Now, so that the caller can try again at once.
             self.close({})
             raise
         return found
@@ -85,9 +85,10 @@ class Session:
         paths = [*self._import_path, *filter(os.path.isabs, sys.path)] if has_custom else []
         self.memory.declare((number, directory, sinks, paths))
 
-    def note_artifact(self, path: str) -> None:
+    def note_artifact(self, name: str) -> None:
+        """`name` is its path in the run."""
         if len(self._artifacts) < _MAX_UNSYNCED_ARTIFACTS:
-            self._artifacts[os.fsencode(Path(path).absolute())] = object()
+            self._artifacts[os.fsencode(name)] = object()
 
     def wake(self) -> None:
         self._link.wake(self._run)
@@ -102,7 +103,7 @@ class Session:
     def close(self, totals: dict[str, dict[str, float]]) -> None:
         """Ask for what `closed` promises. Asking again does no harm."""
         answer: Promise[Any] = Promise()
-        answer.then(self._claim.release)
+        answer.then(self.claim.release)
         answer.then(lambda: self.closed.settle(error=answer.error))
         self._request(protocol.CLOSE, answer, totals=totals)
 
@@ -133,7 +134,7 @@ class Session:
 
     def leave_to_parent(self) -> None:
         """In a forked child: let go of the claim and the memory."""
-        self._claim.forget()
+        self.claim.forget()
         self._free_memory()
 
     # For the link.
@@ -151,8 +152,11 @@ class Session:
             name, values = content
             merged = self.latest.get(name, {}) | values
             self.latest[name] = merged if len(merged) <= 4096 else values
+        elif kind == protocol.MOVED_IN:
+            in_background(self.claim.renew)
         elif kind == protocol.FINISHED:
             self._free_memory()
+            self.claim.close()
             self.finished.settle()
         elif kind == protocol.FAILING:
             was_failing, self._is_failing = self._is_failing, content is not None

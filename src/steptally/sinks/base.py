@@ -1,10 +1,10 @@
 """The interface between the writer and a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from steptally.layout import CONFIG, STEP
+from steptally.layout import CONFIG, EXTRA, STEP
 from steptally.paths import check_file_name
 
 Row = dict[str, Any]
@@ -21,11 +21,25 @@ class Span(NamedTuple):
     root_step: int | None = None
 
 
+class Table(NamedTuple):
+    """What rows must fit to be appended to one file, in a format that has columns."""
+
+    columns: tuple[str, ...]
+    line_end: bytes
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether new keys go into the last column, and get none of their own."""
+        return self.columns[-1:] == (EXTRA,)
+
+
 class Sink(ABC):
     """A file format: subclass it, and pass an instance in `sinks=`.
 
     The instance is pickled to the writer and its workers, so its class must be importable.
     """
+
+    _has_media_inside = False  # Else its rows name the files that images and tensors go to.
 
     def __init__(self, name: str) -> None:
         self.name = check_file_name(name, "a sink's file name")
@@ -55,9 +69,20 @@ class Sink(ABC):
         """Return the file's entry in the manifest."""
         return {"format": "custom", "class": class_path(type(self))}
 
-    def _spans(self, file: BinaryIO) -> Iterator[Span]:
-        """Like `scan`, for formats whose options change how a file is read."""
-        return self.scan(file)
+    def _encode_batch(self, rows: Sequence[Row], table: Table | None) -> tuple[bytes, Table | None]:
+        """Return the bytes that follow those of a file with `table`, and the table they need."""
+        return self.encode(rows), None
+
+    def _suits_the_core(self, table: Table | None) -> bool:
+        return True
+
+    def _table_with(self, table: Table | None, keys: Iterable[str]) -> Table | None:
+        """Return the table that has a place for each key. Raise KeyError if there can be none."""
+        return None
+
+    def _joined(self, first: bytes, table: Table | None, rest: bytes, wider: Table | None) -> bytes:
+        """Join two batches, of which the later may have added columns."""
+        return first + rest
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

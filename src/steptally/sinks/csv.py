@@ -1,17 +1,18 @@
 """One header and full-width rows. Columns are only ever added, on the right."""
 
+import copy
 import csv
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
 
 from steptally.layout import EXTRA, MAX_COLUMNS, ROOT_STEP
-from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, whole_number
+from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, Table, whole_number
 from steptally.sinks.cells import escape_formula, flatten, unescape_formula
 
 if TYPE_CHECKING:
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
 
 _NUMBERS = frozenset({float, int, bool})
 _NOT_LOGGED = orjson.Fragment(b"")
+_CELLS_AT_ONCE = 1 << 17
 
 
-class Table(NamedTuple):
-    """What rows must fit to be appended to one file."""
+class _OfClassOrInstance:
+    """`scan` is a class method of other sinks. A CSV's also needs its instance's dialect."""
 
-    columns: tuple[str, ...]
-    line_end: bytes
+    def __get__(self, sink: "Csv | None", cls: type["Csv"]) -> Callable[[BinaryIO], Iterator[Span]]:
+        return (sink or cls())._scan
 
 
 class Csv(Sink):
@@ -35,6 +37,11 @@ class Csv(Sink):
     _step_keys: tuple[str, ...] = STEP_KEYS
     _blank = b""
     _nan = b"NaN"
+    _may_hold_keys = True
+
+    _continued: Table | None = None  # Set in a copy, while a subclass's `encode` extends a file.
+
+    scan = _OfClassOrInstance()  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -53,12 +60,40 @@ class Csv(Sink):
         self._escape_formulas = bool(escape_formulas)
 
     def encode(self, rows: Sequence[Row]) -> bytes:
-        """Return `rows` as a whole file, header included."""
-        body, table = self._encode_into(self._empty_table(), rows)
+        """Return `rows` as a whole file, header included.
+
+        A subclass may override this and call it. For the writer it then returns only the lines,
+        with the columns of the file.
+        """
+        body, table = self._encode_into(self._continued or self._empty_table(), rows)
+        if self._continued is not None:
+            self._continued = table
+            return body
         return self._header_cells(table.columns) + table.line_end + body if body else b""
 
     def _empty_table(self) -> Table:
         return Table((), self._line_end)
+
+    def _encode_batch(self, rows: Sequence[Row], table: Table | None) -> tuple[bytes, Table | None]:
+        sink = copy.copy(self)
+        sink._continued = table = table or self._empty_table()
+        body = sink.encode(rows)
+        if sink._continued != table and type(self).encode is not Csv.encode:
+            body = sink.encode(rows)  # If it calls ours more than once, all must have every column.
+        return body, sink._continued if sink._continued.columns else None
+
+    def _suits_the_core(self, table: Table | None) -> bool:
+        return not (self._quote_all or (table and table.is_closed))
+
+    def _table_with(self, table: Table | None, keys: Iterable[str]) -> Table:
+        table = table or self._empty_table()
+        if len(columns := tuple(dict.fromkeys(chain(table.columns, keys)))) > MAX_COLUMNS:
+            raise KeyError(columns[MAX_COLUMNS])
+        return table if len(columns) == len(table.columns) else Table(columns, table.line_end)
+
+    def _joined(self, first: bytes, table: Table | None, rest: bytes, wider: Table | None) -> bytes:
+        added = len(wider.columns) - len(table.columns) if table and wider else 0
+        return self._padded(first, added) + rest
 
     def _encode_into(self, table: Table, rows: Sequence[Row]) -> tuple[bytes, Table]:
         """Return the rows' lines, and `table` with the columns that they add."""
@@ -66,17 +101,17 @@ class Csv(Sink):
         if any(issubclass(kind, dict) for kind in types):
             rows = [flatten(row) for row in rows]
         blank = dict.fromkeys(table.columns, _NOT_LOGGED)
-        lines = [[*(blank | row).values()] for row in rows]
-        if max(map(len, lines), default=0) > len(blank):
-            rows = _add_columns(blank, rows)
-            lines = [[*(blank | row).values()] for row in rows]
-            table = Table(tuple(blank), table.line_end)
-        simple = types <= _NUMBERS and EXTRA not in blank and not (self._quote_all or self._blank)
-        body = self._encode_numbers(lines, table.line_end) if simple and lines else None
-        if body is None:
-            join, cell = self._delimiter.join, self._encode_cell
-            body = table.line_end.join([*(join(map(cell, line)) for line in lines), b""])
-        return body, table
+        fitted = _add_columns(blank, rows, table.is_closed)
+        simple = types <= _NUMBERS and fitted is rows and not (self._quote_all or self._blank)
+        count, bodies = _CELLS_AT_ONCE // (len(blank) + 1) + 1, []
+        for start in range(0, len(rows), count):  # A narrow row of a wide file is many cells.
+            lines = [[*(blank | row).values()] for row in fitted[start : start + count]]
+            body = self._encode_numbers(lines, table.line_end) if simple else None
+            if body is None:
+                join, cell = self._delimiter.join, self._encode_cell
+                body = table.line_end.join([*(join(map(cell, line)) for line in lines), b""])
+            bodies.append(body)
+        return b"".join(bodies), Table(tuple(blank), table.line_end)
 
     def _encode_parsed(self, rows: "ParsedRows", table: Table) -> bytearray:
         """`table` has a column for each of the rows' keys."""
@@ -130,6 +165,29 @@ class Csv(Sink):
             for name in map(self._escaped, columns)
         )
 
+    def _padded(self, lines: bytes, columns: int, *, in_quotes: bool = False) -> bytes:
+        """Add empty cells to each line. A line end between quotes is part of its cell."""
+        padding, pieces = (self._delimiter + self._blank) * columns, lines.split(self._quote)
+        for index in range(in_quotes, len(pieces), 2):
+            padded = pieces[index].replace(b"\n", padding + b"\n")
+            pieces[index] = padded.replace(b"\r" + padding + b"\n", padding + b"\r\n")
+        return self._quote.join(pieces)
+
+    def _held_cells(self, values: Row, places: dict[str, int]) -> bytes:
+        """Return the cells that take the place of an `_extra` cell, each behind a delimiter."""
+        cells = [self._blank] * len(places)
+        for key, value in _with_overflow(values, places).items():
+            cells[places[key]] = self._encode_cell(value)
+        return self._delimiter.join([b"", *cells])
+
+    def _split_off_last(self, cells: bytes) -> tuple[bytes, bytes]:
+        end, quotes = len(cells), 0
+        while (start := cells.rfind(self._delimiter, 0, end)) >= 0:
+            if (quotes := quotes + cells.count(self._quote, start, end)) % 2 == 0:
+                return cells[:start], cells[start + 1 :]
+            end = start
+        return cells, self._blank
+
     def _records(self, file: BinaryIO) -> Iterator[bytes]:
         """Yield each whole record; a line end between quotes is part of its cell."""
         held: list[bytes] = []
@@ -159,7 +217,7 @@ class Csv(Sink):
             record = b"".join(pieces)
         return record.split(self._delimiter)
 
-    def _spans(self, file: BinaryIO) -> Iterator[Span]:
+    def _scan(self, file: BinaryIO) -> Iterator[Span]:
         records = self._records(file)
         if (header := next(records, None)) is None:
             return
@@ -209,21 +267,21 @@ def _resolve_dialect(dialect: Any) -> Any:
     return options
 
 
-def _add_columns(columns: dict[str, Any], rows: Sequence[Row]) -> Sequence[Row]:
+def _add_columns(columns: dict[str, Any], rows: Sequence[Row], is_closed: bool) -> Sequence[Row]:
     """Add the rows' new keys to `columns`; return the rows with the overflow moved to `_extra`."""
-    overflow = False
     for key in dict.fromkeys(chain.from_iterable(rows)):
         if key not in columns:
-            overflow = len(columns) >= MAX_COLUMNS
-            columns[EXTRA if overflow else key] = _NOT_LOGGED
-    if not overflow:
-        return rows
-    fitted = []
-    for row in rows:
-        extra = {key: value for key, value in row.items() if key not in columns}
-        kept = {key: value for key, value in row.items() if key in columns}
-        fitted.append({**kept, EXTRA: extra} if extra else row)
-    return fitted
+            if is_closed or len(columns) >= MAX_COLUMNS:
+                columns[EXTRA] = _NOT_LOGGED
+                return [_with_overflow(row, columns) for row in rows]
+            columns[key] = _NOT_LOGGED
+    return rows
+
+
+def _with_overflow(row: Row, columns: dict[str, Any]) -> Row:
+    extra = {key: value for key, value in row.items() if key not in columns}
+    kept = {key: value for key, value in row.items() if key in columns}
+    return {**kept, EXTRA: extra} if extra else row
 
 
 @lru_cache(maxsize=16)

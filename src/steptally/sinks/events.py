@@ -37,6 +37,7 @@ _STEP_TAG = proto.tag(STEP_FIELD, proto.VARINT)[0]
 class EventSink(Sink):
     """Its `name` stands for a family of files: each open starts a new one."""
 
+    _has_media_inside = True
     _version: ClassVar[str]
     _scalar_field: ClassVar[int]
     _file_mode: ClassVar[int] = 0o666
@@ -85,11 +86,11 @@ class EventSink(Sink):
         """Return the records that begin a new file; `restart_step` is given after a rewind."""
         return event(time, proto.text(VERSION_FIELD, self._version))
 
-    def _next_file_name(self, existing: Iterable[str], time: float) -> str:
+    def _next_file_name(self, taken: Iterable[str], time: float) -> str:
         """Return a name that sorts after every event file there, whoever wrote it."""
         stamped = re.compile(re.escape(self._file_prefix) + r"(\d{1,10})\b")
-        taken = [int(found[1]) for name in existing if (found := stamped.match(name))]
-        stamp = max(int(time), max(taken, default=0) + 1)
+        stamps = [int(found[1]) for name in taken if (found := stamped.match(name))]
+        stamp = max(int(time), max(stamps, default=0) + 1)
         return f"{self._file_prefix}{stamp:010d}{self._file_suffix}"
 
     def _wrote(self, file_name: str) -> bool:

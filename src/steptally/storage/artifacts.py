@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import posixpath
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,12 +14,12 @@ from steptally.storage.values import check_text
 
 
 class Artifact:
-    """It belongs to the step at which it was made. With no `directory`, nothing is saved."""
+    """It belongs to the step at which it was made. If there is no directory, nothing is saved."""
 
     def __init__(
         self,
         stream: Stream,
-        directory: Path | None,
+        find_directory: Callable[[], Path | None],
         on_saved: Callable[[str], None],
         key: str,
         ext: str,
@@ -34,18 +35,18 @@ class Artifact:
         self._stream, self._key, self._step = stream, key, stream.appender.iter
         self._save_func, self._on_saved = save_func, on_saved
         suffix = "" if label is None else "_" + str(label).replace(" ", "_")
-        name = check_file_name(f"step_{self._step}{suffix}{ext}", f"the artifact of {key!r},")
-        self._path = None if directory is None else directory / key / name
+        self._name = check_file_name(f"step_{self._step}{suffix}{ext}", f"the artifact of {key!r},")
+        self._find_directory = find_directory
 
     def save(self) -> str | None:
         """Return the path of the file that the user's function has made. It blocks."""
-        if self._path is None:
+        if (directory := self._find_directory()) is None:
             return None
         key = self._key
-        path = check_text(str(self._path), f"the path of {key!r}")
+        path = check_text(str(directory / key / self._name), f"the path of {key!r}")
         existed = os.path.lexists(path)
         try:
-            os.makedirs(self._path.parent, exist_ok=True)
+            os.makedirs(directory / key, exist_ok=True)
             self._save_func(path)
         except BaseException as error:
             error.add_note(f"The artifact {key!r} was not saved to {path}, and was not logged.")
@@ -58,7 +59,7 @@ class Artifact:
                 f"{key!r}: save_func did not create {path}, so it was not logged. "
                 "If it adds a suffix of its own, pass that one as ext."
             )
-        self._on_saved(path)
+        self._on_saved(posixpath.join(self._stream.name, key, self._name))
         return path
 
     def put(self, path: str | None) -> str | None:

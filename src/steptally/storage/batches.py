@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steptally.core import records
-from steptally.core.records import HEAD, Record, Row
+from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record, Row
 from steptally.layout import MAX_STEP, STEP
 from steptally.storage import rows
 from steptally.storage.values import as_numpy, check_key, check_step, is_numeric
 
 # What one record may come to as rows. The writer takes whole records, and its memory is bounded.
-_RECORD_BYTES = 1 << 20
+_RECORD_BYTES = 512 << 10
 _CODES_BY_KIND = {"f": "d", "i": "q", "u": "Q", "b": "?"}
 _CODES_BY_TYPE = {float: "d", int: "q"}
 _NUMBER_BYTES = 8
@@ -70,7 +70,7 @@ class Batch:
         named = self._numbers if self.steps is None else {STEP: ("q", self.steps), **self._numbers}
         codes = {key: code for key, (code, _) in named.items()}
         row_bytes = HEAD.size + sum([len(key) + 2 + _NUMBER_BYTES for key in codes])
-        length = max(_RECORD_BYTES // row_bytes, 1)
+        length = max(_RECORD_BYTES // max(row_bytes, MIN_ROW_WEIGHT), 1)
         pieces = [slice(first, min(first + length, end)) for first in range(start, end, length)]
         return [
             records.pack_columns(codes, [numbers[piece] for _, numbers in named.values()])

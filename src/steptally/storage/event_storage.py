@@ -493,15 +493,15 @@ class EventStorage:
         """Flush durably, and return a JSON-able mark for `resume=`."""
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
-            if (files := await wait(flushing)) is not None:
-                return make_mark(files)
+            if (places := await wait(flushing)) is not None:
+                return make_mark(places)
 
     def checkpoint_sync(self) -> Mark:
         """Like `checkpoint`, but blocking."""
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
-            if (files := flushing.result()) is not None:
-                return make_mark(files)
+            if (places := flushing.result()) is not None:
+                return make_mark(places)
 
 
 _SHORTCUTS = ("log", "log_batch", "put", "step")

@@ -12,16 +12,17 @@ def make_mark(
     run: str | None,
     counters: dict[str, int],
     totals: dict[str, dict[str, float]],
-    files: dict[str, list[int]],
+    places: Mapping[str, Any],
 ) -> Mark:
-    """In `counters` and `totals`, "" stands for the root."""
+    """In `counters` and `totals`, "" stands for the root. `places` is the writer's part."""
     return {
         "steptally": FORMAT_VERSION,
         "run": run,
         "iter": counters[""],
         "streams": {name: step for name, step in counters.items() if name},
         "totals": {name: of_one for name, of_one in totals.items() if of_one},
-        "files": files,
+        "files": {name: list(extent) for name, extent in places["files"].items()},
+        "highest": dict(places.get("highest", {})),  # Where it is known, a resume reads no row.
     }
 
 
@@ -30,13 +31,15 @@ def check_mark(mark: Mapping[str, Any]) -> Mark:
         if mark["steptally"] > FORMAT_VERSION:
             raise ValueError("resume= is a mark from a newer steptally; upgrade to use it")
         steps = [mark["iter"], *mark["streams"].values()]
+        steps += [step for step in mark.get("highest", {}).values() if step is not None]
         extents = list(mark["files"].values())
         totals = [total for of_one in mark["totals"].values() for total in of_one.values()]
         is_whole = (
             isinstance(mark["run"], str | None)
             and all(type(step) is int and abs(step) < 2**63 for step in steps)
             and all(
-                len(e) == 3 and all(type(n) is int and 0 <= n < 2**63 for n in e) for e in extents
+                len(e) in (3, 4) and all(type(n) is int and 0 <= n < 2**63 for n in e)
+                for e in extents
             )
             and all(type(total) in (int, float) for total in totals)
         )
@@ -45,5 +48,4 @@ def check_mark(mark: Mapping[str, Any]) -> Mark:
     if not is_whole:
         raise ValueError("resume= must be a step, or a mark exactly as checkpoint() returned it")
     copied = {name: dict(of_one) for name, of_one in mark["totals"].items()}
-    files = {name: list(extent) for name, extent in mark["files"].items()}
-    return make_mark(mark["run"], {**mark["streams"], "": mark["iter"]}, copied, files)
+    return make_mark(mark["run"], {**mark["streams"], "": mark["iter"]}, copied, mark)

@@ -128,15 +128,15 @@ class OpenRun:
         return check_relative_path("/".join(parts), what)
 
     def directory_of(self, stream: Stream) -> Path | None:
-        """Return it as given, unless the working directory has changed since the open."""
+        """Return it as given, unless it or the working directory has moved. It blocks."""
         if self._session is None or self.directory is None:
             return None
-        has_moved = self.directory.absolute() != self._session.directory
-        return (self._session.directory if has_moved else self.directory) / stream.name
+        found = self._session.claim.find()
+        return (self.directory if found == self.directory.absolute() else found) / stream.name
 
     def plan_artifact(self, stream: Stream, key: str, ext: str, label: Any, save: Any) -> Artifact:
         on_saved = self._session.note_artifact if self._session else lambda path: None
-        return Artifact(stream, self.directory_of(stream), on_saved, key, ext, label, save)
+        return Artifact(stream, partial(self.directory_of, stream), on_saved, key, ext, label, save)
 
     # Waiting.
 
@@ -162,7 +162,7 @@ class OpenRun:
         return None
 
     def start_checkpoint(self) -> tuple[Callable[[Any], Mark], Promise[Any]]:
-        """Return how to make the mark from the promised files. None for those means: try again."""
+        """Return how to make the mark from the promised places. None for those means: try again."""
         outcome = "stale"
         while outcome == "stale":
             (position, _), (counters, totals) = self._queue.accepted(), self._snapshot()
@@ -170,7 +170,7 @@ class OpenRun:
         self.root.check_open()
         make = partial(make_mark, self._id, counters, totals)
         if self._session is None:
-            return make, done({})
+            return make, done({"files": {}})
         if outcome == "full":
             raise self._session.write_error(f"{self.directory}: no room in the queue for a mark")
         return make, self._session.checkpoint(position + records.HEAD.size)
@@ -257,18 +257,18 @@ def _start_session(
         stall_timeout_s=settings.stall_timeout,
         workers=settings.workers,
         config=settings.config,
-        resume=settings.mark["files"] if settings.mark else settings.resume_step,
+        resume=settings.mark or settings.resume_step,
         sink_classes=sink_classes,
         import_path=[os.fsencode(entry) for entry in import_path() if has_own_sinks],
         want_latest=bool(settings.console),
     )
-    lock, cap = claim(directory, settings.mark, settings.stall_timeout), settings.max_pending_bytes
+    held, cap = claim(directory, settings.mark, settings.stall_timeout), settings.max_pending_bytes
     try:
         check_wanted()
         memory = reserve_memory(cap, for_a_process=settings.writer == "process")
-        return Session(options, lock, memory, cap, process.link(on_thread=memory.fd is None))
+        return Session(options, held, memory, cap, process.link(on_thread=memory.fd is None))
     except BaseException:
-        lock.release()
+        held.close()
         raise
 
 

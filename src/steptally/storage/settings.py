@@ -45,6 +45,14 @@ class Settings(NamedTuple):
     stall_timeout: float
 
 
+# `Path` and `os.path` turn "s3://bucket" into "s3:/bucket", or put a directory before it.
+_URL = re.compile(
+    r"://|^\s*[a-z][a-z\d+.-]+:[/\\]|^\s*arn:aws"
+    r"|(^\s*|[/\\])(s3[an]?|gc?s|az|abfss?|wasbs?|adl|oss|r2|hdfs|hf|https?|s?ftp):",
+    re.IGNORECASE,
+)
+
+
 def check_output_dir(output_dir: object) -> str | None:
     if output_dir is None:
         return None
@@ -54,7 +62,7 @@ def check_output_dir(output_dir: object) -> str | None:
     path = os.fsdecode(output_dir)
     if not path or "\0" in path:
         raise ValueError(f'output_dir={path!r} is not a path; the current directory is "."')
-    if "://" in path:
+    if _URL.search(path):
         raise ValueError(f"output_dir={path!r} is a URL; it must be a local or mounted directory")
     return path
 

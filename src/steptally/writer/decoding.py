@@ -1,6 +1,5 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
-import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,11 +10,9 @@ from typing import Any
 from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
-from steptally.layout import STEP, TIME
+from steptally.layout import PRIVATE_DIR, STEP, TIME
 from steptally.sinks.base import Row
 from steptally.sinks.media import Image, SerializedEvent, Tensor, Text
-
-MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
 
 Files = dict[str, bytes]
 Part = ParsedRows | list[Row]
@@ -33,16 +30,17 @@ class Decoded:
         return list(chain.from_iterable(map(rows_of, self.parts)))
 
     def highest_step(self) -> int:
-        return max(
-            max(row[STEP] for row in part) if isinstance(part, list) else part.highest_step
-            for part in self.parts
-        )
+        return max(map(_highest_step, self.parts))
 
     def add(self, row: Row) -> None:
         if self.parts and isinstance(last := self.parts[-1], list):
             last.append(row)
         else:
             self.parts.append([row])
+
+
+def _highest_step(part: Part) -> int:
+    return max(row[STEP] for row in part) if isinstance(part, list) else part.highest_step
 
 
 def rows_of(part: Part) -> list[Row]:
@@ -61,13 +59,32 @@ def decode(data: bytes | memoryview) -> dict[int, Decoded]:
 
 
 def decode_some(
-    data: bytes | memoryview, wanted: range, *, describe_arrays: bool
+    data: bytes | memoryview, wanted: range, *, arrays_aside: bool
 ) -> dict[int, Decoded]:
-    """Decode only some rows, in Python. `describe_arrays` skips the work that an array takes."""
+    """Decode only some rows, in Python. With `arrays_aside`, each array becomes a file as it is."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
-    found = islice(records.unpack(data, skip_arrays=describe_arrays), wanted.start, wanted.stop)
-    _add_rows(streams, found, describe_arrays)
+    found = records.unpack(data, keep_arrays=arrays_aside)
+    for head, values in islice(found, wanted.start, wanted.stop):
+        if arrays_aside and head.kind != records.SERIALIZED:
+            values = _with_arrays_aside(values, head.step, streams[head.stream].files)
+        _add_rows(streams, [(head, values)], arrays_aside)
     return streams
+
+
+def _with_arrays_aside(value: Any, step: int, files: Files) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_arrays_aside(item, step, files) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_arrays_aside(item, step, files) for item in value]
+    if not hasattr(value, "dtype"):
+        return value
+
+    from steptally.writer import media
+
+    content = media.encode_npy(value)
+    path = f"{PRIVATE_DIR}/rejected/step_{step}_{zlib.crc32(content):08x}.npy"
+    files[path] = content
+    return path
 
 
 def _add_rows(

@@ -13,18 +13,17 @@ from itertools import chain
 from typing import Any, Literal
 
 from steptally import core
-from steptally.layout import MAX_COLUMNS, PRIVATE_DIR, STEP
+from steptally.layout import PRIVATE_DIR, STEP
 from steptally.sinks import Csv, Jsonl, MindSpore, Sink, TensorBoard
-from steptally.sinks.base import Row, is_custom
+from steptally.sinks.base import Row, Table, is_custom
 from steptally.sinks.cells import flatten
-from steptally.sinks.csv import Table
-from steptally.sinks.events import EventSink
 from steptally.sinks.media import SerializedEvent
 from steptally.sinks.named import BY_NAME
 from steptally.writer.decoding import Decoded, Files, Part, decode, decode_some
 
 OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
+_NATIVE = (Jsonl, Csv, TensorBoard, MindSpore) if core.COMPILED else ()
 _MAX_LATEST_VALUES = 4096
 
 
@@ -47,8 +46,9 @@ class Chunk:
     files: Files = field(default_factory=dict)  # To be there before the rows that name them.
     complaint: str | None = None
 
+    @property
     def size(self) -> int:
-        return len(self.data) + sum(map(len, self.files.values()))
+        return len(self.data) + (sum(map(len, self.files.values())) if self.files else 0)
 
 
 @dataclass
@@ -70,10 +70,7 @@ def load_sink(source: bytes | str) -> Sink:
 
 def is_native(sink: Sink, table: Table | None) -> bool:
     """Say whether the C can encode for this sink. A subclass may have its own `encode`."""
-    if type(sink) is Csv:
-        has_overflowed = table is not None and len(table.columns) > MAX_COLUMNS
-        return core.COMPILED and not (sink._quote_all or has_overflowed)
-    return core.COMPILED and type(sink) in (Jsonl, TensorBoard, MindSpore)
+    return type(sink) in _NATIVE and sink._suits_the_core(table)
 
 
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
@@ -82,7 +79,7 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     if len(job.part) == job.rows and not job.distrust:
         streams = decode(data)
     else:
-        streams = decode_some(data, job.part, describe_arrays=job.distrust == "all")
+        streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()
     for stream, decoded in streams.items():
         encoded.highest_steps[stream] = decoded.highest_step()
@@ -95,15 +92,36 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     return encoded
 
 
+def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
+    """Put together two parts of a batch. `rest` was encoded for the tables that `first` left."""
+    for stream, step in rest.highest_steps.items():
+        first.highest_steps[stream] = max(step, first.highest_steps.get(stream, step))
+    for stream, values in rest.latest.items():
+        first.latest[stream] = first.latest.get(stream, {}) | values
+    for key, later in rest.chunks.items():
+        chunk = first.chunks.setdefault(key, Chunk(b""))
+        sink = load_sink(job.sinks[key])
+        chunk.data = sink._joined(bytes(chunk.data), chunk.table, bytes(later.data), later.table)
+        chunk.table, chunk.complaint = (
+            later.table or chunk.table,
+            chunk.complaint or later.complaint,
+        )
+        chunk.files |= later.files
+    return first
+
+
 def _encode_for(sink: Sink, decoded: Decoded, table: Table | None, job: Job) -> Chunk:
-    chunk = Chunk(b"", table, {} if isinstance(sink, EventSink) else dict(decoded.files))
+    chunk = Chunk(b"", table, {} if sink._has_media_inside else dict(decoded.files))
     if job.distrust == "all" or (job.distrust == "custom" and is_custom(sink)):
         rows = _meant_for(sink, decoded.rows)
+        chunk.files |= decoded.files
         _set_aside(chunk, sink, rows, "it kills the process that encodes it")
         return chunk
     try:
         natively = is_native(sink, table) and _encode_parts(sink, decoded.parts, table)
         chunk.data, chunk.table = natively or _encode_rows(sink, decoded.rows, table)
+    except MemoryError:
+        raise
     except Exception:
         rows = _meant_for(sink, decoded.rows)
         good, bad, cause = [], [], ""
@@ -126,12 +144,10 @@ def _encode_parts(
     sink: Any, parts: list[Part], table: Table | None
 ) -> tuple[bytes | bytearray, Table | None] | None:
     """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
-    if isinstance(sink, Csv):
-        table = table or sink._empty_table()
-        keys = chain(table.columns, *[_flat_keys(sink, part) for part in parts])
-        table = Table(tuple(dict.fromkeys(keys)), table.line_end)
-        if len(table.columns) > MAX_COLUMNS:
-            return None
+    try:
+        table = sink._table_with(table, (key for part in parts for key in _flat_keys(sink, part)))
+    except KeyError:
+        return None
     encoded = [
         _encode_rows(sink, part, table)[0]
         if isinstance(part, list)
@@ -154,12 +170,10 @@ def _meant_for(sink: Sink, rows: list[Row]) -> list[Row]:
 def _encode_rows(sink: Sink, rows: list[Row], table: Table | None) -> tuple[bytes, Table | None]:
     if not (rows := _meant_for(sink, rows)):
         return b"", table
-    if isinstance(sink, Csv):
-        return sink._encode_into(table or sink._empty_table(), rows)
-    data = sink.encode(rows)
+    data, table = sink._encode_batch(rows, table)
     if not isinstance(data, bytes):
         raise TypeError(f"encode() must return bytes, not {type(data).__name__}")
-    return data, None
+    return data, table
 
 
 def _set_aside(chunk: Chunk, sink: Sink, rows: list[Row], cause: str) -> None:

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 import anyio
 
-from steptally.core.memory import SharedMemory
-from steptally.writer.server import Server
+from steptally.writer.server import Handed, Server
 from steptally.writer.worker import collect_garbage_rarely
 
 
@@ -30,8 +29,6 @@ def run_process() -> None:
     os._exit(0)  # A thread may be stuck on a dead disk.
 
 
-def run_thread(
-    connection: socket.socket, express: socket.socket, memories: dict[int, SharedMemory]
-) -> None:
+def run_thread(connection: socket.socket, express: socket.socket, handed: Handed) -> None:
     with connection, express:
-        anyio.run(Server(connection, express, memories).serve)
+        anyio.run(Server(connection, express, handed).serve)

@@ -1,7 +1,7 @@
 """One sink of one stream. It keeps its own pace, so a failing file holds up no other.
 
-After each append it notes, in the shared ledger, the queue position and the file size that go
-together. A restarted writer goes on from there, so no row is lost or written twice.
+After each append it notes, in the shared ledger, the queue position and the place in the file that
+go together. A restarted writer goes on from there, so no row is lost or written twice.
 """
 
 import asyncio
@@ -9,7 +9,8 @@ import time
 from collections import deque
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
 
 import anyio
 from aiofiles.threadpool.binary import AsyncFileIO
@@ -18,17 +19,15 @@ from anyio.abc import TaskGroup
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
 from steptally.layout import MAX_SINKS
+from steptally.rundir.live import FileChangedError, LiveFile, Place
+from steptally.rundir.run import Reach, RunDirectory
 from steptally.sinks import Sink
-from steptally.sinks.base import is_custom
-from steptally.sinks.csv import Table
-from steptally.sinks.events import EventSink
+from steptally.sinks.base import Table, is_custom
+from steptally.writer.allowance import Allowance
 from steptally.writer.encoding import Chunk, OutputKey, is_native
-from steptally.writer.logfile import LogFile, fits
-from steptally.writer.rundir import Reach, RunDirectory
 from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
-_MAX_HELD_BY_ALL_BYTES = 48 << 20
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
 _FIRST_SLOT = 2
@@ -40,10 +39,10 @@ class Host(Protocol):
     memory: SharedMemory
     tasks: TaskGroup
     appends: Executor
+    allowance: Allowance
     run_directory: RunDirectory
-    is_recovering: bool
 
-    async def encode_again(self, batch: Batch, output: "Output") -> list[Chunk]: ...
+    async def encode_again(self, batch: Batch, output: "Output") -> Chunk: ...
     def batch_written(self, batch: Batch) -> None: ...
     def health_changed(self) -> None: ...
     def warn(self, text: str) -> None: ...
@@ -52,43 +51,44 @@ class Host(Protocol):
 @dataclass(slots=True)
 class _Entry:
     batch: Batch
-    chunks: list[Chunk] | None  # None: encode them when their turn comes.
     mark: Reach | None
+    chunk: Chunk | None = None  # None: encode it when its turn comes.
     size: int = 0
 
 
-class Output:
-    _held_by_all = 0
+class _Wait(NamedTuple):
+    position: int
+    durable: bool
+    failure: asyncio.Future[str | None]
 
+
+class Output:
     def __init__(self, host: Host, key: OutputKey, directory_name: str, sink: Sink) -> None:
         self.key = key
-        self.directory_name = directory_name
         self.failure: str | None = None
         self.is_custom = is_custom(sink)
         self.is_native = is_native(sink, None)
         self.is_slow_to_encode = False
+        self.table: Table | None = None
         self._host = host
         self._sink = sink
-        self._directory = host.run_directory.directory(directory_name)
+        self._directory_name = directory_name
         self._slot = _FIRST_SLOT + key[0] * MAX_SINKS + key[1]
         self._backlog: deque[_Entry] = deque()
+        self._waits: list[_Wait] = []
         self._held = 0
-        self._turn = asyncio.Lock()
-        self._has_work: asyncio.Event | None = None  # Made with its task, at the first batch.
+        self._has_work: asyncio.Event | None = None  # Made with its task, when first needed.
+        self._stays_open = False
         self._next_complaint = 0.0
-        self._log: LogFile | None = None
-        self.position = 0
-        if host.is_recovering and (stored := host.memory.read_slot(self._slot)):
-            self.position, file_name, body_bytes, columns = stored
-            self._use_file(file_name or sink.name, (body_bytes, columns))
+        self.position, *place = host.memory.read_slot(self._slot) or [0]
+        earlier = Place(*place) if place else None
+        self._file = LiveFile(host.run_directory, directory_name, sink, earlier, self._write_ledger)
+        loop = asyncio.get_running_loop()
+        self._async_file = AsyncFileIO(cast(Any, self._file), loop, host.appends)
 
     @property
     def is_started(self) -> bool:
-        return self._log is not None or bool(self._backlog)
-
-    @property
-    def table(self) -> Table | None:
-        return self._log.table if self._log else None
+        return self._file.place is not None or bool(self._backlog)
 
     @property
     def is_one_behind(self) -> bool:
@@ -101,166 +101,201 @@ class Output:
             self.failure is None
             and not self.is_slow_to_encode
             and self._held < _MAX_HELD_BYTES
-            and Output._held_by_all < _MAX_HELD_BY_ALL_BYTES
+            and self._host.allowance.has_memory
         )
 
     def is_behind(self, position: int, *, durable: bool) -> bool:
         if self._backlog and self._backlog[0].batch.start < position:
             return True
-        return durable and self._log is not None and not (self._log.file and self._log.is_synced)
+        return durable and not self._file.is_synced
 
-    def add(self, batch: Batch, chunks: list[Chunk] | None, mark: Reach | None) -> None:
-        entry = _Entry(batch, None, mark)
-        if chunks is not None and (self.has_room or not chunks):
-            self._hold(entry, chunks)
+    def add(self, batch: Batch, chunk: Chunk | None, mark: Reach | None) -> None:
+        entry = _Entry(batch, mark)
+        if chunk and (self.has_room or not chunk.size):
+            self._hold(entry, chunk)
         self._backlog.append(entry)
         batch.outputs_waiting += 1
+        self._wake()
+
+    def catch_up(self, position: int, *, durable: bool) -> asyncio.Future[str | None]:
+        """Try at once to write everything before `position`. Give why that failed, if it did."""
+        self._waits.append(_Wait(position, durable, asyncio.get_running_loop().create_future()))
+        self._wake()
+        return self._waits[-1].failure
+
+    async def open(self) -> None:
+        """Make the file now, with the run, and not at its first row."""
+        await self._open()
+        if not self._may_stay_open():
+            await in_thread(self._file.close)
+
+    def leave(self) -> None:
+        """Give back its share of the allowance, once its task has ended."""
+        self._host.allowance.held_bytes -= self._held
+        self._host.allowance.files_to_keep += self._stays_open
+
+    def close(self, *, is_complete: bool) -> None:
+        """It blocks."""
+        if is_complete:
+            self._file.finish()
+        self._file.close()
+
+    def _wake(self) -> None:
         if self._has_work is None:
             self._has_work = asyncio.Event()
             self._host.tasks.start_soon(self._pump, self._has_work)
         self._has_work.set()
 
-    async def open(self) -> None:
-        if self._log is None:
-            choose = self._host.run_directory.choose_file
-            self._use_file(*await in_thread(choose, self.directory_name, self._sink))
-            self._write_ledger()  # First: a restart must find this file, not choose another.
-        assert self._log
-        if self._log.file is None:
-            preamble = self._host.run_directory.preamble(self.directory_name, self._sink)
-            await in_thread(self._log.open, preamble)
-            self._directory.remember(self._log.path)
-            self._log.confirm()
-            self._write_ledger()
-
-    async def catch_up(self, position: int, *, durable: bool) -> str | None:
-        """Try once to write everything before `position`. Return why that failed, if it did."""
-        while self.is_behind(position, durable=False):
-            if failure := await self._attempt(durable=False):
-                return failure
-        return (
-            await self._attempt(durable=True) if self.is_behind(position, durable=durable) else None
-        )
-
-    def close(self) -> None:
-        self._count_held(-self._held)
-        if self._log:
-            self._log.close()
-
     async def _pump(self, has_work: asyncio.Event) -> None:
-        while await has_work.wait():
-            delay_s = _FIRST_RETRY_S
-            while self._backlog:
-                if await self._attempt(durable=False):
-                    await anyio.sleep(delay_s)
-                    delay_s = min(2 * delay_s, _LAST_RETRY_S)
-            self.is_slow_to_encode = False
-            has_work.clear()
-
-    async def _attempt(self, *, durable: bool) -> str | None:
-        async with self._turn:
-            if not (durable or self._backlog):
-                return None
-            failure = None
-            try:
-                if not (self._log and self._log.file):
-                    await self.open()
-                assert self._log
-                await (in_thread(self._log.sync) if durable else self._append_next(self._log))
-            except Exception as error:
-                failure = describe(error, self._directory.path / self._sink.name)
-                if self._log:
-                    await in_thread(self._log.abandon)
+        delay_s = _FIRST_RETRY_S
+        while True:
+            while not (self._backlog or self._waits):
+                self.is_slow_to_encode = False
+                has_work.clear()
+                await has_work.wait()
+            asked = len(self._waits)
+            if self._stays_open or self._may_stay_open():
+                failure = await self._attempt()
+            else:
+                async with self._host.allowance.turns:
+                    failure = await self._attempt()
+                    await in_thread(self._file.close)
             if failure != self.failure:
                 self.failure = failure
                 self._host.health_changed()
-            return failure
+            if self._waits:
+                self._end_waits(asked if failure else 0)
+            if failure is None:
+                delay_s = _FIRST_RETRY_S
+                continue
+            with anyio.move_on_after(delay_s):
+                while not self._waits:
+                    has_work.clear()
+                    await has_work.wait()
+            delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
-    async def _append_next(self, log: LogFile) -> None:
-        if not (entries := self._ready_entries(log.table)):
-            first = self._backlog[0]
-            self._hold(first, await self._host.encode_again(first.batch, self))
-            entries = self._ready_entries(log.table)
-        table = log.table
-        parts: list[bytes | bytearray] = []
-        for entry in entries:
-            for chunk in entry.chunks or ():
-                if chunk.files:
-                    await in_thread(self._directory.store, chunk.files)
-                if chunk.complaint:
-                    self._complain(chunk.complaint)
-                if chunk.data:
-                    if parts and chunk.table != table:
-                        await self._write(log, table, parts)
-                        parts = []
-                    table = chunk.table
-                    parts.append(chunk.data)
-        if parts:
-            await self._write(log, table, parts)
-        if (mark := entries[-1].mark) is not None:
-            family = self._sink.name if isinstance(self._sink, EventSink) else log.path.name
-            mark[self.directory_name, family] = log.path.name, await in_thread(log.measure)
+    def _may_stay_open(self) -> bool:
+        if not self._stays_open and self._host.allowance.files_to_keep:
+            self._host.allowance.files_to_keep -= 1
+            self._stays_open = True
+        return self._stays_open
 
-        log.confirm()
-        self.is_native = is_native(self._sink, log.table)
-        self.position = entries[-1].batch.end
-        self._write_ledger()
-        for entry in entries:
-            self._count_held(-self._backlog.popleft().size)
-            self._host.batch_written(entry.batch)
+    def _end_waits(self, failed: int) -> None:
+        """The first `failed` of them came before the attempt that failed."""
+        waits, self._waits = self._waits, []
+        for index, wait in enumerate(waits):
+            is_behind = self.is_behind(wait.position, durable=wait.durable)
+            if is_behind and index >= failed:
+                self._waits.append(wait)
+            elif not wait.failure.cancelled():
+                wait.failure.set_result(self.failure if is_behind else None)
 
-    def _ready_entries(self, table: Table | None) -> list[_Entry]:
-        """Return as much of the backlog as can go out together."""
-        entries: list[_Entry] = []
-        for entry in self._backlog:
-            if entry.chunks is None:
+    async def _attempt(self) -> str | None:
+        """Take one step, and return why it failed."""
+        try:
+            for is_last_try in (False, True):
+                try:
+                    if not self._file.is_open:
+                        await self._open()
+                    await (
+                        in_thread(self._file.sync)
+                        if self._waits and self._is_due_to_sync()
+                        else self._append()
+                    )
+                    break
+                except FileChangedError:
+                    if is_last_try:
+                        raise
+                    await in_thread(self._file.close)
+        except Exception as error:
+            await in_thread(self._file.abandon)
+            top = self._host.run_directory.root.path.anchor.path
+            return describe(error, top, top / self._directory_name / self._sink.name)
+        return None
+
+    def _is_due_to_sync(self) -> bool:
+        written = [w for w in self._waits if not self.is_behind(w.position, durable=False)]
+        return not self._file.is_synced and any(wait.durable for wait in written)
+
+    async def _open(self) -> None:
+        await in_thread(self._file.open)
+        self._note_table()
+
+    def _note_table(self) -> None:
+        self.table = self._file.table
+        self.is_native = is_native(self._sink, self.table)
+
+    async def _append(self) -> None:
+        """Write as much of the backlog as can go out together, or else prepare for that."""
+        if not self._backlog:
+            return
+        first, file = self._backlog[0], self._file
+        if (chunk := first.chunk) is None or not self._can_follow(chunk):
+            chunk = await self._host.encode_again(first.batch, self)
+            self._hold(first, chunk)
+        if (self.table and file.is_due_to_widen) or not self._fits(chunk):
+            await in_thread(file.widen, chunk.table)
+            self._note_table()
+            return
+
+        parts, count = [], 0
+        for last in self._backlog.copy():
+            if last.chunk is None or not self._fits(last.chunk):
                 break
-            before = table
-            for chunk in entry.chunks:
-                if chunk.data and not fits(before, chunk.table):
-                    return entries
-                table = chunk.table if chunk.data else table
-            entries.append(entry)
-            if entry.mark is not None:
+            if last.chunk.files:
+                store = self._host.run_directory.store
+                await in_thread(store, self._directory_name, last.chunk.files)
+            parts.append(last.chunk.data)
+            count += 1
+            if last.mark is not None:
                 break
-        return entries
+        if data := parts[0] if count == 1 else b"".join(parts):
+            await self._async_file.write(data)
+        last = self._backlog[count - 1]
+        if last.mark is not None:
+            await in_thread(file.measure, last.mark)
 
-    async def _write(
-        self, log: LogFile, table: Table | None, parts: list[bytes | bytearray]
-    ) -> None:
-        if table is not None and log.table is None:
-            parts = [log.header_for(table), *parts]
-        elif table is not None and table != log.table:
-            await in_thread(log.widen, table)
-        assert log.file
-        file = AsyncFileIO(log.file, asyncio.get_running_loop(), self._host.appends)
-        log.size += await file.write(parts[0] if len(parts) == 1 else b"".join(parts))
+        self.position = last.batch.end
+        file.confirm()
+        for _ in range(count):
+            self._forget(self._backlog.popleft())
 
-    def _hold(self, entry: _Entry, chunks: list[Chunk]) -> None:
-        size = sum(map(Chunk.size, chunks))
-        self._count_held(size - entry.size)
-        entry.chunks, entry.size = chunks, size
+    def _fits(self, chunk: Chunk) -> bool:
+        return chunk.table is None or chunk.table == self.table or not chunk.data
 
-    def _count_held(self, more_bytes: int) -> None:
-        self._held += more_bytes
-        Output._held_by_all += more_bytes
+    def _can_follow(self, chunk: Chunk) -> bool:
+        """Say whether it fits, or would if the file had its further columns."""
+        ours, its = self.table, chunk.table
+        if ours is None or its is None or self._fits(chunk):
+            return True
+        starts_alike = its.columns[: len(ours.columns)] == ours.columns
+        return starts_alike and its.line_end == ours.line_end and not ours.is_closed
 
-    def _use_file(self, name: str, confirmed: tuple[int, int]) -> None:
-        context = self._host.run_directory.context
-        self._log = LogFile(self._directory.path / name, self._sink, confirmed, context)
+    def _hold(self, entry: _Entry, chunk: Chunk) -> None:
+        more = chunk.size - entry.size
+        self._held += more
+        self._host.allowance.held_bytes += more
+        entry.chunk, entry.size = chunk, entry.size + more
+
+    def _forget(self, entry: _Entry) -> None:
+        self._held -= entry.size
+        self._host.allowance.held_bytes -= entry.size
+        complaint = entry.chunk and entry.chunk.complaint
+        if complaint and time.monotonic() >= self._next_complaint:
+            self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL_S
+            self._host.warn(
+                f"{self._host.run_directory.root.path / self._directory_name}: {complaint}."
+            )
+        self._host.batch_written(entry.batch)
 
     def _write_ledger(self) -> None:
-        assert self._log
-        name = None if self._log.path.name == self._sink.name else self._log.path.name
-        self._host.memory.write_slot(self._slot, (self.position, name, *self._log.confirmed))
-
-    def _complain(self, complaint: str) -> None:
-        if time.monotonic() >= self._next_complaint:
-            self._next_complaint = time.monotonic() + _COMPLAINT_INTERVAL_S
-            self._host.warn(f"{self._directory.path}: {complaint}.")
+        assert self._file.place
+        self._host.memory.write_slot(self._slot, (self.position, *self._file.place))
 
 
-def describe(error: Exception, path: object) -> str:
+def describe(error: Exception, top: Path, subject: Path) -> str:
+    """The system names a file as it was given, which is relative to the run's `top`."""
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename or path}: {error.strerror}"
-    return f"{path}: {error}".rstrip(".")
+        name = error.filename2 or error.filename
+        return f"{top / name if isinstance(name, str) else subject}: {error.strerror}"
+    return f"{subject}: {error}".rstrip(".")

@@ -10,22 +10,33 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from steptally.writer.encoding import Encoded, Job, encode
+from steptally.sinks.base import is_custom
+from steptally.writer.encoding import Encoded, Job, encode, join, load_sink
 from steptally.writer.threads import in_thread
 from steptally.writer.worker import receive_encoded, receive_frame, send_frame
+
+HUGE_BYTES = 8 << 20
 
 _WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally worker"
 _SOCKET_BUFFER_BYTES = 2 << 20
 _ATTEMPTS = 3
+_HUGE_ATTEMPTS = 2  # Each takes long, and the rows behind it wait.
 _IDLE_S = 30.0
 _STUCK_S = 5.0
 _RETRY_START_S = 1.0
+
+
+async def encode_on_a_thread(job: Job, pieces: Sequence[Any]) -> Encoded:
+    with suppress(MemoryError):
+        return await in_thread(encode, job, pieces)
+    return await in_thread(encode, replace(job, distrust="all"), pieces)
 
 
 class Worker:
@@ -84,11 +95,12 @@ class Pool:
                 self._starting += 1
                 self._tasks.start_soon(self._host_worker)
 
-    async def encode(self, job: Job, pieces: Sequence[Any], size: int) -> list[Encoded]:
+    async def encode(self, job: Job, pieces: Sequence[Any], size: int) -> Encoded:
         """Encode in a worker. A batch that keeps killing workers is halved down to its cause."""
-        for _ in range(_ATTEMPTS if len(job.part) in (1, job.rows) else 1):
+        attempts = _HUGE_ATTEMPTS if sum(map(len, pieces)) >= HUGE_BYTES else _ATTEMPTS
+        for _ in range(attempts if len(job.part) in (1, job.rows) else 1):
             if (worker := await self._take(size)) is None:
-                return [await in_thread(encode, job, pieces)]
+                return await encode_on_a_thread(job, pieces)
             try:
                 encoded = await in_thread(worker.encode, job, pieces)
             except OSError:
@@ -98,16 +110,16 @@ class Pool:
                 raise
             else:
                 self._offer(worker)
-                return [encoded or await in_thread(encode, job, pieces)]
+                return encoded or await encode_on_a_thread(job, pieces)
         if len(job.part) > 1:
             half = len(job.part) // 2
             first = await self.encode(replace(job, part=job.part[:half]), pieces, size)
-            tables = {k: c.table for done in first for k, c in done.chunks.items() if c.table}
+            tables = {key: chunk.table for key, chunk in first.chunks.items() if chunk.table}
             rest = replace(job, part=job.part[half:], tables=job.tables | tables)
-            return first + await self.encode(rest, pieces, size)
-        if job.distrust is None:
+            return join(job, first, await self.encode(rest, pieces, size))
+        if job.distrust is None and any(map(is_custom, map(load_sink, job.sinks.values()))):
             return await self.encode(replace(job, distrust="custom"), pieces, size)
-        return [await in_thread(encode, replace(job, distrust="all"), pieces)]
+        return await in_thread(encode, replace(job, distrust="all"), pieces)
 
     def end(self) -> None:
         for worker in self._workers:

@@ -40,7 +40,7 @@ class Streams:
             self.outputs[stream], self.directory_names[stream] = outputs, directory_name
             self.all_outputs = [*self.all_outputs, *outputs]
 
-    def job(self, rows: int, outputs: list[Output], *, want_latest: bool = False) -> Job:
+    def job(self, rows: int, outputs: list[Output], want_latest: bool) -> Job:
         return Job(
             rows,
             range(rows),

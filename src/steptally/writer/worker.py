@@ -67,6 +67,8 @@ def main() -> None:
             records = receive_frame(connection)
             try:
                 encoded = encode(job, [records])
+            except MemoryError:
+                return  # As if it had been killed for that.
             except Exception:  # As when a sink's module has been edited since the writer loaded it.
                 send_frame(connection, [])
             else:

@@ -33,7 +33,8 @@ PyObject *measure(PyObject *module, PyObject *arguments)
         if ((is_at_mark = head.kind == KIND_MARK))
             break;
         rows += head.rows;
-        weight += head.size + (head.rows ? head.rows - 1 : 0) * (sizeof head + head.map_size);
+        weight +=
+            Py_MAX(head.size, head.rows * Py_MAX(sizeof head + head.map_size, MIN_ROW_WEIGHT));
         unusual += is_plain(&head) ? 0 : head.size;
     }
     return Py_BuildValue("KKKN", size, rows, unusual, PyBool_FromLong(is_at_mark));

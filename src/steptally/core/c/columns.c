@@ -2,7 +2,7 @@
  * and then the last row by itself, for `get_last`. */
 #include "shortcuts.h"
 
-#define RECORD_BYTES ((size_t)1 << 20) /* What one record may come to as rows. */
+#define RECORD_BYTES ((size_t)512 << 10) /* What one record may come to as rows. */
 #define STEPS_ENTRY "\xa4iter\xa1q"
 
 typedef struct {
@@ -137,7 +137,8 @@ static Result write_table(Appender *self, const Table *table, const Column *step
            overhead = sizeof(Head) + table->codes.size;
     for (const Column *column = table->columns; column < table->columns + table->count; column++)
         row_bytes += column->layout.size;
-    size_t most_rows = Py_MAX(RECORD_BYTES / (sizeof(Head) + scratch.size), 1);
+    size_t most_rows =
+        Py_MAX(RECORD_BYTES / Py_MAX(sizeof(Head) + scratch.size, MIN_ROW_WEIGHT), 1);
     size_t records = (rows + most_rows - 1) / most_rows;
     size_t size = records * overhead + rows * row_bytes + sizeof(Head) + scratch.size;
 

@@ -43,6 +43,7 @@ typedef struct {
 _Static_assert(sizeof(Head) == 40, "records.HEAD has no padding");
 
 #define MAX_STEP INT64_MAX
+#define MIN_ROW_WEIGHT ((size_t)128)
 #define MAX_PLAIN_BYTES ((size_t)1 << 20) /* A larger row is left to Python, at both ends. */
 
 /* msgpack's type bytes. A text's, list's or map's longer sizes follow its first. */

@@ -3,32 +3,31 @@
 import json
 from collections.abc import Callable
 from itertools import count
-from pathlib import Path
 
 import orjson
 
 from steptally.layout import CONFIG
+from steptally.rundir.disk import HeldPath
 from steptally.sinks.base import Row
 from steptally.sinks.cells import flatten, restore_nonfinite
 from steptally.sinks.jsonl import name_nonfinite, parse_line
-from steptally.writer import disk
 
 _MAX_CHANGES_SHOWN = 20
 
 
-def save_config(directory: Path, config: Row, warn: Callable[[str], None]) -> Row:
+def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -> Row:
     """Store `config` unless it is there already, and return the run's own."""
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     content = orjson.dumps(name_nonfinite(config), option=options)
     path = directory / CONFIG
     if not path.exists():
-        disk.write_whole(path, [content])
+        path.write_whole([content])
         return config
     first = restore_nonfinite(parse_line(path.read_bytes()) or {})
     if changes := _describe_changes(first, config):
         others = (directory / f"config.{number}.json" for number in count(1))
         other = next(new for new in others if not new.exists() or new.read_bytes() == content)
-        disk.write_whole(other, [content])
+        other.write_whole([content])
         warn(f"The config differs from {path}, which is kept: {changes}. The new one is {other}.")
     return first
 

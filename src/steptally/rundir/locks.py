@@ -3,14 +3,16 @@
 The caller holds the owner's lock while its storage is open. The writer holds the other until the
 last row is written. So a newcomer can tell a live run, which it must leave alone, from a draining
 one, which it waits for.
+
+A run's locks also stand for its streams, or thousands of those would need two descriptors each. A
+stream's own are only tried, by its run and by a storage that is opened in the stream's directory.
 """
 
 import errno
-import os
-import sys
-from pathlib import Path
+from contextlib import suppress
 
 from steptally.layout import PRIVATE_DIR
+from steptally.rundir.disk import HeldPath
 
 OWNER_LOCK = f"{PRIVATE_DIR}/owner.lock"
 WRITER_LOCK = f"{PRIVATE_DIR}/writer.lock"
@@ -21,11 +23,11 @@ _UNSUPPORTED = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP}
 class Lock:
     """Raises BlockingIOError if another holds it. `enforced` is False where there are no locks."""
 
-    def __init__(self, path: Path) -> None:
-        self._fd: int | None = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    def __init__(self, path: HeldPath) -> None:
+        self.file = path.open(create=True)
         self.enforced = True
         try:
-            _lock(self._fd)
+            self.file.lock()
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 self.forget()
@@ -33,29 +35,11 @@ class Lock:
             self.enforced = False
 
     def release(self) -> None:
-        if self._fd is not None and self.enforced and sys.platform != "win32":
-            import fcntl
-
-            # Closing is not enough while a child that is being started shares the descriptor.
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+        if self.enforced and not self.file.closed:
+            with suppress(OSError, ValueError):  # Another thread has just released it.
+                self.file.unlock()
         self.forget()
 
     def forget(self) -> None:
         """Close this process's copy only, as a forked child must."""
-        fd, self._fd = self._fd, None
-        if fd is not None:
-            os.close(fd)
-
-
-def _lock(fd: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        try:
-            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
-        except PermissionError as error:
-            raise BlockingIOError from error
-    else:
-        import fcntl
-
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self.file.close()

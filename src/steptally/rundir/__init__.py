@@ -1,0 +1,1 @@
+"""A run's directory on the disk. Everything here blocks, and nothing knows of the queue."""

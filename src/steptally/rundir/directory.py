@@ -1,0 +1,232 @@
+"""One directory of a run, its own or a stream's: who has it, its manifest, and which logs it has.
+
+Nothing in it is changed before `secure` has shown that it is still this run's. The quick proof is
+that the writer's lock is the very file that was locked. Failing that, the manifest's id decides.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from steptally.errors import StorageBusyError
+from steptally.layout import MANIFEST, PRIVATE_DIR, Kind
+from steptally.manifest import Manifest, read_manifest
+from steptally.rundir.context import Context
+from steptally.rundir.disk import Anchor, HeldPath
+from steptally.rundir.files import file_class, log_file, sink_that_wrote
+from steptally.rundir.files.base import LogFile
+from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.rundir.media import media_files
+from steptally.rundir.unsynced import Unsynced
+from steptally.sinks import Sink, TensorBoard
+
+
+class Directory:
+    def __init__(
+        self, path: HeldPath, kind: Kind, context: Context, root: "Directory | None" = None
+    ) -> None:
+        self.path = path
+        self.manifest = Manifest(os.urandom(8).hex(), kind)
+        self.is_known = (
+            False  # Whether that id has been on the disk, so that another is a stranger.
+        )
+        self.unsynced = Unsynced(path, context)
+        self.highest_step: int | None = None
+        self.totals: dict[str, float] = {}
+        self.restart_step: int | None = None  # Set by a rewind.
+        self.is_inspected = False
+        self._context = context
+        self._root = root
+        self._has_manifest = False
+        self._sinks: dict[str, Sink] = {}
+        self._lock_path = path / WRITER_LOCK
+        self._lock: Lock | None = None
+        self._lock_stamp: tuple[int, int] | None = None
+        self._guard = threading.RLock()
+
+    # Having it.
+
+    def is_secure(self) -> bool:
+        found = self._lock_path.stat()
+        if found is None or (found.st_ino, found.st_ctime_ns) != self._lock_stamp:
+            return False
+        return self._root is None or self._root.is_secure()
+
+    def secure(self, timeout_s: float = 0) -> None:
+        """Take the directory, once no earlier writer is draining; or remake a deleted one."""
+        if self._root:
+            self._root.secure()
+        if not self.is_secure():
+            with self._guard:
+                if not self.is_secure():
+                    self._take(timeout_s)
+
+    def release(self) -> None:
+        lock, self._lock, self._lock_stamp = self._lock, None, None
+        if lock:
+            lock.release()
+
+    def _take(self, timeout_s: float) -> None:
+        self.release()
+        with ExitStack() as tried:
+            home = self.path
+            if self._root is None and home.anchor.find() is None:
+                home = Anchor.open(home.anchor.path, create=True).top
+                tried.callback(home.anchor.close)
+            stored = self._read_own_manifest(home)  # First: what is refused stays untouched.
+            (home / PRIVATE_DIR).mkdir()
+            if self._root or (self.is_known and stored is None):  # Else our caller has that one.
+                tried.callback(self._wait_for(home / OWNER_LOCK, min(timeout_s, 1.0)).release)
+            self._lock = self._wait_for(home / WRITER_LOCK, timeout_s)
+            try:
+                stamp = (home / WRITER_LOCK).stat()
+                is_made_again = self._move_in(home)
+            except BaseException:
+                self.release()
+                raise
+            if self._root:
+                self.release()
+            self._lock_stamp = stamp and (stamp.st_ino, stamp.st_ctime_ns)
+        if is_made_again:
+            self._context.warn(
+                f"{self.path} was deleted while its run was open, and the rows so far with it. It "
+                "has been made again, and later rows go there."
+            )
+        if self._root is None and (is_made_again or home is not self.path):
+            self._context.moved_in()
+
+    def _move_in(self, home: HeldPath) -> bool:
+        stored = self._read_own_manifest(home)
+        if stored and not self._has_manifest:
+            self.manifest = stored
+        elif stored != self.manifest:
+            (home / MANIFEST).write_whole([self.manifest.to_json()])
+        if home is not self.path:
+            self.path.anchor.become(home.anchor)
+        # Whoever made these may not have synced them.
+        self.unsynced.add(self.path / MANIFEST, up_to=self.path.anchor.top.parent)
+        was_known, self.is_known, self._has_manifest = self.is_known, True, True
+        self._context.progress()
+        return was_known and stored is None
+
+    def _read_own_manifest(self, home: HeldPath) -> Manifest | None:
+        stored = read_manifest(home)
+        is_taken = stored and self.is_known and stored.id != self.manifest.id
+        if is_taken or (stored and self._root and stored.kind != "stream"):
+            raise StorageBusyError(f"another run has {self.path} now, and it is left as it is")
+        return stored
+
+    def _wait_for(self, lock: HeldPath, timeout_s: float) -> Lock:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            try:
+                return Lock(lock)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise StorageBusyError(
+                        f"{self.path} is still being written by another storage. Nothing was "
+                        "changed; try again later, or give each process its own shard=."
+                    ) from None
+                self._context.progress()
+                time.sleep(0.01)
+
+    # The manifest.
+
+    def list_streams(self, names: Iterable[str]) -> None:
+        with self._guard:
+            self._change(streams=list(dict.fromkeys([*self.manifest.streams, *names])))
+
+    def adopt(self, sinks: Sequence[Sink]) -> None:
+        """Enter the sinks' files in the manifest, taking over any that another tool wrote."""
+        with self._guard:
+            known = self.manifest.files
+            named = [sink for sink in sinks if file_class(sink).is_continued]
+            for sink in named:
+                stored, wanted = known.get(sink.name), sink._describe()
+                differs = stored and {**stored, "class": None} != {**wanted, "class": None}
+                if differs and self._has_bytes(sink.name):
+                    raise ValueError(
+                        f"{self.path / sink.name} was written as {stored}, and cannot be continued "
+                        f"as {wanted}. It was left as it is; keep those options or use a new file."
+                    )
+            new = [sink for sink in named if sink.name not in known and self._has_bytes(sink.name)]
+            foreign = [self.log(sink.name, sink) for sink in new]
+            for log in foreign:
+                log.check_foreign()
+            for log in foreign:
+                self.note_step(log.repair(foreign=True))
+            self._change(files=known | {sink.name: sink._describe() for sink in named})
+            self._sinks |= {sink.name: sink for sink in named}
+
+    def record_in_use(self) -> None:
+        """Tell readers that a half-written last row is no damage."""
+        self._change(closed=None)
+
+    def record_clean_close(self, totals: dict[str, float]) -> None:
+        if self.is_inspected:
+            files, totals = self._stamps(self.logs()), self.totals | totals
+            self._change(
+                closed={"files": files, "highest_step": self.highest_step, "totals": totals}
+            )
+
+    def _change(self, **fields: Any) -> None:
+        with self._guard:
+            if (changed := replace(self.manifest, **fields)) != self.manifest:
+                self.secure()
+                (self.path / MANIFEST).write_whole([changed.to_json()])
+                self.manifest = changed
+                self._context.progress()
+
+    # The logs.
+
+    def log(self, name: str, sink: Sink) -> LogFile[Any]:
+        return log_file(self.path / name, sink, self._context)
+
+    def logs(self) -> list[LogFile[Any]]:
+        """Return every log file of ours that is there, in order."""
+        files, found = self.manifest.files, []
+        for name in self.path.names():
+            if sink := self._sinks.get(name) or sink_that_wrote(
+                name, files.get(name), self._context
+            ):
+                found.append(self.log(name, sink))
+        return found
+
+    def inspect(self) -> None:
+        """Repair torn tails, and find the highest step and the running totals."""
+        logs, closed = self.logs(), self.manifest.closed
+        self.highest_step, self.totals, self.is_inspected = None, {}, True
+        if closed and closed["files"] == self._stamps(logs):
+            self.highest_step, self.totals = closed["highest_step"], closed["totals"]
+        else:
+            for log in logs:
+                self.note_step(log.repair(foreign=False))
+                self.totals |= log.totals()
+            self.distrust_disk()
+        # Others' event files may count something else, so they are the last resort.
+        if self.highest_step is None:
+            for name in set(self.path.names()) - {log.path.name for log in logs}:
+                if "tfevents" in name and not (self.path / name).is_dir():
+                    self.note_step(self.log(name, TensorBoard()).repair(foreign=True))
+
+    def distrust_disk(self) -> None:
+        """Have the next sync cover all that a writer which died may have left unsynced."""
+        for path in [*(log.path for log in self.logs()), *media_files(self.path)]:
+            self.unsynced.add(path)
+
+    def note_step(self, step: int | None) -> None:
+        if step is not None and (self.highest_step is None or step > self.highest_step):
+            self.highest_step = step
+
+    def _has_bytes(self, name: str) -> bool:
+        if (path := self.path / name).is_dir():
+            raise ValueError(f"{path} is a directory. Move it away, or give the sink another name.")
+        return path.size() > 0
+
+    def _stamps(self, logs: list[LogFile[Any]]) -> dict[str, list[int]]:
+        stats = {log.path.name: log.path.stat() for log in logs}
+        return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items() if stat}

@@ -1,0 +1,66 @@
+"""One class a format, which knows how its file is begun, repaired, widened and rewound.
+
+A new format needs a sink, a class here, and a line in `_BY_SINK`.
+"""
+
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from steptally.rundir.context import Context
+from steptally.rundir.disk import HeldPath
+from steptally.rundir.files.base import LogFile
+from steptally.rundir.files.csv import CsvFile
+from steptally.rundir.files.events import EventFile
+from steptally.rundir.files.jsonl import JsonlFile
+from steptally.sinks import Csv, Jsonl, MindSpore, Sink, Span, TensorBoard
+from steptally.sinks.base import Row
+from steptally.sinks.csv import csv_from_description
+from steptally.sinks.events import EventSink
+
+_BY_SINK: dict[type, type[LogFile[Any]]] = {
+    Jsonl: JsonlFile,
+    Csv: CsvFile,
+    EventSink: EventFile,
+    Sink: LogFile,
+}
+_KNOWN_BY_FILE_NAME = (TensorBoard(), MindSpore())
+
+
+def file_class(sink: Sink) -> type[LogFile[Any]]:
+    return next(_BY_SINK[base] for base in type(sink).__mro__ if base in _BY_SINK)
+
+
+def log_file(path: HeldPath, sink: Sink, context: Context) -> LogFile[Any]:
+    return file_class(sink)(path, sink, context)
+
+
+def sink_that_wrote(name: str, description: dict[str, Any] | None, context: Context) -> Sink | None:
+    """`description` is the file's entry in the manifest."""
+    if description is None:
+        return next((sink for sink in _KNOWN_BY_FILE_NAME if sink._wrote(name)), None)
+    if description["format"] == "jsonl":
+        return Jsonl(name)
+    if description["format"] == "csv":
+        return csv_from_description(name, description)
+    known = description["class"] in context.sink_classes
+    return _Stored(name, description["class"] if known else None)
+
+
+class _Stored(Sink):
+    """Stands for a user's sink, to scan a file that it wrote."""
+
+    def __init__(self, name: str, class_path: str | None) -> None:
+        super().__init__(name)
+        self._class_path = class_path
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        raise NotImplementedError
+
+    def scan(self, file: BinaryIO) -> Iterator[Span]:  # type: ignore[override]
+        original: Any = Sink
+        with suppress(ImportError, AttributeError, ValueError):
+            original = pkgutil.resolve_name(self._class_path) if self._class_path else Sink
+        spans: Iterator[Span] = original.scan(file)
+        return spans

@@ -1,0 +1,48 @@
+"""An event file. Readers lose all that follows a torn record, so an old one is never continued."""
+
+import posixpath
+import time
+from collections.abc import Iterable, Mapping
+
+from steptally.rundir.disk import HeldPath
+from steptally.rundir.files.base import Extent, LogFile, Ranges
+from steptally.sinks.base import Row
+from steptally.sinks.events import EventSink
+
+
+class EventFile(LogFile[EventSink]):
+    is_continued = False
+    may_shrink = False  # A live TensorBoard never recovers from a cut.
+
+    @classmethod
+    def next_name(cls, sink: EventSink, taken: Iterable[str]) -> str:
+        return sink._next_file_name(taken, time.time())
+
+    @property
+    def family(self) -> str:
+        return self.sink.name
+
+    @property
+    def mode(self) -> int:
+        return self.sink._file_mode
+
+    def preamble(self, config: Row | None, restart_step: int | None) -> bytes:
+        return self.sink._preamble(time.time(), config, restart_step)
+
+    def repair(self, *, foreign: bool) -> int | None:
+        return self._scan()[1]
+
+    def after_mark(self, marked: Mapping[str, Extent]) -> Ranges:
+        here, own_name = posixpath.split(self.path.relative)
+        for directory, name in map(posixpath.split, marked):
+            if directory == here and self.sink._wrote(name) and name > own_name:
+                return []  # It was complete when the marked one began.
+        return super().after_mark(marked)
+
+    @property
+    def name_when_aside(self) -> str:
+        """Under their own names, TensorBoard and MindInsight would find them and show them."""
+        return self.path.name.replace("tfevents", "tf-events").replace("summary.", "summary-")
+
+    def media_named_in(self, copy: HeldPath) -> set[bytes]:
+        return set()

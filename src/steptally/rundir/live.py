@@ -1,0 +1,250 @@
+"""The file that one sink's rows are appended to. Its methods are called one at a time.
+
+A `Place` says where the confirmed bytes end, and proves that a file is the one that has them. After
+a failure or a restart, such a file goes back to that place, and gets the same rows again. Any other
+file at that name was changed by something else. It is never cut back: rows go on at its end.
+"""
+
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from steptally.errors import SteptallyError
+from steptally.rundir.disk import File, read_range
+from steptally.rundir.files.base import LogFile
+from steptally.rundir.run import Reach, RunDirectory
+from steptally.sinks import Sink
+from steptally.sinks.base import Table
+
+_TAIL_BYTES = 16
+
+
+class FileChangedError(OSError):
+    """The open file is no longer the one at its name, as we left it. Opening it anew mends that."""
+
+
+class Place(NamedTuple):
+    name: str | None  # None if it is the sink's.
+    size: int | None  # None: all that is there, as before the first open and around a rewrite.
+    inode: int = 0
+    tail: bytes = b""
+
+
+class LiveFile:
+    """`note` must keep `place` where a restarted writer finds it, and passes it as `earlier`."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        directory_name: str,
+        sink: Sink,
+        earlier: Place | None,
+        note: Callable[[], None],
+    ) -> None:
+        self.place = earlier
+        self.is_open = False
+        self.table: Table | None = None
+        self._run = run
+        self._directory_name = directory_name
+        self._directory = run.directory(directory_name)
+        self._sink = sink
+        self._note = note
+        self._log: LogFile[Any]
+        if earlier:
+            self._log = self._directory.log(earlier.name or sink.name, sink)
+        self._file: File
+        self._inode = self._size = self._size_on_disk = self._synced_size = 0
+        self._tail = b""
+        self._has_unconfirmed = self._is_unsynced = earlier is not None
+        self._has_rows = self._has_sync_failed = False
+        self._is_whole = False  # Whether we have only just checked or written all of it.
+
+    @property
+    def is_synced(self) -> bool:
+        return not self._is_unsynced
+
+    @property
+    def is_due_to_widen(self) -> bool:
+        return self._log.is_due_to_widen(self._size)
+
+    def open(self) -> None:
+        self._run.secure(self._directory_name)
+        if self.place is None:
+            self._choose(None)
+        if not self._go_back():
+            self._go_on_at_the_end()
+        self._log.begin()
+        self.table, self.is_open = self._log.table, True
+        if not self._size:
+            is_first = not self._has_rows
+            if preamble := self._run.preamble(self._directory_name, self._log, is_first=is_first):
+                self._append(preamble)
+                self.confirm()
+
+    def write(self, data: bytes | bytearray) -> int:
+        """Append rows, which are not safe from a restart until `confirm`."""
+        self._append(data)
+        self._has_rows = True
+        return len(data)
+
+    def confirm(self) -> None:
+        """It does no I/O."""
+        assert self.place
+        self._has_unconfirmed = self._size_on_disk > self._size
+        self.place = Place(self.place.name, self._size, self._inode, self._tail)
+        self._note()
+
+    def widen(self, table: Table | None) -> None:
+        """Come closer to `table`. The file may make other room for its columns, so look again."""
+        if table and self.table is None:
+            self._append(self._log.header_for(table))
+            self.confirm()
+            self._log.begin()
+            self.table = self._log.table
+        elif (content := self._log.widened(table)) is not None:
+            self._check()
+            mode = stat.S_IMODE(self._file.stat().st_mode)
+            self.close()  # Windows cannot rename over an open file.
+            # Durable, or a power loss after the rename would take rows that were already synced.
+            self._log.path.write_whole(content, mode=mode, last_check=self._before_replacing)
+            self._is_whole = True
+            self.open()
+
+    def sync(self) -> None:
+        is_gone = not self._log.path.exists()  # With no rows to write, it is not made again.
+        if is_gone:
+            self._run.context.warn(f"{self._log.path} was deleted or moved, and its rows with it.")
+        else:
+            self._check()
+        if self._has_sync_failed:
+            self._file.write_again(min(self._synced_size, self._size), self._size)
+        self._has_sync_failed = True
+        self._file.sync()
+        self._synced_size, self._has_sync_failed, self._is_unsynced = self._size, False, False
+
+    def measure(self, reach: Reach) -> None:
+        extent = self._log.measure(self._size)
+        self._check()
+        reach[self._directory_name, self._log.family] = self._log.path.relative, extent
+
+    def finish(self) -> None:
+        """Do what was put off until the close. If that fails, a later open does it."""
+        with suppress(OSError, SteptallyError):
+            if self.table and self.table.is_closed:
+                if not self.is_open:
+                    self.open()
+                self.widen(None)
+        self.close()
+
+    def abandon(self) -> None:
+        """Close after a failure, leaving no torn row for readers if the disk allows."""
+        self.close()
+        if self._has_unconfirmed:
+            with suppress(OSError, SteptallyError):
+                self.open()
+            self.close()
+
+    def close(self) -> None:
+        self.is_open = False
+        with suppress(OSError, AttributeError):
+            self._file.close()
+
+    def _append(self, data: bytes | bytearray) -> None:
+        self._check()
+        self._has_unconfirmed = self._is_unsynced = True
+        self._size += self._file.write(data)
+        self._size_on_disk = max(self._size_on_disk, self._size)
+        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._check_file()  # Or the rows may have gone to a file that was replaced meanwhile.
+
+    def _check(self) -> None:
+        if not self._directory.is_secure():
+            raise FileChangedError(f"{self._directory.path} keeps being changed by something else")
+        self._check_file()
+
+    def _check_file(self) -> None:
+        found = self._log.path.stat()
+        if not found or found.st_ino != self._inode or found.st_size != self._size_on_disk:
+            raise FileChangedError("it keeps being changed by something else")
+
+    def _before_replacing(self) -> None:
+        self._check()
+        self._trust_all()
+
+    def _choose(self, unfit_because: str | None) -> None:
+        unfit = None if unfit_because is None else (self._log.path.name, unfit_because)
+        self._log = self._run.choose_file(self._directory_name, self._sink, unfit)
+        self._trust_all()  # First: a restart must find this file, and not choose another.
+        self._is_whole = True
+
+    def _trust_all(self) -> None:
+        name = self._log.path.name
+        self.place = Place(None if name == self._sink.name else name, None, self._inode)
+        self._has_unconfirmed = False
+        self._note()
+
+    def _go_back(self) -> bool:
+        """Open the file at the confirmed place, if it can be shown to be the one that has it."""
+        assert self.place
+        _, size, inode, tail = self.place
+        if size is None or not self._log.path.exists():
+            return False
+        file = self._file = self._log.path.open()
+        found = file.stat()
+        is_same_file = found.st_ino == inode
+        has_place = b"".join(read_range(file, size - len(tail), size)) == tail
+        has_more = found.st_size > size
+        if not has_place or not (is_same_file or size) or (has_more and not self._has_unconfirmed):
+            file.close()
+            return False
+        if has_more and (self._log.may_shrink or not size):
+            file.cut(size)
+        self._stand_at(size, is_new=not is_same_file)
+        if not is_same_file:
+            self._run.context.warn(f"{self._log.path} was replaced by a copy. New rows go there.")
+        return True
+
+    def _go_on_at_the_end(self) -> None:
+        assert self.place
+        if self.place.size is not None:
+            self._run.context.warn(
+                f"{self._log.path} was cut, removed or changed by something else while it was "
+                "open. Rows that it lost are not written again; new ones go on at its end."
+            )
+        if self.place.size is not None or (not self._is_whole and self._log.path.size()):
+            self._take_over(self.place.inode)
+        self._is_whole = False
+        self._file = self._log.path.open(create=True, mode=self._log.mode)
+        self._stand_at(self._file.stat().st_size, is_new=True)
+
+    def _take_over(self, inode: int) -> None:
+        """Make what is at the name now safe to append to, or else choose another name."""
+        found = self._log.path.stat(follow_symlinks=False)
+        if not self._log.is_continued:
+            self._choose("")
+        elif found is None:
+            self._directory.adopt([self._log.sink])
+        elif found.st_ino == inode:
+            self._log.repair(foreign=False)
+        elif not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
+            self._choose(
+                f"{self._log.path} is now a link or a directory. It was left as it is; "
+                "move it away."
+            )
+        else:
+            try:
+                self._log.check_foreign()
+                self._log.repair(foreign=True)
+            except ValueError as error:
+                self._choose(str(error))
+
+    def _stand_at(self, size: int, *, is_new: bool) -> None:
+        found = self._file.stat()
+        self._tail = b"".join(read_range(self._file, max(size - _TAIL_BYTES, 0), size))
+        self._inode, self._size, self._size_on_disk = found.st_ino, size, found.st_size
+        self._synced_size = min(self._synced_size, size)
+        if is_new:
+            self._synced_size, self._is_unsynced = 0, True
+            self._directory.unsynced.add(self._log.path.parent)
+        self.confirm()

@@ -1,0 +1,146 @@
+"""`resume=`: moving the abandoned rows of every file aside, all of them or none.
+
+Everything is first copied to a staging directory. Writing the plan there is the commit: from then
+on each step can be repeated, and the next open finishes what a crash interrupted.
+"""
+
+import posixpath
+import stat
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import orjson
+
+from steptally.layout import MANIFEST, PRIVATE_DIR
+from steptally.manifest import read_manifest
+from steptally.rundir.context import Context
+from steptally.rundir.directory import Directory
+from steptally.rundir.disk import HeldPath, read_range
+from steptally.rundir.files.base import Extent, LogFile, Ranges
+from steptally.rundir.media import media_files
+
+_STAGING = f"{PRIVATE_DIR}/rewinding"
+_REWOUND = f"{PRIVATE_DIR}/rewound"
+_PROOF_BYTES = 256
+
+Plan = dict[str, Any]
+
+
+def rewind(
+    directories: Mapping[str, Directory], target: int | Mapping[str, Extent], context: Context
+) -> list[Directory]:
+    """Rewind to a step, or to a mark's files. Return the directories that changed."""
+    root = directories[""].path
+    abandoned: list[tuple[str, LogFile[Any], Ranges]] = []
+    for stream, directory in directories.items():
+        for log in directory.logs():
+            if isinstance(target, int):
+                ranges = log.from_step(target, in_stream=bool(stream))
+            else:
+                ranges = log.after_mark(target)
+            if ranges:
+                abandoned.append((stream, log, ranges))
+    if not abandoned:
+        return []
+
+    changed = {stream: directories[stream] for stream, _, _ in abandoned}
+    earlier = (root / _REWOUND).names() if (root / _REWOUND).is_dir() else []
+    number = 1 + max([int(name) for name in earlier if name.isdecimal()], default=0)
+    plan: Plan = {
+        "aside": f"{_REWOUND}/{number:04d}",
+        "rewinds": {stream: old.manifest.rewinds + 1 for stream, old in changed.items()},
+        "cuts": {},
+        "moves": {},
+        "proofs": {},  # Of each file that is cut or replaced: its size, and a checksum of its end.
+    }
+    media_names: set[bytes] = set()
+    for _, log, ranges in abandoned:
+        media_names |= _stage(root, log, ranges, plan, context)
+    for directory in changed.values() if media_names else ():
+        for path in media_files(directory.path):
+            if path.name.encode() in media_names:
+                plan["moves"][path.relative] = f"{_STAGING}/aside/{path.relative}"
+    (root / f"{_STAGING}/plan.json").write_whole([orjson.dumps(plan)])
+    finish_rewind(root)
+    return list(changed.values())
+
+
+def finish_rewind(root: HeldPath) -> bool:
+    """Carry out a committed plan, or drop a staging that has none. Say whether there was one."""
+    staging = root / _STAGING
+    if is_committed := (staging / "plan.json").exists():
+        staging.sync()  # Or half of it could outlast a power loss that the plan does not.
+        _carry_out(root, orjson.loads((staging / "plan.json").read_bytes()))
+        (staging / "plan.json").unlink()
+    if staging.exists():
+        staging.sync()  # Or the plan could return after a power loss, and cut new rows.
+        staging.remove_tree()
+    return is_committed
+
+
+def _carry_out(root: HeldPath, plan: Plan) -> None:
+    def is_as_planned(name: str) -> bool:
+        """If not, this step is done, or the file is no longer the one that the plan is for."""
+        proof = plan.get("proofs", {}).get(name)
+        return _inside(root, name).exists() and proof in (None, _proof(root / name))
+
+    for name, size in plan["cuts"].items():
+        if is_as_planned(name):
+            with (root / name).open() as file:
+                file.cut(min(size, file.stat().st_size))
+        (root / name).sync()
+    for source, target in plan["moves"].items():
+        if is_as_planned(target) or not _inside(root, target).exists():
+            _inside(root, source).move(root / target)
+        (root / target).parent.sync()
+    (root / f"{_STAGING}/aside").move(_inside(root, plan["aside"]))
+    (root / plan["aside"]).parent.sync()
+    for stream, count in plan["rewinds"].items():
+        if manifest := read_manifest(_inside(root, stream)):
+            manifest.rewinds, manifest.closed = count, None
+            (root / stream / MANIFEST).write_whole([manifest.to_json()])
+
+
+def _inside(root: HeldPath, name: str) -> HeldPath:
+    if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+        raise ValueError(f"{root / _STAGING} names {name!r}, outside the run. Delete it to go on.")
+    return root / name
+
+
+def _proof(path: HeldPath) -> list[int]:
+    size = path.size()
+    with path.reader() as file:
+        return [size, zlib.crc32(b"".join(read_range(file, max(size - _PROOF_BYTES, 0), size)))]
+
+
+def _stage(
+    root: HeldPath, log: LogFile[Any], ranges: Ranges, plan: Plan, context: Context
+) -> set[bytes]:
+    """Copy the abandoned rows aside and plan their removal. Return the media that they name."""
+    path, name = log.path, log.path.relative
+    with path.open() as file:
+        size, mode = file.stat().st_size, stat.S_IMODE(file.stat().st_mode)
+        file.sync()  # Or a power loss would leave a file that the proof does not fit.
+
+    def content(wanted: Ranges) -> Iterator[bytes]:
+        with path.reader() as source:
+            for start, end in wanted:
+                for block in read_range(source, start, end):
+                    yield block
+                    context.progress()
+
+    aside = root / f"{_STAGING}/aside/{posixpath.dirname(name)}/{log.name_when_aside}"
+    aside.parent.mkdir()
+    aside.write_whole(content([(0, log.header_size()), *ranges]), mode=mode)
+
+    plan["proofs"][name] = _proof(path)
+    if ranges == [(ranges[0][0], size)]:
+        plan["cuts"][name] = ranges[0][0]
+    else:
+        edges = [0, *(edge for pair in ranges for edge in pair), size]
+        kept = f"{_STAGING}/kept{len(plan['moves'])}"
+        (root / kept).write_whole(content([*zip(edges[::2], edges[1::2], strict=True)]), mode=mode)
+        plan["moves"][kept] = name
+    return log.media_named_in(aside)

@@ -1,0 +1,214 @@
+"""All the directories of one run, from its open to its close."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import PurePath
+from typing import Any
+
+from steptally.errors import ReadError, SteptallyError
+from steptally.layout import MANIFEST, Kind
+from steptally.manifest import Manifest, read_manifest
+from steptally.paths import check_relative_path
+from steptally.rundir import media
+from steptally.rundir.config import save_config
+from steptally.rundir.context import Context
+from steptally.rundir.directory import Directory
+from steptally.rundir.disk import Anchor, HeldPath
+from steptally.rundir.files import file_class
+from steptally.rundir.files.base import Extent, LogFile
+from steptally.rundir.rewind import finish_rewind, rewind
+from steptally.sinks import Sink
+from steptally.sinks.base import Row
+
+# For each directory and family of files: the newest one's path in the run, and how far it reaches.
+Reach = dict[tuple[str, str], tuple[str, Extent]]
+
+_MAX_UNSYNCED_PATHS = 4096
+
+
+class RunDirectory:
+    def __init__(
+        self, anchor: Anchor, kind: Kind, config: Row | None, timeout_s: float, context: Context
+    ) -> None:
+        def moved_in() -> None:
+            context.moved_in()
+            with suppress(OSError):
+                self._save_config()
+
+        self.context = replace(context, moved_in=moved_in)
+        self.root = Directory(anchor.top, kind, self.context)
+        self.directories = {"": self.root}
+        self.reach_at_open: Reach = {}
+        self._given_config = self._config = config
+        self._timeout_s = timeout_s
+
+    def open(self, sinks: Sequence[Sink], resume: int | Mapping[str, Any] | None) -> dict[str, Any]:
+        """Repair the run, and rewind it to a step or a mark. Return what the caller must know."""
+        self._secure()
+        rewound = list(self.directories.values()) if finish_rewind(self.root.path) else []
+        self._read_manifests(rewound)
+        self.root.adopt(sinks)
+        if isinstance(resume, int):
+            self._inspect({})
+            rewound += self._rewind(resume)
+            self._inspect({name: d.highest_step for name, d in self._others(rewound)})
+            if self.root not in rewound:
+                self.root.restart_step = resume  # For event files that another tool wrote.
+        elif resume is not None:
+            # What a mark describes is whole and synced, so none of it need be read.
+            rewound += self._rewind(resume["files"])
+            self._inspect(resume.get("highest", {}))
+        else:
+            self._inspect({})
+        for directory in rewound:
+            highest = directory.highest_step
+            directory.restart_step = 0 if highest is None else highest + 1
+        self._finish_opening()
+        found = self.directories.items()
+        return {
+            "id": self.root.manifest.id,
+            "highest_steps": {name: directory.highest_step for name, directory in found},
+            "totals": {name: directory.totals for name, directory in found},
+            "taken_names": self._taken_names(),
+        }
+
+    def reopen(self, run_id: str) -> None:
+        """Take over from a writer that died: the ledger, not the files, says what is written."""
+        self.root.manifest.id, self.root.is_known = run_id, True
+        self._secure()
+        self._finish_opening()
+        for directory in self.directories.values():
+            if directory.is_known:
+                directory.distrust_disk()
+
+    def close(self, totals: dict[str, dict[str, float]] | None) -> None:
+        """Release the run. The caller's `totals` come with a clean close."""
+        for name, directory in reversed(self.directories.items()):
+            if totals is not None and directory.is_known:
+                with suppress(OSError, SteptallyError):  # It only saves the next open a scan.
+                    if directory.is_secure():
+                        directory.record_clean_close(totals.get(name, {}))
+            directory.release()
+
+    def directory(self, name: str) -> Directory:
+        """Return the root's or a stream's directory, with no I/O."""
+        if name not in self.directories:
+            new = Directory(self.root.path / name, "stream", self.context, self.root)
+            self.directories.setdefault(name, new)
+        return self.directories[name]
+
+    def highest_steps(self) -> dict[str, int | None]:
+        return {name: d.highest_step for name, d in self.directories.items() if d.is_inspected}
+
+    def secure(self, name: str) -> Directory:
+        """Return a directory once it is sure to be ours, and listed: a rewind must find it."""
+        directory = self.directories[name]
+        if not directory.is_known:
+            self.root.secure()
+            self.root.list_streams(filter(None, list(self.directories)))
+            directory.is_inspected |= not directory.path.exists()
+        directory.secure()
+        directory.record_in_use()
+        return directory
+
+    def choose_file(
+        self, name: str, sink: Sink, unfit: tuple[str, str] | None = None
+    ) -> LogFile[Any]:
+        """Return the file for a sink. `unfit` is a file that will not do, and the reason."""
+        directory, cls = self.directories[name], file_class(sink)
+        if not cls.is_continued:
+            taken = [*directory.path.names(), *(unfit or ())[:1]]
+            return directory.log(cls.next_name(sink, taken), sink)
+        # A stream's rows are accepted before its files are seen, so they must go somewhere.
+        (avoided, problem), wanted, sink = unfit or ("", ""), PurePath(sink.name), copy.copy(sink)
+        for number in count(1):
+            try:
+                if sink.name != avoided:
+                    directory.adopt([sink])
+                    break
+            except ValueError as error:
+                problem = problem or str(error)
+            sink.name = f"{wanted.stem[:8]}.{number}{wanted.suffix[:6]}"
+        if problem:
+            self.context.warn(f"{problem} Until then, its new rows go to {sink.name}.")
+        return directory.log(sink.name, sink)
+
+    def preamble(self, name: str, log: LogFile[Any], *, is_first: bool) -> bytes:
+        restart_step = self.directories[name].restart_step if is_first else None
+        return log.preamble(None if name else self._config, restart_step)
+
+    def store(self, name: str, files: Mapping[str, bytes]) -> None:
+        directory = self.secure(name)
+        for file_name, content in files.items():
+            directory.unsynced.add(media.store(directory.path, file_name, content, self.context))
+        if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
+            directory.unsynced.sync()
+
+    def _save_config(self) -> None:
+        if self._given_config is not None:
+            self._config = save_config(self.root.path, self._given_config, self.context.warn)
+
+    def _secure(self) -> None:
+        is_new = not (self.root.path / MANIFEST).exists()
+        self.root.secure(self._timeout_s)
+        if is_new:  # Or it was deleted, and the list of streams with it.
+            self.root.list_streams(_find_streams(self.root.path))
+        for name in self.root.manifest.streams:
+            path = self.root.path / check_relative_path(name, "the stream")
+            if path.is_dir() and not _is_run(read_manifest(path)):
+                self.directory(name).secure(self._timeout_s)
+
+    def _rewind(self, target: int | Mapping[str, Extent]) -> list[Directory]:
+        rewound = rewind(self.directories, target, self.context)
+        self._read_manifests(rewound)
+        return rewound
+
+    def _read_manifests(self, directories: list[Directory]) -> None:
+        for directory in directories:
+            directory.manifest = read_manifest(directory.path) or directory.manifest
+
+    def _others(self, these: list[Directory]) -> list[tuple[str, Directory]]:
+        skipped = set(these)
+        return [(name, d) for name, d in self.directories.items() if d not in skipped]
+
+    def _inspect(self, known_highest_steps: Mapping[str, int | None]) -> None:
+        for name, directory in self.directories.items():
+            if name in known_highest_steps:
+                directory.highest_step, directory.is_inspected = known_highest_steps[name], True
+            else:
+                directory.inspect()
+
+    def _finish_opening(self) -> None:
+        self._save_config()
+        for name, directory in list(self.directories.items()):
+            newest = {log.family: log for log in directory.logs()} if directory.is_known else {}
+            for family, log in newest.items():
+                self.reach_at_open[name, family] = log.path.relative, log.measure(log.path.size())
+
+    def _taken_names(self) -> list[str]:
+        """Return the files and other runs here, which a stream or a media key cannot be named."""
+        top = self.root.path
+        names = [name for name in top.names() if name not in self.directories]
+        return [name for name in names if not (top / name).is_dir() or _is_other_run(top / name)]
+
+
+def _find_streams(directory: HeldPath) -> Iterator[str]:
+    for name in directory.names():
+        with suppress(PermissionError):
+            if ((stream := directory / name) / MANIFEST).exists() and not _is_other_run(stream):
+                yield stream.relative
+                yield from _find_streams(stream)
+
+
+def _is_other_run(path: HeldPath) -> bool:
+    try:
+        return _is_run(read_manifest(path))
+    except (OSError, ReadError):
+        return True
+
+
+def _is_run(manifest: Manifest | None) -> bool:
+    return manifest is not None and manifest.kind != "stream"

@@ -1,0 +1,251 @@
+"""One run in the writer, from its open to its close: what its caller's requests mean."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import anyio
+
+from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
+from steptally.errors import SteptallyError, WriteError
+from steptally.link import protocol
+from steptally.link.protocol import RunOptions
+from steptally.rundir.context import Context
+from steptally.rundir.disk import Anchor
+from steptally.rundir.run import RunDirectory
+from steptally.writer.allowance import Allowance
+from steptally.writer.encoders import Encoders
+from steptally.writer.encoding import extend_import_path, load_sink
+from steptally.writer.output import describe
+from steptally.writer.task import RunTask
+from steptally.writer.threads import in_thread
+
+_RETRY_S = 0.25
+_LONGEST_ORPHAN_STALL_S = 3600.0
+
+Send = Callable[[str, int, Any], None]  # A kind, the request that it answers or 0, and the content.
+
+
+class Request(NamedTuple):
+    verb: str
+    number: int
+    arguments: Any
+
+
+class HostedRun:
+    def __init__(
+        self, memory: SharedMemory, anchor: Anchor, options: RunOptions, send: Send
+    ) -> None:
+        self.orphaned = anyio.Event()
+        self._memory = memory
+        self._anchor = anchor
+        self._options = options
+        self._send = send
+        self._early: list[Request] | None = []
+        self._quick_flushes: deque[Request] = deque()
+        self._totals: dict[str, dict[str, float]] | None = None
+        self._is_complete = False
+        self._problem: str | None = None
+        context = Context(
+            warn=partial(self._notify, protocol.WARNING),
+            progress=self._show_progress,
+            moved_in=partial(self._notify, protocol.MOVED_IN, None),
+            sink_classes=frozenset(options.sink_classes),
+        )
+        self._directory = RunDirectory(
+            anchor, options.kind, options.config, options.stall_timeout_s, context
+        )
+
+    async def live(
+        self, request: int, earlier_id: str | None, encoders: Encoders, allowance: Allowance
+    ) -> None:
+        """With an `earlier_id`, it takes over that open run from a writer that died."""
+        extend_import_path([os.fsdecode(entry) for entry in self._options.import_path])
+        load_sink.cache_clear()  # A notebook may have redefined a class under the same name.
+        refusal = None
+        async with anyio.create_task_group() as self._tasks:
+            self._task = RunTask(
+                *(self._memory, self._options, self._directory, self._tasks, encoders, allowance),
+                notify=self._notify,
+                on_progress=self._answer_quick_flushes,
+            )
+            self._tasks.start_soon(self._drain_when_orphaned)
+            if earlier_id is not None:
+                await self._reopen(earlier_id)
+            else:
+                try:
+                    self._answer(request, await self._open())
+                except Exception as error:
+                    refusal = error
+                    self._tasks.cancel_scope.cancel()
+            if refusal is None:
+                self._tasks.start_soon(self._task.run)
+                early, self._early = self._early or [], None
+                for waiting in early:
+                    self.submit(waiting)
+        for output in self._task.streams.all_outputs:
+            output.leave()
+        await self._while_it_progresses(asyncio.ensure_future(in_thread(self._close)))
+        self._task.queue.close()
+        if refusal is not None:
+            self._refuse(request, refusal)
+
+    def submit(self, request: Request) -> None:
+        if self._early is not None:
+            self._early.append(request)
+        elif not self._tasks.cancel_scope.cancel_called:
+            self._task.wake()
+            if request.verb == protocol.FLUSH and not request.arguments["durable"]:
+                self._quick_flushes.append(request)
+                self._answer_quick_flushes()
+            elif request.verb != protocol.WAKE:
+                self._tasks.start_soon(self._handle, request)
+
+    # Opening and closing.
+
+    async def _open(self) -> dict[str, Any]:
+        streams = self._task.streams
+        await streams.refresh()
+        found = await in_thread(self._directory.open, streams.root_sinks, self._options.resume)
+        for output in streams.outputs[0]:
+            await output.open()
+        return found
+
+    async def _reopen(self, run_id: str) -> None:
+        while True:
+            try:
+                await in_thread(self._directory.reopen, run_id)
+                await self._task.streams.refresh()
+            except Exception as error:
+                problem = self._describe(error)
+                if problem != self._problem:
+                    self._problem = problem
+                    self._notify(protocol.FAILING, problem)
+                early = self._early or []
+                for request in early:
+                    self._refuse(request.number, WriteError(problem))
+                self._early = [request for request in early if request.verb == protocol.CLOSE]
+                await anyio.sleep(_RETRY_S)
+            else:
+                if self._problem:
+                    self._notify(protocol.FAILING, None)
+                return
+
+    def _close(self) -> None:
+        for output in self._task.streams.all_outputs:
+            output.close(is_complete=self._is_complete)
+        self._directory.close(self._totals)
+        self._anchor.close()
+
+    async def _finish(self, position: int) -> None:
+        while not self._is_complete:
+            with suppress(WriteError):
+                await self._flush(position, durable=True)
+                self._is_complete = True
+                return
+            await anyio.sleep(_RETRY_S)
+
+    async def _drain_when_orphaned(self) -> None:
+        await self.orphaned.wait()
+        draining = asyncio.get_running_loop().create_future()
+        self._tasks.start_soon(self._drain, draining)
+        await self._while_it_progresses(draining)
+        self._tasks.cancel_scope.cancel()
+
+    async def _drain(self, done: asyncio.Future[None]) -> None:
+        while self._early is not None:
+            await anyio.sleep(0.01)
+        await self._finish(self._task.queue.accepted())
+        done.set_result(None)
+
+    async def _while_it_progresses(self, work: asyncio.Future[None]) -> None:
+        """Nobody may be left to hear of a dead disk, and a process must not stay for ever."""
+        timeout_s = min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)
+        words, progress, since = self._memory.words, (-1, -1), anyio.current_time()
+        while not work.done() and anyio.current_time() - since < timeout_s:
+            await asyncio.wait([work], timeout=_RETRY_S)
+            if progress != (progress := (words[WRITTEN_ROWS], words[ACTIVITY])):
+                since = anyio.current_time()
+
+    # Flushing.
+
+    def _answer_quick_flushes(self) -> None:
+        """While all is well they get no task, which would cost as much as their writes."""
+        while self._quick_flushes:
+            request = self._quick_flushes[0]
+            if self._task.written >= request.arguments["position"]:
+                self._answer(request.number, None)
+            elif self._task.failure:
+                self._tasks.start_soon(self._handle, request)
+            else:
+                return
+            self._quick_flushes.popleft()
+
+    async def _handle(self, request: Request) -> None:
+        verb, number, arguments = request
+        position = arguments["position"]
+        try:
+            await self._flush(position, arguments["durable"], arguments["artifacts"])
+        except WriteError as error:
+            self._refuse(number, error)
+        else:
+            if verb != protocol.CLOSE:
+                self._answer(
+                    number, self._mark_at(position) if verb == protocol.CHECKPOINT else None
+                )
+        if verb == protocol.CHECKPOINT:
+            self._task.marks.pop(position, None)
+        elif verb == protocol.CLOSE:
+            await self._finish(position)
+            self._totals = arguments["totals"]
+            self._tasks.cancel_scope.cancel()  # FINISHED is the answer, once the locks are free.
+
+    async def _flush(self, position: int, durable: bool, artifacts: Sequence[bytes] = ()) -> None:
+        """Return once everything before `position` is in every file, or raise WriteError."""
+        task = self._task
+        task.wake()
+        while task.delivered < position:
+            await task.next_change()
+        behind = [o for o in task.streams.all_outputs if o.is_behind(position, durable=durable)]
+        failures = [await wait for wait in [o.catch_up(position, durable=durable) for o in behind]]
+        root = self._directory.root
+        for name in artifacts:
+            root.unsynced.add(root.path / os.fsdecode(name))
+        for directory in list(self._directory.directories.values()) if durable else ():
+            try:
+                if not directory.unsynced.is_empty:
+                    await in_thread(directory.unsynced.sync)
+            except OSError as error:
+                failures.append(self._describe(error))
+        if failure := next(filter(None, failures), None):
+            raise WriteError(failure)
+
+    def _mark_at(self, position: int) -> dict[str, Any] | None:
+        """Return how far each file reached there, unless a restart lost that."""
+        if (mark := self._task.marks.get(position)) is None:
+            return None
+        files = {name: list(extent) for name, extent in mark.reach.values()}
+        return {"files": files, "highest": mark.highest_steps}
+
+    # Talking.
+
+    def _show_progress(self) -> None:
+        self._memory.words[ACTIVITY] += 1
+
+    def _notify(self, kind: str, content: Any) -> None:
+        self._send(kind, 0, content)
+
+    def _answer(self, request: int, content: Any) -> None:
+        self._send(protocol.REPLY, request, content)
+
+    def _refuse(self, request: int, error: Exception) -> None:
+        if not isinstance(error, SteptallyError | ValueError):
+            error = WriteError(self._describe(error))
+        self._send(protocol.ERROR, request, (type(error).__name__, str(error)))
+
+    def _describe(self, error: Exception) -> str:
+        return describe(error, self._anchor.path, self._anchor.path)
