@@ -85,14 +85,19 @@ def in_background(call: Callable[[], T]) -> Promise[T]:
     return promise
 
 
+def asyncio_loop() -> Any:
+    """Return the one that is running in this thread, if any, without importing asyncio."""
+    get_loop = getattr(sys.modules.get("asyncio.events"), "_get_running_loop", None)
+    return get_loop() if get_loop else None
+
+
 def running_loop() -> Schedule | None:
     """Return a thread-safe way to run a callback in this thread's event loop, if it has one."""
     schedule: Schedule | None = None
     if (trio := _running_trio()) is not None:
         schedule = trio.lowlevel.current_trio_token().run_sync_soon
-    elif (events := sys.modules.get("asyncio.events")) and hasattr(events, "get_running_loop"):
-        with suppress(RuntimeError):
-            schedule = events.get_running_loop().call_soon_threadsafe
+    elif loop := asyncio_loop():
+        schedule = loop.call_soon_threadsafe
     return schedule
 
 

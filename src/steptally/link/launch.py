@@ -7,38 +7,26 @@ import subprocess
 import sys
 import tempfile
 import threading
-import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from steptally.core.memory import SharedMemory
+from steptally.link.express import Express
 from steptally.link.protocol import NO_SIGPIPE
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
-# Linux takes a message this short whole, or not at all.
-_ATOMIC_BYTES = 1024 if sys.platform == "linux" else 0
 
 
 class _Connected:
-    """Two sockets lead to a writer. The express one takes short messages, and never blocks."""
-
     def __init__(self) -> None:
         self.connection, theirs = socket.socketpair()
-        self._express, their_express = socket.socketpair()
-        self._theirs = theirs, their_express
+        express, their_express = socket.socketpair()
         self.connection.settimeout(None)  # The program may have set a default.
-        self._express.setblocking(False)
-        # Not sooner: a send under way could reach the descriptor's next owner.
-        weakref.finalize(self, self._express.close)
-
-    def try_send(self, message: bytes) -> bool:
-        """Any thread or signal handler may call it."""
-        with suppress(OSError):
-            return len(message) <= _ATOMIC_BYTES and bool(self._express.send(message, NO_SIGPIPE))
-        return False
+        self.express = Express(express)
+        self._theirs = theirs, their_express
 
     def _close_their_ends(self) -> None:
         for end in self._theirs:

@@ -97,26 +97,31 @@ class Link:
         return run
 
     def request(
-        self, run: int, verb: str, arguments: dict[str, Any], answer: Promise[Any]
+        self, run: int, verb: str, arguments: dict[str, Any], answer: Promise[Any], loop: Any = None
     ) -> Promise[Any]:
+        """`loop` is the running asyncio loop, if one of its tasks will await the answer."""
         number = next(self._numbers)
         try:
             request = self._requests[number] = _Request(run, verb, arguments, answer)
-            if not (verb == protocol.FLUSH and self._send_at_once(number, request)):
+            if not (verb == protocol.FLUSH and self._send_at_once(number, request, loop)):
                 self._chores.put(partial(self._send_request, number))
         except BaseException:  # Interrupted. If it was never sent, it must not pass for a stall.
             self._chores.put(partial(self._send_request, number))
             raise
         return answer
 
-    def _send_at_once(self, number: int, request: _Request) -> bool:
-        """Spare a flush the trip to the sending thread. If both send it, no harm is done."""
+    def _send_at_once(self, number: int, request: _Request, loop: Any) -> bool:
+        """If the sending thread sends it too, no harm is done."""
         run = self._runs.get(request.run)
         writer = run.answered_by if run else None
         if writer is None or writer is not self._writer:  # It could overtake the run's OPEN.
             return False
-        message = protocol.pack_message(request.verb, request.run, number, request.arguments)
-        return writer.try_send(message)
+        if loop:
+            writer.express.listen_in(loop, self._settle)
+        arguments = request.arguments | {"is_awaited": bool(loop)}
+        return writer.express.try_send(
+            protocol.pack_message(request.verb, request.run, number, arguments)
+        )
 
     def wake(self, run: int) -> None:
         self._wakes_due.add(run)
@@ -279,6 +284,7 @@ class Link:
                         self._handle(writer, *message)
                 if time.monotonic() - watched_at >= _WATCH_S:
                     watched_at = time.monotonic()
+                    writer.express.read(self._settle)  # A loop may be blocked, or have ended.
                     self._watch_for_stalls()
 
     def _handle(self, writer: Writer, kind: str, number: int, request: int, content: Any) -> None:

@@ -5,6 +5,7 @@ REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, 
 """
 
 import socket
+import struct
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,8 @@ OPEN, WAKE, FLUSH, CHECKPOINT, CLOSE = "open", "wake", "flush", "checkpoint", "c
 STARTED, REPLY, ERROR = "started", "reply", "error"
 WARNING, FAILING, LATEST, FINISHED = "warning", "failing", "latest", "finished"
 MOVED_IN = "moved in"
+# The answer to a flush that `is_awaited`: its bare number, on the express socket.
+FLUSHED, FLUSHED_REQUEST = "flushed", struct.Struct("<Q")
 
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # The program may have restored that signal.
 

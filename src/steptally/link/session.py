@@ -93,8 +93,8 @@ class Session:
     def wake(self) -> None:
         self._link.wake(self._run)
 
-    def flush(self, durable: bool) -> Promise[Any]:
-        return self._request(protocol.FLUSH, durable=durable)
+    def flush(self, durable: bool, loop: Any = None) -> Promise[Any]:
+        return self._request(protocol.FLUSH, loop=loop, durable=durable)
 
     def checkpoint(self, position: int) -> Promise[Any]:
         """Flush up to the mark that ends at `position`, and give how far each file then reached."""
@@ -182,14 +182,16 @@ class Session:
         self.memory.close()
 
     def _request(
-        self, verb: str, answer: Promise[Any] | None = None, **arguments: Any
+        self, verb: str, answer: Promise[Any] | None = None, loop: Any = None, **arguments: Any
     ) -> Promise[Any]:
         answer = answer or Promise()
         arguments = {"position": self.queue.accepted()[0], "durable": True} | arguments
         artifacts = self._artifacts.copy() if arguments["durable"] else {}
         if artifacts:
             answer.then(lambda: self._forget_artifacts({} if answer.error else artifacts))
-        return self._link.request(self._run, verb, arguments | {"artifacts": [*artifacts]}, answer)
+        return self._link.request(
+            self._run, verb, arguments | {"artifacts": [*artifacts]}, answer, loop
+        )
 
     def _forget_artifacts(self, synced: dict[bytes, object]) -> None:
         for path, save in synced.items():

@@ -42,6 +42,7 @@ class Directory:
         self._context = context
         self._root = root
         self._has_manifest = False
+        self._whole: dict[str, tuple[int, int]] = {}  # Each file's inode and size when it last was.
         self._sinks: dict[str, Sink] = {}
         self._lock_path = path / WRITER_LOCK
         self._lock: Lock | None = None
@@ -74,7 +75,7 @@ class Directory:
         self.release()
         with ExitStack() as tried:
             home = self.path
-            if self._root is None and home.anchor.find() is None:
+            if self._root is None and home.anchor.is_deleted():
                 home = Anchor.open(home.anchor.path, create=True).top
                 tried.callback(home.anchor.close)
             stored = self._read_own_manifest(home)  # First: what is refused stays untouched.
@@ -167,8 +168,9 @@ class Directory:
         self._change(closed=None)
 
     def record_clean_close(self, totals: dict[str, float]) -> None:
-        if self.is_inspected:
-            files, totals = self._stamps(self.logs()), self.totals | totals
+        logs = self.logs()
+        if self.is_inspected and all(self.is_whole(log) for log in logs if log.is_continued):
+            files, totals = self._stamps(logs), self.totals | totals
             self._change(
                 closed={"files": files, "highest_step": self.highest_step, "totals": totals}
             )
@@ -212,6 +214,14 @@ class Directory:
             for name in set(self.path.names()) - {log.path.name for log in logs}:
                 if "tfevents" in name and not (self.path / name).is_dir():
                     self.note_step(self.log(name, TensorBoard()).repair(foreign=True))
+
+    def note_whole(self, name: str, inode: int, size: int) -> None:
+        self._whole[name] = inode, size
+
+    def is_whole(self, log: LogFile[Any]) -> bool:
+        """Say whether it is known to end on a whole record, with no need to read it."""
+        found = log.path.stat()
+        return not found or self._whole.get(log.path.name) == (found.st_ino, found.st_size)
 
     def distrust_disk(self) -> None:
         """Have the next sync cover all that a writer which died may have left unsynced."""

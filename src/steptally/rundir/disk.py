@@ -12,7 +12,7 @@ import posixpath
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -55,11 +55,21 @@ class Anchor:
         if oldest is not None:
             os.close(oldest)
 
+    def is_deleted(self) -> bool:
+        if self.fd is None or sys.platform == "darwin":  # Its count of links never falls to 0.
+            return not ((path := self.find()) and path.exists())
+        try:
+            return os.fstat(self.fd).st_nlink == 0
+        except OSError as error:  # As network and FUSE mounts say it.
+            if error.errno not in (errno.ESTALE, errno.ENOENT):
+                raise
+            return True
+
     def find(self) -> Path | None:
         """Return the directory's path now, or None if it has been deleted."""
         if self.fd is None or self._is_at(self.path):
             return self.path
-        with suppress(OSError):
+        with suppress(FileNotFoundError):
             if sys.platform == "darwin":
                 found = fcntl.fcntl(self.fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")
             else:
@@ -261,6 +271,8 @@ class HeldPath:
             if not is_in_place:
                 temporary._replace(self)
         except BaseException:
+            if isinstance(chunks, Generator):  # It may have a file open.
+                chunks.close()
             with suppress(OSError):
                 temporary.unlink()
             raise

@@ -61,6 +61,10 @@ class LiveFile:
         self._is_whole = False  # Whether we have only just checked or written all of it.
 
     @property
+    def name(self) -> str:
+        return (self.place and self.place.name) or self._sink.name
+
+    @property
     def is_synced(self) -> bool:
         return not self._is_unsynced
 
@@ -146,6 +150,8 @@ class LiveFile:
             self.close()
 
     def close(self) -> None:
+        if self.is_open and not self._has_unconfirmed:
+            self._directory.note_whole(self.name, self._inode, self._size)
         self.is_open = False
         with suppress(OSError, AttributeError):
             self._file.close()
@@ -207,16 +213,17 @@ class LiveFile:
 
     def _go_on_at_the_end(self) -> None:
         assert self.place
-        if self.place.size is not None:
-            self._run.context.warn(
-                f"{self._log.path} was cut, removed or changed by something else while it was "
-                "open. Rows that it lost are not written again; new ones go on at its end."
-            )
-        if self.place.size is not None or (not self._is_whole and self._log.path.size()):
+        path, has_changed = self._log.path, self.place.size is not None
+        if has_changed or (not self._is_whole and path.size()):
             self._take_over(self.place.inode)
         self._is_whole = False
         self._file = self._log.path.open(create=True, mode=self._log.mode)
         self._stand_at(self._file.stat().st_size, is_new=True)
+        if has_changed:
+            self._run.context.warn(
+                f"{path} was cut, removed or changed by something else while it was open. Rows "
+                f"that it lost are not written again; new ones go to the end of {self._log.path.name}."
+            )
 
     def _take_over(self, inode: int) -> None:
         """Make what is at the name now safe to append to, or else choose another name."""

@@ -81,7 +81,7 @@ class RunDirectory:
         self._secure()
         self._finish_opening()
         for directory in self.directories.values():
-            if directory.is_known:
+            if directory.is_secure():
                 directory.distrust_disk()
 
     def close(self, totals: dict[str, dict[str, float]] | None) -> None:
@@ -103,6 +103,16 @@ class RunDirectory:
     def highest_steps(self) -> dict[str, int | None]:
         return {name: d.highest_step for name, d in self.directories.items() if d.is_inspected}
 
+    def marked_files(self, reach: Reach) -> dict[str, list[int]]:
+        """Return a mark's files. Those that this open has not written may have been deleted."""
+        files = {}
+        for key, (name, extent) in reach.items():
+            is_gone = (
+                reach[key] is self.reach_at_open.get(key) and not (self.root.path / name).exists()
+            )
+            files[name] = [0, 0, 0] if is_gone else list(extent)
+        return files
+
     def secure(self, name: str) -> Directory:
         """Return a directory once it is sure to be ours, and listed: a rewind must find it."""
         directory = self.directories[name]
@@ -120,7 +130,8 @@ class RunDirectory:
         """Return the file for a sink. `unfit` is a file that will not do, and the reason."""
         directory, cls = self.directories[name], file_class(sink)
         if not cls.is_continued:
-            taken = [*directory.path.names(), *(unfit or ())[:1]]
+            at_open, _ = self.reach_at_open.get((name, sink.name), ("", ()))
+            taken = [*directory.path.names(), PurePath(at_open).name, *(unfit or ())[:1]]
             return directory.log(cls.next_name(sink, taken), sink)
         # A stream's rows are accepted before its files are seen, so they must go somewhere.
         (avoided, problem), wanted, sink = unfit or ("", ""), PurePath(sink.name), copy.copy(sink)
@@ -134,7 +145,9 @@ class RunDirectory:
             sink.name = f"{wanted.stem[:8]}.{number}{wanted.suffix[:6]}"
         if problem:
             self.context.warn(f"{problem} Until then, its new rows go to {sink.name}.")
-        return directory.log(sink.name, sink)
+        if not directory.is_whole(log := directory.log(sink.name, sink)):
+            log.repair(foreign=False)
+        return log
 
     def preamble(self, name: str, log: LogFile[Any], *, is_first: bool) -> bytes:
         restart_step = self.directories[name].restart_step if is_first else None
@@ -184,9 +197,12 @@ class RunDirectory:
     def _finish_opening(self) -> None:
         self._save_config()
         for name, directory in list(self.directories.items()):
-            newest = {log.family: log for log in directory.logs()} if directory.is_known else {}
+            newest = {log.family: log for log in directory.logs()} if directory.is_secure() else {}
             for family, log in newest.items():
-                self.reach_at_open[name, family] = log.path.relative, log.measure(log.path.size())
+                if found := log.path.stat():
+                    self.reach_at_open[name, family] = log.path.relative, log.measure(found.st_size)
+                    if directory.is_inspected:
+                        directory.note_whole(log.path.name, found.st_ino, found.st_size)
 
     def _taken_names(self) -> list[str]:
         """Return the files and other runs here, which a stream or a media key cannot be named."""

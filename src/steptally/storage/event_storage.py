@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
-from steptally.background import Promise, done, in_background, wait, wait_shielded
+from steptally.background import Promise, asyncio_loop, done, in_background, wait, wait_shielded
 from steptally.core import COMPILED
 from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
 from steptally.notices import warn
@@ -478,7 +478,7 @@ class EventStorage:
 
     async def flush(self, durable: bool = True) -> None:
         """Wait until every row accepted so far is in every file, and fsynced if `durable`."""
-        await wait(self._open_run.flush(bool(durable)))
+        await wait(self._open_run.flush(bool(durable), asyncio_loop()))
 
     def flush_history(self, durable: bool = False) -> None:
         """Like `flush`, but blocking."""

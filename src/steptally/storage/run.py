@@ -145,13 +145,13 @@ class OpenRun:
         accepted, accepted_rows = self._queue.accepted()
         return Stats(accepted_rows, written_rows, self._overload.dropped, accepted - written)
 
-    def flush(self, durable: bool) -> Promise[Any]:
+    def flush(self, durable: bool, loop: Any = None) -> Promise[Any]:
         """After a close that failed, this waits for the rows that it left."""
         if self._is_inherited:
             raise StorageClosedError(_INHERITED)
         if self._session is None or self._session.finished.is_done:
             return done(None)
-        return self._session.flush(durable)
+        return self._session.flush(durable, loop)
 
     def room(self) -> Promise[Any] | None:
         """Return what to wait for if the backlog is high."""

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, Literal
 
@@ -145,7 +145,7 @@ def _encode_parts(
 ) -> tuple[bytes | bytearray, Table | None] | None:
     """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
     try:
-        table = sink._table_with(table, (key for part in parts for key in _flat_keys(sink, part)))
+        table = sink._table_with(table, chain.from_iterable(map(partial(_flat_keys, sink), parts)))
     except KeyError:
         return None
     encoded = [

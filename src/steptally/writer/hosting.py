@@ -178,7 +178,8 @@ class HostedRun:
         while self._quick_flushes:
             request = self._quick_flushes[0]
             if self._task.written >= request.arguments["position"]:
-                self._answer(request.number, None)
+                kind = protocol.FLUSHED if request.arguments.get("is_awaited") else protocol.REPLY
+                self._send(kind, request.number, None)
             elif self._task.failure:
                 self._tasks.start_soon(self._handle, request)
             else:
@@ -190,13 +191,11 @@ class HostedRun:
         position = arguments["position"]
         try:
             await self._flush(position, arguments["durable"], arguments["artifacts"])
-        except WriteError as error:
-            self._refuse(number, error)
-        else:
             if verb != protocol.CLOSE:
-                self._answer(
-                    number, self._mark_at(position) if verb == protocol.CHECKPOINT else None
-                )
+                is_mark = verb == protocol.CHECKPOINT
+                self._answer(number, await self._mark_at(position) if is_mark else None)
+        except (WriteError, OSError) as error:
+            self._refuse(number, error)
         if verb == protocol.CHECKPOINT:
             self._task.marks.pop(position, None)
         elif verb == protocol.CLOSE:
@@ -224,11 +223,11 @@ class HostedRun:
         if failure := next(filter(None, failures), None):
             raise WriteError(failure)
 
-    def _mark_at(self, position: int) -> dict[str, Any] | None:
+    async def _mark_at(self, position: int) -> dict[str, Any] | None:
         """Return how far each file reached there, unless a restart lost that."""
         if (mark := self._task.marks.get(position)) is None:
             return None
-        files = {name: list(extent) for name, extent in mark.reach.values()}
+        files = await in_thread(self._directory.marked_files, mark.reach)
         return {"files": files, "highest": mark.highest_steps}
 
     # Talking.

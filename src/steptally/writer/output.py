@@ -210,7 +210,7 @@ class Output:
         except Exception as error:
             await in_thread(self._file.abandon)
             top = self._host.run_directory.root.path.anchor.path
-            return describe(error, top, top / self._directory_name / self._sink.name)
+            return describe(error, top, top / self._directory_name / self._file.name)
         return None
 
     def _is_due_to_sync(self) -> bool:

@@ -5,6 +5,7 @@ import math
 import os
 import socket
 from collections import deque
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,11 @@ class Server:
 
     def send(self, run: int, kind: str, request: int, content: Any) -> None:
         """Send a message, from any of the writer's threads, and never wait for the caller."""
+        if kind == protocol.FLUSHED:
+            with suppress(OSError):
+                self._express.send(protocol.FLUSHED_REQUEST.pack(request), NO_SIGPIPE)
+                return
+            kind = protocol.REPLY
         message = protocol.pack_message(kind, run, request, content)
         if asyncio._get_running_loop() is self._loop:
             self._send_more(message)
