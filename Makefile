@@ -8,6 +8,9 @@ HEAVY := .venv-integrations
 # MindInsight pins an old protobuf and numpy.
 MINDINSIGHT := .venv-mindinsight
 OLDEST := .venv-oldest
+NEWEST := .venv-newest
+CORE_TESTS := tests/core tests/storage tests/sinks tests/cli tests/faults/test_directories.py \
+	tests/faults/test_simulation.py
 TORCH := torch==2.13.0
 
 C_SOURCES := $(wildcard src/steptally/core/c/*.c)
@@ -22,7 +25,7 @@ SANITIZED = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=dete
 	PYTHONMALLOC=malloc PYTHONPATH=$(abspath build/sanitized) STEPTALLY_TEST_NEEDS_CORE=1
 
 .PHONY: demo test lint bench fuzz sanitized
-.PHONY: test-twin test-sanitized test-oldest test-integrations test-crashes
+.PHONY: test-twin test-sanitized test-oldest test-newest test-integrations test-crashes
 
 demo: $(VENV)/.has-demo
 	$(BIN)/steptally --version
@@ -42,7 +45,11 @@ fuzz: sanitized
 	$(SANITIZED) $(BIN)/python tests/fuzzing.py $(or $(ROUNDS),1000000) $(SEED)
 
 test-oldest: $(OLDEST)/.has-test
-	$(OLDEST)/bin/pytest -q -n 2 tests/core tests/storage tests/sinks tests/cli
+	$(OLDEST)/bin/pytest -q -n 2 $(CORE_TESTS)
+
+test-newest: $(NEWEST)/.has-test
+	$(NEWEST)/bin/python --version
+	$(NEWEST)/bin/pytest -q -n 2 $(CORE_TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -58,6 +65,7 @@ test-integrations: $(HEAVY)/.has-tools $(MINDINSIGHT)/.has-tools
 	MINDINSIGHT_PYTHON=$(abspath $(MINDINSIGHT))/bin/python $(HEAVY)/bin/pytest -q tests/integrations
 
 test-crashes: $(VENV)/.has-test
+	cd tests && $(abspath $(BIN))/python -m simulation $(or $(FAULTS),101000) $(SEED)
 	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest -q -n 2 tests/faults/test_crash_rounds.py
 	$(BIN)/python tests/crash_rounds.py $(or $(ROUNDS),1000)
 
@@ -83,6 +91,11 @@ $(OLDEST)/.has-test: $(PACKAGE)
 	sed -n '/^dependencies = /,/^]/p; /^plot = /p; /^parquet = /p' pyproject.toml \
 		| sed -n 's/.*"\(.*\)>=\(.*\)".*/\1==\2/p' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/python $(PIP) --requirement $(OLDEST)/bounds.txt --editable ".[test]"
+	touch $@
+
+$(NEWEST)/.has-test: $(PACKAGE)
+	"$$($(PYTHON) .ci/newest_python.py)" -m venv $(NEWEST)
+	$(NEWEST)/bin/python $(PIP) --editable ".[test]"
 	touch $@
 
 # The CPU build of torch is a tenth of the size. If pip finds none, set TORCH_INDEX to PyTorch's.

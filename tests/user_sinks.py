@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from steptally.sinks import Sink, Span
+from steptally.sinks import Csv, Sink, Span
 
 
 class Lines(Sink):
@@ -65,3 +65,8 @@ class Hangs(Steps):
         while os.path.exists(self.blocker):
             time.sleep(0.01)
         return super().encode(rows)
+
+
+class Rounding(Csv):
+    def encode(self, rows):
+        return super().encode([{key: round(n, 1) for key, n in row.items()} for row in rows])

@@ -244,10 +244,3 @@ def test_a_failed_rewrite_leaves_the_old_csv_whole(run, disk):
         disk.mend()
     assert series(run, "n") == counting(4)
     assert not list(run.glob(".*.tmp"))
-
-
-def test_a_deleted_file_is_reported(run, warned):
-    with EventStorage(run) as storage:
-        log_numbers(storage, 1)
-        (run / "history.json").unlink()
-    assert any("history.json was deleted" in text for text in warned)

@@ -138,7 +138,7 @@ def test_a_file_cut_short_while_open_goes_on_without_a_hole(run, warned):
         storage.log({"n": 1})
         wait_until(lambda: storage.stats().written == 2)
     assert [row["n"] for row in json_rows(run)] == [int(row["n"]) for row in csv_rows(run)] == [1]
-    assert any("cut or removed" in text for text in warned)
+    assert any("cut, removed or changed" in text for text in warned)
 
 
 def test_slow_work_on_many_streams_is_no_stall(run, disk):

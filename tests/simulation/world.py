@@ -149,11 +149,8 @@ class World:
     def _meddle(self):
         if self._is_open and getattr(self.meddler, self._fault)():
             self._note_fault(f"leaving the run at {self.home}")
-        self._fault = (
-            None
-            if self._fault in AT_ANY_CALL + BETWEEN_JOBS and self._countdown < 0
-            else self._fault
-        )
+        else:
+            self._fault = None
 
     def _note_fault(self, detail):
         self.story.append(f"FAULT {self._fault} {detail}")
@@ -400,16 +397,15 @@ class World:
         self._arm()
         for _ in range(self.chance.choice([0, 3])):
             self._log()
-        self._loop.call_later(10, self.meddler.clear_the_way)
-        if self.chance.random() < 0.3:
+        if is_orphaned := self.chance.random() < 0.3:
             self.claim.release()
             self._hosted.orphaned.set()
-            await self._wait(self._life.done)
-        else:
-            while not self._life.done():
+        while not self._life.done():
+            if not is_orphaned:
                 with suppress(WriteError):
                     await self._ask(protocol.CLOSE)
-                await self._wait(self._life.done, 1)
+            await self._wait(self._life.done, 2)
+            self.meddler.clear_the_way()
         self._keep_promise(durable=True)
 
     def _keep_promise(self, *, durable):

@@ -46,12 +46,13 @@ class Claim:
                 "process writes it."
             )
 
-    def find(self) -> Path:
+    def find(self, stream: str) -> Path:
         """Return where the run is now or, if it was deleted, where it will be made again."""
         path = self.anchor.find() or self.anchor.path
-        if (manifest := read_manifest(path)) and manifest.id != self.run_id:
+        ours, its = read_manifest(path), read_manifest(path / stream) if stream else None
+        if (ours and ours.id != self.run_id) or (its and its.kind != "stream"):
             raise WriteError(
-                f"Another run has {path} now, and it is left as it is. Nothing was saved; move "
+                f"Another run has {path / stream} now, and it is left as it is. Nothing was saved; move "
                 "that run away, or go on in a new storage."
             )
         return path

@@ -103,6 +103,8 @@ class Directory:
     def _move_in(self, home: HeldPath) -> bool:
         stored = self._read_own_manifest(home)
         if stored and not self._has_manifest:
+            if stored.closed is None:  # Its writer may have died between a rename and its fsync.
+                (home / PRIVATE_DIR).sync()
             self.manifest = stored
         elif stored != self.manifest:
             (home / MANIFEST).write_whole([self.manifest.to_json()])

@@ -238,7 +238,8 @@ class HeldPath:
                 os.mkdir(self._target, dir_fd=self.anchor.fd)
             except FileExistsError:
                 if not self.is_dir():
-                    raise
+                    code = errno.ENOTDIR
+                    raise NotADirectoryError(code, os.strerror(code), self._target) from None
             self.parent.sync()
 
     def write_whole(

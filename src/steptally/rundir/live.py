@@ -217,6 +217,8 @@ class LiveFile:
         if has_changed or (not self._is_whole and path.size()):
             self._take_over(self.place.inode)
         self._is_whole = False
+        if not self._log.path.exists():  # The manifest may be a new one too.
+            self._directory.adopt([self._log.sink])
         self._file = self._log.path.open(create=True, mode=self._log.mode)
         self._stand_at(self._file.stat().st_size, is_new=True)
         if has_changed:
@@ -231,7 +233,7 @@ class LiveFile:
         if not self._log.is_continued:
             self._choose("")
         elif found is None:
-            self._directory.adopt([self._log.sink])
+            return
         elif found.st_ino == inode:
             self._log.repair(foreign=False)
         elif not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:

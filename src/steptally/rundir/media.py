@@ -14,7 +14,7 @@ def store(directory: HeldPath, name: str, content: bytes, context: Context) -> H
     path = directory / name
     try:
         path.parent.mkdir()
-    except (FileExistsError, NotADirectoryError):  # No retry would mend that.
+    except NotADirectoryError:  # No retry would mend that.
         wanted, path = path, directory / f"{PRIVATE_DIR}/rejected/{path.name}"
         path.parent.mkdir()
         context.warn(

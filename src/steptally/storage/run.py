@@ -131,7 +131,7 @@ class OpenRun:
         """Return it as given, unless it or the working directory has moved. It blocks."""
         if self._session is None or self.directory is None:
             return None
-        found = self._session.claim.find()
+        found = self._session.claim.find(stream.name)
         return (self.directory if found == self.directory.absolute() else found) / stream.name
 
     def plan_artifact(self, stream: Stream, key: str, ext: str, label: Any, save: Any) -> Artifact:

@@ -45,10 +45,11 @@ class Settings(NamedTuple):
     stall_timeout: float
 
 
+_SCHEMES = "s3[an]?|gc?s|az|abfss?|wasbs?|adl|oss|r2|hdfs|hf|https?|s?ftp"
 # `Path` and `os.path` turn "s3://bucket" into "s3:/bucket", or put a directory before it.
 _URL = re.compile(
     r"://|^\s*[a-z][a-z\d+.-]+:[/\\]|^\s*arn:aws"
-    r"|(^\s*|[/\\])(s3[an]?|gc?s|az|abfss?|wasbs?|adl|oss|r2|hdfs|hf|https?|s?ftp):",
+    rf"|^\s*({_SCHEMES}):|[/\\]({_SCHEMES}):[/\\]",
     re.IGNORECASE,
 )
 
