@@ -21,6 +21,7 @@ from benchmarks.sections import (
     imports,
     loop,
     memory,
+    recovery,
     survey,
     throughput,
     twin,
@@ -38,6 +39,7 @@ SECTIONS = {
     "actors": actors.run,
     "footprint": footprint.run,
     "growth": growth.run,
+    "recovery": recovery.run,
     "memory": memory.run,
 }
 _SLOW = "memory"

@@ -15,6 +15,7 @@ from benchmarks.sections import (
     imports,
     loop,
     memory,
+    recovery,
     survey,
     throughput,
 )
@@ -53,6 +54,8 @@ _SUBJECTS = {
 _OURS = Steptally.name
 _ABOUT_TEN = 12
 _FLAT = 1.1
+_SAME_TIME = 1.5  # For a few fsyncs, whose times vary that much.
+_WRITER_BOUND_MB = 50  # The 48 MiB of docs/promises.md, with nothing for the batches in hand.
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ def judge(results: Results) -> Iterator[Verdict]:
         (actors.ACTORS, _actors),
         (footprint.FOOTPRINT, _footprint),
         (growth.GROWTH, _growth),
+        (recovery.REOPENING, _recovery),
     ):
         if table in results.tables:
             yield from verdicts(results)
@@ -147,3 +151,13 @@ def _growth(results: Results) -> Iterator[Verdict]:
         ("open storages", growth.STORAGES),
     ):
         yield Verdict(f"Ten times the {what}: time", large[row] / small[row], _ABOUT_TEN, True)
+
+
+def _recovery(results: Results) -> Iterator[Verdict]:
+    small, large = (results.column(recovery.REOPENING, n) for n in (recovery.SMALL, recovery.LARGE))
+    for row, bound in ((recovery.FROM_MARK, _SAME_TIME), (recovery.AFTER_KILL, _ABOUT_TEN)):
+        yield Verdict(f"Opening ten times the rows: {row}", large[row] / small[row], bound, True)
+    multiples = results.column(recovery.WRITTEN, recovery.MULTIPLE)
+    yield Verdict("Late keys: bytes written over the CSV's size", max(multiples.values()), 10, True)
+    for row, added_mb in results.column(recovery.MEMORY, recovery.ADDED).items():
+        yield Verdict(f"The writer's added memory: {row}", added_mb, _WRITER_BOUND_MB, True, " MB")

@@ -77,13 +77,13 @@ def test_one_flipped_bit_deep_in_a_long_event_file(tmp_path):
         assert steps_in(tmp_path / "a.tfevents", data) == [*range(4000), *range(4001, 5000)]
 
 
-def test_a_torn_line_is_normal_on_a_live_run(run):
+def test_a_torn_line_is_normal_on_a_live_run(run, warned):
     with EventStorage(run, sinks=["jsonl"]) as storage:
         storage.log({"loss": 1})
         storage.flush_history()
         with (run / "history.json").open("ab") as file:
             file.write(b'{"iter":1,"lo')
-        assert open_run(run).series("loss") == ([0], [1])
+        assert (open_run(run).series("loss"), warned) == (([0], [1]), [])
 
 
 @pytest.mark.parametrize(

@@ -48,13 +48,13 @@ def test_each_format_alone_gives_the_highest_step(run, sink, keep_manifest):
         assert storage.iter == 3
 
 
-def test_a_half_written_row_of_a_reopened_run_is_no_damage(run):
+def test_a_half_written_row_of_a_reopened_run_is_no_damage(run, warned):
     with EventStorage(run) as storage:
         storage.log({"n": 0})
     with EventStorage(run):
         with (run / "history.json").open("a") as file:
             file.write('{"iter":1,')
-        assert read_stats(run, "n") == ([0], [0])
+        assert (read_stats(run, "n"), warned) == (([0], [0]), [])
 
 
 def test_a_run_that_logged_nothing_gets_one_header_later(run):

@@ -52,8 +52,8 @@ class Claim:
         ours, its = read_manifest(path), read_manifest(path / stream) if stream else None
         if (ours and ours.id != self.run_id) or (its and its.kind != "stream"):
             raise WriteError(
-                f"Another run has {path / stream} now, and it is left as it is. Nothing was saved; move "
-                "that run away, or go on in a new storage."
+                f"Another run has {path / stream} now, and it is left as it is. Nothing was saved; "
+                "move that run away, or go on in a new storage."
             )
         return path
 

@@ -41,7 +41,7 @@ class Express:
             self._loops.add(loop)
 
     def read(self, on_flushed: Callable[[int], None]) -> bool:
-        """Pass on the number of each request that is done. Return False once the writer has ended."""
+        """Pass on the numbers of finished requests. Return False once the writer has ended."""
         try:
             data = self._socket.recv(512 * FLUSHED_REQUEST.size)
         except OSError as error:

@@ -224,7 +224,8 @@ class LiveFile:
         if has_changed:
             self._run.context.warn(
                 f"{path} was cut, removed or changed by something else while it was open. Rows "
-                f"that it lost are not written again; new ones go to the end of {self._log.path.name}."
+                f"that it lost are not written again; new ones go to the end of "
+                f"{self._log.path.name}."
             )
 
     def _take_over(self, inode: int) -> None:

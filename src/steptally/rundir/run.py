@@ -175,6 +175,11 @@ class RunDirectory:
                 self.directory(name).secure(self._timeout_s)
 
     def _rewind(self, target: int | Mapping[str, Extent]) -> list[Directory]:
+        for directory in self.directories.values():
+            if directory.manifest.closed is None:  # Or what a dead writer cut off could return.
+                for path in [*(log.path for log in directory.logs()), directory.path]:
+                    path.sync()
+                self.context.progress()
         rewound = rewind(self.directories, target, self.context)
         self._read_manifests(rewound)
         return rewound
