@@ -100,7 +100,8 @@ class LogFile(Generic[S]):
                     f"{self.path} ended in a torn record. Its {len(tail):,} bytes were moved to "
                     f"{aside}."
                 )
-        return self._scan()[1] if ending else highest
+        # Again if there is a new record, or if a copy of the torn file has just replaced it.
+        return highest if size == self.path.size() else self.repair(foreign=False)
 
     def totals(self) -> dict[str, float]:
         """Return where each of `count()`'s running totals stands, if the format can tell."""
