@@ -199,13 +199,21 @@ def test_more_streams_than_descriptors(script, run, writer):
 
 @pytest.mark.parametrize(
     "address",
-    ["s3://b/k", Path("s3://b/k"), "GS:/b", " gs:b", Path("abfss://c@a/k").absolute(), "my+fs:\\b"],
+    [
+        "s3://b/k",
+        Path("s3://b/k"),
+        "GS:/b",
+        " gs:/b",
+        Path("abfss://c@a/k").absolute(),
+        "my+fs:\\b",
+    ],
     ids=range(6),
 )
 def test_a_buckets_address_is_refused(address):
     with pytest.raises(ValueError, match="is a URL"):
         EventStorage(address)
     assert EventStorage("runs/2026-01-01T10:00:00/lr:3/s3:x").output_dir
+    assert EventStorage("hf:llama-3").output_dir
 
 
 def test_no_temporary_file_has_a_name_while_it_is_written(run, disk):
@@ -340,3 +348,58 @@ def test_macos_gets_a_full_sync_and_windows_waits_for_a_reader(tmp_path, monkeyp
         patch.setattr(os, "replace", replace)
         path.write_whole([b"new"])
     assert (calls, path.read_bytes()) == ([51, *["replace"] * 3], b"new")
+
+
+def test_a_link_to_a_live_runs_stream_changes_nothing_there(run, tmp_path, warned):
+    with EventStorage(run) as storage:
+        log(storage, 3)
+        (other := tmp_path / "other").mkdir()
+        (other / "baseline").symlink_to(run / "side")
+        before = contents(run)
+        with EventStorage(other, resume=0, nested=False) as second:
+            second.stream("baseline").log({"n": 3})
+            with pytest.raises(WriteError, match="still being written"):
+                second.flush_history()
+            assert contents(run) == before
+            (other / "baseline").unlink()
+
+
+def test_a_resume_from_before_the_held_keys_does_not_rewrite_in_circles(run, disk):
+    with EventStorage(run, sinks=["csv"]) as storage:
+        storage.log({"n": 0})
+    (run / "progress.csv").write_bytes(b'iter,_time,n,_extra\r\n0,1.5,0,"{""k"":1}"\r\n')
+    with EventStorage(run, sinks=["csv"], resume=0) as storage:
+        disk.set("count", path="progress.csv", operations=["replace"])
+        storage.log({"n": 0})
+    assert (len(disk.calls()), list(csv_rows(run)[0])) == (1, ["iter", "_time", "n"])
+
+
+@pytest.mark.parametrize("cell", ["note", '"{""k"":1}"'])
+def test_another_tools_column_named_extra_is_kept(run, cell):
+    run.mkdir()
+    (run / "progress.csv").write_text(f"step,_extra\n0,{cell}\n")
+    before = csv_rows(run)[0]
+    with EventStorage(run) as storage:
+        storage.log({"n": 1})
+    old, new = csv_rows(run)
+    assert (old["_extra"], new["_extra"], new["n"]) == (before["_extra"], "", "1")
+
+
+def test_a_restarted_writer_keeps_what_an_editor_added(run, own_writer, warned):
+    with EventStorage(run) as storage:
+        log(storage)
+        (run / "saving").write_bytes((run / "history.json").read_bytes() + b'{"note":1}\n')
+        (run / "saving").replace(run / "history.json")
+        kill(writer_of())
+        log(storage)
+    assert [row.get("n") for row in json_rows(run)] == [0, None, 1]
+
+
+def test_changing_permissions_and_times_disturbs_nothing(run):
+    with EventStorage(run) as storage:
+        for _ in range(3):
+            log(storage)
+            for path in run.rglob("*"):
+                path.chmod(0o750)
+                os.utime(path)
+    assert series(run, "n") == counting(3)

@@ -87,7 +87,15 @@ class World:
 
     def live(self):
         chance, self._loop = self.chance, VirtualTimeLoop()
+        system = self.system
+
+        class File(disk.File):
+            def close(self):  # That of a killed writer may be collected after the simulation.
+                self._fd = self._fd if disk.os is system else -1
+                super().close()
+
         replaced = {
+            (disk, "File"): File,
             (disk, "os"): self.system,
             (disk, "fcntl"): self.system,
             (threads, "_threads"): SimpleNamespace(start=self._start_job),

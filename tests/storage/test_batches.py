@@ -491,7 +491,9 @@ def test_a_column_with_nulls_keeps_its_integers(run, make):
     assert [row["n"] for row in json_rows(run)] == [2**53 + 1, None, 3]
 
 
-@pytest.mark.parametrize("odd", [np.datetime64("2020"), np.timedelta64(1), pa.py_buffer(bytes(8))])
+@pytest.mark.parametrize(
+    "odd", [np.datetime64("2020"), np.timedelta64(1, "s"), pa.py_buffer(bytes(8))]
+)
 def test_a_buffer_that_is_no_column_is_refused(odd):
     with EventStorage(None) as storage, pytest.raises(TypeError, match="'odd' must be an array"):
         storage.log_batch({"fine": np.zeros(8), "odd": odd})

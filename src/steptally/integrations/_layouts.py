@@ -32,4 +32,3 @@ class RecordCsv(Csv):
 class DrytorchCsv(RecordCsv):
     _step_keys = ("Epoch",)
     _blank = _nan = b"nan"  # drytorch reads every metric cell as a float.
-    _may_hold_keys = False

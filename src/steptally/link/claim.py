@@ -11,7 +11,7 @@ from steptally.layout import PRIVATE_DIR
 from steptally.manifest import read_manifest
 from steptally.notices import warn
 from steptally.rundir.disk import Anchor
-from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.rundir.locks import OWNER_LOCK, Lock, try_locks_of_its_run
 
 
 class Claim:
@@ -95,7 +95,7 @@ class Claim:
         lock = Lock(top / OWNER_LOCK)
         try:
             if (manifest := read_manifest(top)) and manifest.kind == "stream":
-                _try_locks_of_its_run(self.anchor.path.resolve())
+                try_locks_of_its_run(top)
         except BaseException:
             lock.release()
             raise
@@ -111,15 +111,6 @@ def claim(directory: Path, mark: Mapping[str, Any] | None, timeout_s: float) -> 
             "Nothing was logged; check its disk, or raise stall_timeout=."
         )
     return claiming.result()
-
-
-def _try_locks_of_its_run(stream: Path) -> None:
-    for above in stream.parents:
-        with suppress(ReadError, PermissionError):
-            manifest = read_manifest(above)
-            if manifest and stream.relative_to(above).as_posix() in manifest.streams:
-                for name in (OWNER_LOCK, WRITER_LOCK):
-                    Lock(Anchor(above, None).top / name).release()
 
 
 def _another_runs_mark(directory: Path) -> ValueError:

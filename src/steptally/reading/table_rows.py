@@ -224,6 +224,6 @@ class RowMaker:
         except (ValueError, RecursionError):
             extra = None
         if isinstance(extra, dict) and not is_too_deep(extra):
-            row.update(restore_nonfinite(extra))
+            row.update({k: v for k, v in restore_nonfinite(extra).items() if v is not None})
         else:
             self._cursor.warn(f"line {number}", f"the damaged {EXTRA} cell was left out")

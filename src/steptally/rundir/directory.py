@@ -7,10 +7,11 @@ that the writer's lock is the very file that was locked. Failing that, the manif
 import os
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from steptally.errors import StorageBusyError
 from steptally.layout import MANIFEST, PRIVATE_DIR, Kind
@@ -19,10 +20,12 @@ from steptally.rundir.context import Context
 from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.files import file_class, log_file, sink_that_wrote
 from steptally.rundir.files.base import LogFile
-from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock, try_locks_of_its_run
 from steptally.rundir.media import media_files
 from steptally.rundir.unsynced import Unsynced
 from steptally.sinks import Sink, TensorBoard
+
+T = TypeVar("T")
 
 
 class Directory:
@@ -53,7 +56,7 @@ class Directory:
 
     def is_secure(self) -> bool:
         found = self._lock_path.stat()
-        if found is None or (found.st_ino, found.st_ctime_ns) != self._lock_stamp:
+        if found is None or (found.st_ino, found.st_mtime_ns) != self._lock_stamp:
             return False
         return self._root is None or self._root.is_secure()
 
@@ -81,21 +84,26 @@ class Directory:
             stored = self._read_own_manifest(home)  # First: what is refused stays untouched.
             (home / PRIVATE_DIR).mkdir()
             if self._root or (self.is_known and stored is None):  # Else our caller has that one.
-                tried.callback(self._wait_for(home / OWNER_LOCK, min(timeout_s, 1.0)).release)
-            self._lock = self._wait_for(home / WRITER_LOCK, timeout_s)
+                tried.callback(
+                    self._wait_for(partial(Lock, home / OWNER_LOCK), min(timeout_s, 1)).release
+                )
+            is_linked = home.is_behind_a_link()
+            if self._root and is_linked:
+                self._wait_for(partial(try_locks_of_its_run, home, self._root.manifest.id), 0)
+            self._lock = self._wait_for(partial(Lock, home / WRITER_LOCK), timeout_s)
             try:
                 stamp = (home / WRITER_LOCK).stat()
                 is_made_again = self._move_in(home)
             except BaseException:
                 self.release()
                 raise
-            if self._root:
+            if self._root and not is_linked:
                 self.release()
-            self._lock_stamp = stamp and (stamp.st_ino, stamp.st_ctime_ns)
+            self._lock_stamp = stamp and (stamp.st_ino, stamp.st_mtime_ns)
         if is_made_again:
             self._context.warn(
-                f"{self.path} was deleted while its run was open, and the rows so far with it. It "
-                "has been made again, and later rows go there."
+                f"{self.path}, or its {PRIVATE_DIR}, was removed while the run was open. It has "
+                "been made again, and later rows go there."
             )
         if self._root is None and (is_made_again or home is not self.path):
             self._context.moved_in()
@@ -123,11 +131,11 @@ class Directory:
             raise StorageBusyError(f"another run has {self.path} now, and it is left as it is")
         return stored
 
-    def _wait_for(self, lock: HeldPath, timeout_s: float) -> Lock:
+    def _wait_for(self, lock: Callable[[], T], timeout_s: float) -> T:
         deadline = time.monotonic() + timeout_s
         while True:
             try:
-                return Lock(lock)
+                return lock()
             except BlockingIOError:
                 if time.monotonic() >= deadline:
                     raise StorageBusyError(

@@ -208,6 +208,15 @@ class HeldPath:
         found = self.stat(follow_symlinks=follow_symlinks)
         return found is not None and stat.S_ISDIR(found.st_mode)
 
+    def is_behind_a_link(self) -> bool:
+        if self.relative == ".":
+            return False
+        found = self.stat(follow_symlinks=False)
+        return bool(found and stat.S_ISLNK(found.st_mode)) or self.parent.is_behind_a_link()
+
+    def resolve(self) -> Path:
+        return ((self.anchor.find() or self.anchor.path) / self.relative).resolve()
+
     def size(self) -> int:
         return found.st_size if (found := self.stat()) else 0
 

@@ -200,8 +200,8 @@ class LiveFile:
         found = file.stat()
         is_same_file = found.st_ino == inode
         has_place = b"".join(read_range(file, size - len(tail), size)) == tail
-        has_more = found.st_size > size
-        if not has_place or not (is_same_file or size) or (has_more and not self._has_unconfirmed):
+        has_more, may_have_more = found.st_size > size, is_same_file and self._has_unconfirmed
+        if not has_place or not (is_same_file or size) or (has_more and not may_have_more):
             file.close()
             return False
         if has_more and (self._log.may_shrink or not size):
@@ -245,7 +245,7 @@ class LiveFile:
         else:
             try:
                 self._log.check_foreign()
-                self._log.repair(foreign=True)
+                self._log.repair(foreign=not self._has_unconfirmed)  # Else it may be our stump.
             except ValueError as error:
                 self._choose(str(error))
 

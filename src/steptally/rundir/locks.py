@@ -6,13 +6,16 @@ one, which it waits for.
 
 A run's locks also stand for its streams, or thousands of those would need two descriptors each. A
 stream's own are only tried, by its run and by a storage that is opened in the stream's directory.
+Only a stream that is reached through a link keeps one, since other runs may have the same link.
 """
 
 import errno
 from contextlib import suppress
 
+from steptally.errors import ReadError
 from steptally.layout import PRIVATE_DIR
-from steptally.rundir.disk import HeldPath
+from steptally.manifest import read_manifest
+from steptally.rundir.disk import Anchor, HeldPath
 
 OWNER_LOCK = f"{PRIVATE_DIR}/owner.lock"
 WRITER_LOCK = f"{PRIVATE_DIR}/writer.lock"
@@ -43,3 +46,15 @@ class Lock:
     def forget(self) -> None:
         """Close this process's copy only, as a forked child must."""
         self.file.close()
+
+
+def try_locks_of_its_run(stream: HeldPath, unless_id: str | None = None) -> None:
+    """Raise BlockingIOError if the directory is a stream of a run that is being written."""
+    real = stream.resolve()
+    for above in real.parents:
+        with suppress(ReadError, PermissionError):
+            manifest = read_manifest(top := Anchor(above, None).top)
+            is_listed = manifest and real.relative_to(above).as_posix() in manifest.streams
+            if manifest and is_listed and manifest.id != unless_id:
+                for name in (OWNER_LOCK, WRITER_LOCK):
+                    Lock(top / name).release()

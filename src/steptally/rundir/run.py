@@ -219,7 +219,9 @@ class RunDirectory:
 def _find_streams(directory: HeldPath) -> Iterator[str]:
     for name in directory.names():
         with suppress(PermissionError):
-            if ((stream := directory / name) / MANIFEST).exists() and not _is_other_run(stream):
+            stream = directory / name
+            is_here = stream.is_dir(follow_symlinks=False) and (stream / MANIFEST).exists()
+            if is_here and not _is_other_run(stream):
                 yield stream.relative
                 yield from _find_streams(stream)
 

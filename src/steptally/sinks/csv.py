@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
 
-from steptally.layout import EXTRA, MAX_COLUMNS, ROOT_STEP
+from steptally.layout import EXTRA, MAX_COLUMNS, ROOT_STEP, TIME
 from steptally.sinks.base import STEP_KEYS, Row, Sink, Span, Table, whole_number
 from steptally.sinks.cells import escape_formula, flatten, unescape_formula
 
@@ -37,7 +37,6 @@ class Csv(Sink):
     _step_keys: tuple[str, ...] = STEP_KEYS
     _blank = b""
     _nan = b"NaN"
-    _may_hold_keys = True
 
     _continued: Table | None = None  # Set in a copy, while a subclass's `encode` extends a file.
 
@@ -203,11 +202,15 @@ class Csv(Sink):
     def _parse_header(self, record: bytes) -> Table:
         options: Any = {"delimiter": self._delimiter.decode(), "quotechar": self._quote.decode()}
         columns: dict[str, None] = {}
-        for name in next(csv.reader([record.decode("utf-8-sig")], **options)):
+        names = next(csv.reader([record.decode("utf-8-sig")], **options))
+        is_closed = names[-1:] == [EXTRA] and (TIME in names or len(names) > MAX_COLUMNS)
+        for name in names[: -1 if is_closed else None]:
             key = unescape_formula(name) if self._escape_formulas else name
-            # Another tool's header may repeat a name; the repeat keeps its place and stays empty.
-            columns[f"\0{len(columns)}" if key in columns else key] = None
-        return Table(tuple(columns), b"\r\n" if record.endswith(b"\r\n") else b"\n")
+            # Another tool's header may repeat a name, or use ours. That column stays empty.
+            columns[f"\0{len(columns)}" if key in columns or key == EXTRA else key] = None
+        return Table(
+            (*columns, *[EXTRA] * is_closed), b"\r\n" if record.endswith(b"\r\n") else b"\n"
+        )
 
     def _split(self, record: bytes) -> list[bytes]:
         """Split into cells, exactly for numbers only."""

@@ -49,7 +49,7 @@ _SCHEMES = "s3[an]?|gc?s|az|abfss?|wasbs?|adl|oss|r2|hdfs|hf|https?|s?ftp"
 # `Path` and `os.path` turn "s3://bucket" into "s3:/bucket", or put a directory before it.
 _URL = re.compile(
     r"://|^\s*[a-z][a-z\d+.-]+:[/\\]|^\s*arn:aws"
-    rf"|^\s*({_SCHEMES}):|[/\\]({_SCHEMES}):[/\\]",
+    rf"|[/\\]({_SCHEMES}):[/\\]",
     re.IGNORECASE,
 )
 

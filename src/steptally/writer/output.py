@@ -18,7 +18,7 @@ from anyio.abc import TaskGroup
 
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
-from steptally.layout import MAX_SINKS
+from steptally.layout import MAX_COLUMNS, MAX_SINKS
 from steptally.rundir.live import FileChangedError, LiveFile, Place
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.sinks import Sink
@@ -31,6 +31,7 @@ _MAX_HELD_BYTES = 8 << 20
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
 _FIRST_SLOT = 2
+_TRIES = 5  # A program that changes many files may be caught at it more than once.
 
 
 class Host(Protocol):
@@ -193,7 +194,7 @@ class Output:
     async def _attempt(self) -> str | None:
         """Take one step, and return why it failed."""
         try:
-            for is_last_try in (False, True):
+            for tries_left in reversed(range(_TRIES)):
                 try:
                     if not self._file.is_open:
                         await self._open()
@@ -204,7 +205,7 @@ class Output:
                     )
                     break
                 except FileChangedError:
-                    if is_last_try:
+                    if not tries_left:
                         raise
                     await in_thread(self._file.close)
         except Exception as error:
@@ -268,6 +269,8 @@ class Output:
         ours, its = self.table, chunk.table
         if ours is None or its is None or self._fits(chunk):
             return True
+        if its.is_closed and len(its.columns) <= MAX_COLUMNS:  # The file has since been opened.
+            return False
         starts_alike = its.columns[: len(ours.columns)] == ours.columns
         return starts_alike and its.line_end == ours.line_end and not ours.is_closed
 

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import BinaryIO
 
-from steptally.layout import EXTRA, MAX_COLUMNS
+from steptally.layout import EXTRA, MAX_COLUMNS, TIME
 from steptally.rundir.context import Context
 from steptally.rundir.disk import CHUNK_BYTES, HeldPath
 from steptally.rundir.files.base import Extent, LogFile
@@ -61,8 +61,10 @@ class CsvFile(LogFile[Csv]):
         return self._count(self._with_columns(new_columns))
 
     def _can_afford(self, size: int) -> bool:
-        allowance = _REWRITES * size + _FREE_BYTES
-        return self._rewritten_bytes <= allowance or not self.sink._may_hold_keys
+        assert self.table
+        if TIME not in self.table.columns:  # Another tool's layout: its readers know no `_extra`.
+            return True
+        return self._rewritten_bytes <= _REWRITES * size + _FREE_BYTES
 
     def _count(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         for block in blocks:
@@ -91,17 +93,17 @@ class CsvFile(LogFile[Csv]):
 
     def _held_values(self, cell: bytes) -> Row | None:
         quote = self.sink._quote
-        if cell == self.sink._blank:
+        if cell in (b"", quote * 2):
             return {}
         return parse_line(cell[1:-1].replace(quote * 2, quote)) if cell[:1] == quote else None
 
     def _held_keys(self) -> list[str] | None:
         keys: Row = {}
         for count, (_, cell, _) in enumerate(islice(self._held_rows(), 1, None)):
-            if (values := self._held_values(cell)) is None and cell[:1] == self.sink._quote:
+            if (values := self._held_values(cell)) is None:
                 return None
             if len(keys) <= MAX_COLUMNS:
-                keys |= dict.fromkeys(values or ())
+                keys |= dict.fromkeys(values)
             if not count % 4096:
                 self._context.progress()
         return list(keys)
