@@ -56,7 +56,8 @@ def _check_csv(directory: Path, logged: Logged) -> None:
     path = directory / "progress.csv"
     header, *lines = path.read_text().splitlines()
     _check_steps(path, [int(line[: line.index(",")]) for line in lines], logged)
-    _check_last_row(path, next(csv.DictReader([header, lines[-1]])), logged)
+    row = next(csv.DictReader([header, lines[-1]]))
+    _check_last_row(path, row | json.loads(row.get("_extra") or "{}"), logged)
 
 
 def _check_events(directory: Path, logged: Logged) -> None:
