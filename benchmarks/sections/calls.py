@@ -1,5 +1,6 @@
 """What a call costs the caller, beside orjson."""
 
+import steptally
 from benchmarks import workloads
 from benchmarks.contenders import Contender, SteptallyBatch, SteptallyPuts, SteptallyScoped
 from benchmarks.harness import Bench
@@ -33,6 +34,7 @@ BATCH = Case("`log_batch` of 4,096 rows", ours=SteptallyBatch, slice_rows=4096, 
 # The backlog outgrows the pages that the warm-up touched, and the writer runs meanwhile.
 SUSTAINED = Case("200,000 rows without a pause", slice_rows=200_000, warm_up_rows=1000, pairs=1)
 
+_TRIALS = 3
 _CASES = (
     *(ONE_FLOAT, TEN_FLOATS, ONE_UNBUFFERED, TEN_UNBUFFERED, WIDE, NUMPY_SCALARS, NESTED, SCOPED),
     *(SPARSE, FORMATTED, WITH_TEXT, PUTS, BATCH, SUSTAINED),
@@ -40,7 +42,9 @@ _CASES = (
 
 
 async def run(bench: Bench) -> None:
-    for case in bench.interleave(_CASES):
+    trials = _TRIALS if steptally.COMPILED and bench.scale == 1 else 1
+    # A trial is over in a tenth of a second, so one spell of noise can cover all its pairs.
+    for case in bench.interleave(_CASES * trials):
         for ours_ns, peer_ns in await alternate(bench, case, _row_ns):
             bench.results.add_pair(CALLS, case.name, ours_ns, peer_ns, peer_ns / ours_ns)
 
