@@ -85,6 +85,8 @@ def _images(count: int) -> list[Row]:
 
 
 ONE_FLOAT = Workload("1 float", partial(floats, 1))
+# A loop reuses the memory of its last row. At this cost, where a row lies decides a tenth of it.
+ONE_FLOAT_AT_HAND = Workload("1 float", lambda count: repeat(floats(1, min(count, 250)), count))
 TEN_FLOATS = Workload("10 floats", partial(floats, 10))
 WIDE = Workload("200 floats", partial(floats, 200))
 NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32))

@@ -16,7 +16,8 @@ def _logging(workload: Workload, slice_rows: int = Case.slice_rows) -> Case:
     return Case(workload.name, workload, slice_rows=slice_rows)
 
 
-ONE_FLOAT = _logging(workloads.ONE_FLOAT, 2000)
+ONE_FLOAT = _logging(workloads.ONE_FLOAT_AT_HAND, 2000)
+ONE_SCATTERED = Case("1 float, from 2,000 different dicts", workloads.ONE_FLOAT, slice_rows=2000)
 TEN_FLOATS = _logging(workloads.TEN_FLOATS)
 ONE_UNBUFFERED = Case(
     "1 float, orjson writing each row", workloads.ONE_FLOAT, peer=OrjsonPerRow, slice_rows=2000
@@ -37,7 +38,7 @@ SUSTAINED = Case("200,000 rows without a pause", slice_rows=200_000, warm_up_row
 _TRIALS = 3
 _CASES = (
     *(ONE_FLOAT, TEN_FLOATS, ONE_UNBUFFERED, TEN_UNBUFFERED, WIDE, NUMPY_SCALARS, NESTED, SCOPED),
-    *(SPARSE, FORMATTED, WITH_TEXT, PUTS, BATCH, SUSTAINED),
+    *(SPARSE, FORMATTED, WITH_TEXT, PUTS, BATCH, ONE_SCATTERED, SUSTAINED),
 )
 
 
