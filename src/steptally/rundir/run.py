@@ -229,7 +229,7 @@ def _find_streams(directory: HeldPath) -> Iterator[str]:
 def _is_other_run(path: HeldPath) -> bool:
     try:
         return _is_run(read_manifest(path))
-    except (OSError, ReadError):
+    except (PermissionError, ReadError):  # A failing disk says nothing of whose it is.
         return True
 
 
