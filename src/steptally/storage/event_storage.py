@@ -19,6 +19,7 @@ from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, S
 from steptally.notices import warn
 from steptally.storage import process  # noqa: F401  It registers the close at exit.
 from steptally.storage import settings as checks
+from steptally.storage.config import check_config
 from steptally.storage.marks import Mark, check_mark
 from steptally.storage.opening import Opening
 from steptally.storage.overload import OnFull
@@ -81,7 +82,7 @@ class EventStorage:
             start_iter=None if start_iter is None else check_step(start_iter, "start_iter"),
             flush_period=checks.check_seconds(flush_period, "flush_period"),
             sinks=checks.check_sinks(sinks, host),
-            config=checks.check_config(config),
+            config=check_config(config),
             mark=check_mark(resume) if isinstance(resume, Mapping) else None,
             resume_step=None if resume is None or is_mark else check_step(resume, "resume"),
             shard=checks.check_shard(shard),
