@@ -9,6 +9,7 @@ PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
+TRACE_STREAM = "_trace"
 MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
 
 # For each sink that can be asked for by name: its file, or the name of its family of files.
