@@ -35,6 +35,16 @@ class Parser(Protocol):
         """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
 
 
+def after_restarts(steps: Sequence[Step]) -> list[int]:
+    """Return the indexes that remain when each step replaces the earlier ones at it or later."""
+    kept: list[int] = []
+    for index, step in enumerate(steps):
+        while kept and steps[kept[-1]] >= step:
+            kept.pop()
+        kept.append(index)
+    return kept
+
+
 def column(rows: list[Row], key: str) -> list[Any]:
     """Return each row's value for a key in which "/" may join nested keys, or None."""
     values = [row.get(key) for row in rows]

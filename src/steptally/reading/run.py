@@ -17,7 +17,8 @@ from steptally.reading.follow import Writers, follow, poll
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.jsonl import JsonLines
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.records import SHARD, Points, Row
+from steptally.reading.records import SHARD, Points, Row, after_restarts
+from steptally.reading.reduction import Reduce, check_reduce, reduce_series, reduce_table
 from steptally.reading.search import find_runs
 
 StrPath = str | os.PathLike[str]
@@ -77,13 +78,16 @@ class Run:
                 keys |= {key: None for key, value in row.items() if value is not None}
         return [key for key in keys if key not in NOT_METRICS]
 
-    def series(self, key: str, last_run: bool = False) -> tuple[list[Any], list[Any]]:
+    def series(
+        self, key: str, last_run: bool = False, *, reduce: Reduce | None = None
+    ) -> tuple[list[Any], list[Any]]:
         """Return the steps and values of every point of `key`, in write order.
 
         With `last_run`, a point replaces the earlier ones at its step or later, in its own shard.
-        Raise KeyError if no row has a value for the key.
+        With `reduce`, the shards' points become one for each step, in step order.
+        Raise KeyError if no row has a value for the key, and ValueError if it cannot be reduced.
         """
-        steps, values = self._series(key, last_run)
+        steps, values = self._series(key, last_run, reduce)
         if not steps:
             raise self._unknown("key", key, self.keys())
         return steps, values
@@ -95,22 +99,25 @@ class Run:
         """
         return self._rows(lambda byte_count: None)
 
-    def to_pandas(self) -> Any:
-        """Return a `pandas.DataFrame` with a line for each step (and shard), in step order."""
-        pandas = frames.require("pandas", "to_pandas()")
-        return pandas.DataFrame(frames.merge_steps(self.rows()))
+    def to_pandas(self, *, reduce: Reduce | None = None) -> Any:
+        """Return a `pandas.DataFrame` in step order, with a line for each step and shard.
 
-    def to_polars(self) -> Any:
-        """Return a `polars.DataFrame` with a line for each step (and shard), in step order."""
+        With `reduce` there is one line for each step, as in `series`.
+        """
+        pandas = frames.require("pandas", "to_pandas()")
+        return pandas.DataFrame(self._columns(reduce))
+
+    def to_polars(self, *, reduce: Reduce | None = None) -> Any:
+        """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
         polars = frames.require("polars", "to_polars()")
-        columns = frames.merge_steps(self.rows())
+        columns = self._columns(reduce)
         return polars.DataFrame({key: frames.with_one_type(c) for key, c in columns.items()})
 
     def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
         return follow(self._find_writers, self._step_key)
 
-    # Of the private methods, `_only`, `_files`, `_poll`, `_rows` and `_series` serve the command.
+    # The command uses `_only`, `_files`, `_poll`, `_rows`, `_rows_of` and `_series`.
 
     def _only(self, place: Place) -> "Run":
         return Run(place.path, lambda: {None: place}, self._step_key)
@@ -127,7 +134,7 @@ class Run:
         return by_time([self._rows_of(shard, place, advance) for shard, place in writers])
 
     def _rows_of(
-        self, shard: str | None, place: Place, advance: Callable[[int], None]
+        self, shard: str | None, place: Place, advance: Callable[[int], None] = lambda count: None
     ) -> Iterator[Row]:
         for log in _checked_logs(place):
             reader, reported = FileReader(log, self._step_key), 0
@@ -139,9 +146,18 @@ class Run:
                         row[SHARD] = shard
                     yield row
 
-    def _series(self, key: str, last_run: bool) -> tuple[list[Any], list[Any]]:
+    def _columns(self, reduce: Reduce | None) -> frames.Columns:
+        check_reduce(reduce)
+        return reduce_table(self.rows(), reduce) if reduce else frames.merge_steps(self.rows())
+
+    def _series(
+        self, key: str, last_run: bool, reduce: Reduce | None = None
+    ) -> tuple[list[Any], list[Any]]:
         if not isinstance(key, str):
             raise TypeError(f"a key is a str, not {type(key).__name__}")
+        check_reduce(reduce)
+        if reduce:
+            return reduce_series(self.rows(), key, reduce, last_run=last_run)
         places = list(self._find_writers().values())
         each = [self._points(place, key, with_times=len(places) > 1) for place in places]
         each = [_last_run(points) if last_run else points for points in each if points.steps]
@@ -238,9 +254,5 @@ def _seconds(time: Any) -> float:
 
 
 def _last_run(points: Points) -> Points:
-    kept: list[int] = []
-    for index, step in enumerate(points.steps):
-        while kept and points.steps[kept[-1]] >= step:
-            kept.pop()
-        kept.append(index)
+    kept = after_restarts(points.steps)
     return Points(*([part[index] for index in kept] if part else [] for part in points))

@@ -1,0 +1,168 @@
+"""What each key of a row is, and how the values of several rows become the value of them all.
+
+A name alone proves nothing: `k/max` is a maximum only beside the other keys of an aggregate or a
+histogram. Wherever a NaN goes in, a NaN comes out.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from steptally.reading.records import Row
+
+Number = int | float
+
+
+class NoSingleValueError(ValueError):
+    """No one value stands for the rows. The message goes on from the key's name."""
+
+
+def mean(values: Sequence[Any]) -> Any:
+    """Values that agree are their own mean, which also serves for text and lists."""
+    if values.count(values[0]) == len(values):
+        return values[0]
+    total, count = sum(_numbers(values)), len(values)
+    if isinstance(total, int):
+        return total / count if total % count else total // count
+    return total / count if math.isfinite(total) else sum(value / count for value in values)
+
+
+def _on_numbers(operation: Callable[[Sequence[Number]], Number]) -> Callable[[Sequence[Any]], Any]:
+    def apply(values: Sequence[Any]) -> Any:
+        if not isinstance(values[0], Number):
+            return mean(values)
+        # `min` and `max` would keep or lose a NaN by its position.
+        has_nan = any(value != value for value in _numbers(values))
+        return math.nan if has_nan else operation(values)
+
+    return apply
+
+
+OPERATIONS = {
+    "mean": mean,
+    "sum": _on_numbers(sum),
+    "min": _on_numbers(min),
+    "max": _on_numbers(max),
+}
+
+
+class Role(NamedTuple):
+    name: str
+    pool: Callable[[str, list[Row]], Any]
+    # Of two rows of one shard at one step, both count. Otherwise the later replaces the earlier.
+    adds_up: bool = False
+    # An aggregate may lack it, and then the value of the others does not cover the step.
+    is_optional: bool = False
+
+
+def _by(operation: str) -> Callable[[str, list[Row]], Any]:
+    return lambda key, rows: OPERATIONS[operation]([row[key] for row in rows])
+
+
+def _weighted_mean(key: str, rows: list[Row]) -> Any:
+    parts = _shares(key, rows, "mean")
+    if len({value for _, value in parts}) == 1:
+        return parts[0][1]
+    return sum(share * value for share, value in parts)
+
+
+def _pooled_std(key: str, rows: list[Row]) -> float:
+    parts = _shares(key, rows, "mean", "std")
+    # Differences of nearby means are exact, where their squares would drown the spread.
+    origin = parts[0][1]
+    centre = sum(share * (value - origin) for share, value, _ in parts)
+    terms = [
+        math.sqrt(share) * spread
+        for share, value, std in parts
+        for spread in (std, value - origin - centre)
+    ]
+    return math.nan if any(map(math.isnan, terms)) else math.hypot(*terms)
+
+
+def _shares(key: str, rows: list[Row], *names: str) -> list[tuple[Any, ...]]:
+    """For each aggregate that has weight: its share of the weight, then the named values."""
+    keys = [sibling(key, name) for name in ("count", *names)]
+    parts = [_numbers([row[name] for name in keys]) for row in rows]
+    total = sum(part[0] for part in parts)
+    if not 0 < total < math.inf or any(part[0] < 0 for part in parts):
+        raise NoSingleValueError(f"cannot be weighted by what is under {keys[0]!r}")
+    return [(count / total, *values) for count, *values in parts if count]
+
+
+def _refuse(reason: str) -> Callable[[str, list[Row]], Any]:
+    def refuse(key: str, rows: list[Row]) -> Any:
+        raise NoSingleValueError(reason)
+
+    return refuse
+
+
+def _numbers(values: Sequence[Any]) -> Sequence[Number]:
+    if not all(isinstance(value, Number) for value in values):
+        raise NoSingleValueError("has values that differ and are not all numbers")
+    return values
+
+
+PLAIN = Role("a plain value", _by("mean"))
+TOTAL = Role("a counter's total", _by("sum"))
+QUANTILE = Role(
+    "a quantile",
+    _refuse("is a quantile, and those of several shards or rows cannot be averaged"),
+    adds_up=True,
+    is_optional=True,
+)
+_STD = Role("a standard deviation", _pooled_std, adds_up=True, is_optional=True)
+_BINS = Role("a histogram's bins", _refuse("holds the bins of several histograms"))
+
+_AGGREGATE = {
+    "mean": Role("an aggregate's mean", _weighted_mean, adds_up=True),
+    "min": Role("an aggregate's minimum", _by("min"), adds_up=True),
+    "max": Role("an aggregate's maximum", _by("max"), adds_up=True),
+    "count": Role("an aggregate's count", _by("sum"), adds_up=True),
+}
+_COUNTER = {"total": TOTAL, "per_second": Role("a counter's rate", _by("sum"))}
+_HISTOGRAM = {
+    "edges": _BINS,
+    "counts": _BINS,
+    "min": Role("a histogram's minimum", _by("min")),
+    "max": Role("a histogram's maximum", _by("max")),
+    **dict.fromkeys(("sum", "nan", "posinf", "neginf"), Role("a histogram's total", _by("sum"))),
+}
+_QUANTILE_NAME = re.compile(r"p[0-9]+(\.[0-9]+)?(e-[0-9]+)?")
+
+
+def sibling(key: str, name: str) -> str:
+    return f"{key.rpartition('/')[0]}/{name}"
+
+
+@lru_cache(maxsize=256)  # A run repeats a few sets of keys.
+def roles_of(keys: tuple[str, ...]) -> dict[str, Role]:
+    """Say what each of one row's keys is."""
+    groups: dict[str, set[str]] = {}
+    for key in keys:
+        group, slash, name = key.rpartition("/")
+        if slash:
+            groups.setdefault(group, set()).add(name)
+    roles = dict.fromkeys(keys, PLAIN)
+    for group, names in groups.items():
+        roles |= {f"{group}/{name}": role for name, role in _group_roles(names) if name in names}
+    return roles
+
+
+def bears_on(row: Row, key: str) -> bool:
+    """Does the row have the key, or an aggregate that could have had it?"""
+    if key in row:
+        return True
+    return sibling(key, "mean") in row and roles_of((*row, key))[key].is_optional
+
+
+def _group_roles(names: set[str]) -> Iterator[tuple[str, Role]]:
+    if {"edges", "counts"} <= names:
+        yield from _HISTOGRAM.items()
+    if _COUNTER.keys() <= names:
+        yield from _COUNTER.items()
+    if _AGGREGATE.keys() <= names:
+        yield from _AGGREGATE.items()
+        yield "std", _STD
+        yield from ((name, QUANTILE) for name in names if _QUANTILE_NAME.fullmatch(name))
