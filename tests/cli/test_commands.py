@@ -17,7 +17,6 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from steptally import EventStorage, open_run
-from steptally.cli import main
 from steptally.cli.curves import smooth, thin
 
 COMMAND = [sys.executable, "-m", "steptally"]
@@ -34,20 +33,6 @@ def runs(tmp_path_factory):
             storage.log({"loss": math.nan, "note": "=1+1", "id": "123", HOSTILE: 1})
             storage.stream("episodes").log({"return": 9.5})
     return root
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def call(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["steptally", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        printed = capsys.readouterr()
-        assert ending.value.code == status, printed.err
-        assert "\x1b[2J" not in printed.out + printed.err
-        return printed
-
-    return call
 
 
 @pytest.mark.parametrize("command", [[], ["ls"], ["tail"], ["plot"], ["compare"], ["export"]])

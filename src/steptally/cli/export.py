@@ -14,14 +14,19 @@ from rich.progress import Progress
 from steptally.cli.exporters import EVENT_SINKS, FILE_WRITERS, ReadRows, write_events
 from steptally.cli.output import note
 from steptally.cli.selection import PATH, open_stream, parts_of, step_key_option, stream_option
+from steptally.cli.trace import open_trace, write_trace
 from steptally.layout import PRIVATE_DIR
 from steptally.reading import Run
 from steptally.reading.events import is_event_file_name, is_mindspore_name
 
+_TRACE = "trace"
+
 
 @click.command()
 @click.argument("path", type=PATH)
-@click.option("--to", "target", type=click.Choice([*FILE_WRITERS, *EVENT_SINKS]), required=True)
+@click.option(
+    "--to", "target", type=click.Choice([*FILE_WRITERS, *EVENT_SINKS, _TRACE]), required=True
+)
 @click.option(
     "--output",
     "-o",
@@ -43,7 +48,10 @@ def export(
       steptally export runs/cartpole --to parquet -o cartpole.parquet
       steptally export runs/cartpole --stream episodes --to csv -o episodes.csv
       steptally export old/progress.csv --to tensorboard -o boards/old
+      steptally export runs/grpo --to trace -o grpo.trace.json
     """
+    if target == _TRACE and (stream or step_key):
+        raise click.UsageError("--to trace takes neither --stream nor --step-key.")
     run = open_stream(path, stream, step_key)
     sources = [file.resolve() for part in parts_of(run) for file in part.run._files()]
     _check_output(output, sources, is_directory=target in EVENT_SINKS, force=force)
@@ -54,7 +62,7 @@ def export(
                 count = _export_events(run, target, staged, progress)
                 _publish_events(staged, output, target, force=force)
             else:
-                count = FILE_WRITERS[target](_reader(run, progress), staged)
+                count = _export_file(run, target, staged, progress)
                 _check_output(output, sources, is_directory=False, force=force)  # Time has passed.
                 staged.replace(output)
     except OSError as error:
@@ -64,7 +72,7 @@ def export(
     except (TypeError, ValueError, OverflowError) as error:
         problem = f"a row does not fit the {target} format ({error})"
         raise click.ClickException(f"{output} was not written: {problem}.") from None
-    note(f"wrote {count:,} rows to {output}.")
+    note(f"wrote {count:,} {'spans' if target == _TRACE else 'rows'} to {output}.")
     if target in FILE_WRITERS and run.streams:
         note(f"its streams are exported one at a time, with --stream: {', '.join(run.streams)}.")
 
@@ -110,6 +118,12 @@ def _reader(run: Run, progress: Progress) -> ReadRows:
         progress.remove_task(task)
 
     return read
+
+
+def _export_file(run: Run, target: str, staged: Path, progress: Progress) -> int:
+    if target == _TRACE:
+        return write_trace(run, _reader(open_trace(run), progress)("Reading"), staged)
+    return FILE_WRITERS[target](_reader(run, progress), staged)
 
 
 def _export_events(run: Run, target: str, staged: Path, progress: Progress) -> int:
