@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from steptally.cli.selection import (
     parts_of,
     step_key_option,
 )
+from steptally.cli.shard_report import cell, describe, source, source_header
 from steptally.cli.summary import KeySummary, is_bookkeeping, summarise
 from steptally.errors import ReadError
+from steptally.layout import TRACE_STREAM
 from steptally.reading import Run
 from steptally.sinks.cells import flatten
 
@@ -60,6 +63,7 @@ def compare(
         (run, part, key, summary)
         for run in runs
         for part in parts_of(run)
+        if patterns or part.stream != TRACE_STREAM
         for summaries in [summarise(part.run)]
         for key, summary in summaries.items()
         if summary.is_numeric and (patterns or not is_bookkeeping(key, summaries))
@@ -72,7 +76,7 @@ def compare(
         if not patterns or any(part.matches(key, pattern) for pattern in patterns):
             goal = _goal(part, key, minimise, maximise)
             metric = metrics.setdefault(part.label(key), {"goal": goal, "runs": {}})
-            metric["runs"][str(run.path)] = _result(summary, goal)
+            metric["runs"][str(run.path)] = describe(summary, partial(_result, goal=goal))
     names = [str(run.path) for run in runs]
     differences = _config_differences(dict(zip(names, map(_flat_config, runs), strict=True)))
     if as_json:
@@ -116,11 +120,15 @@ def _print(
     names: list[str], metrics: dict[str, dict[str, Any]], differences: dict[str, dict[str, Any]]
 ) -> None:
     rows = [
-        (f"{label} ({metric['goal']})", name, *map(_cell, result.values()))
+        (f"{label} ({metric['goal']})", name, *_cells(result), *source(result))
         for label, metric in metrics.items()
         for name, result in metric["runs"].items()
     ]
-    print_table(("key (best is)", "run", "last", "at step", "best", "at step"), rows, labels=2)
+    more = source_header(
+        result for metric in metrics.values() for result in metric["runs"].values()
+    )
+    header = ("key (best is)", "run", "last", "at step", "best", "at step", *more)
+    print_table(header, rows, labels=2)
     print_text()
     if not differences:
         print_text("The configs do not differ.")
@@ -133,8 +141,14 @@ def _print(
     print_table(("config", "run", "value"), settings, labels=3)
 
 
-def _cell(value: Any) -> str:
-    return "-" if value is None else format_value(value)
+def _cells(result: dict[str, Any]) -> list[str]:
+    best_step = "-" if result["best_step"] is None else format_value(result["best_step"])
+    return [
+        cell(result, "last"),
+        format_value(result["last_step"]),
+        cell(result, "best"),
+        best_step,
+    ]
 
 
 def _setting(value: Any) -> str:

@@ -8,7 +8,8 @@ import click
 
 from steptally.cli.output import format_value, note, print_json, print_table, print_text
 from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_option
-from steptally.cli.summary import summarise
+from steptally.cli.shard_report import cell, describe, source, source_header
+from steptally.cli.summary import KeySummary, summarise
 from steptally.errors import ReadError
 from steptally.reading import Run, open_run
 from steptally.reading.search import find_runs
@@ -62,9 +63,13 @@ def _describe(run: Run) -> dict[str, Any]:
 
 def _describe_keys(part: Part) -> list[dict[str, Any]]:
     return [
-        {"key": key, "stream": part.stream, "count": s.count, "step": s.last_step, "last": s.last}
-        for key, s in summarise(part.run).items()
+        {"key": key, "stream": part.stream, **describe(summary, _fields)}
+        for key, summary in summarise(part.run).items()
     ]
+
+
+def _fields(summary: KeySummary) -> dict[str, Any]:
+    return {"count": summary.count, "step": summary.last_step, "last": summary.last}
 
 
 def _print(listing: dict[str, Any], *, is_first: bool) -> None:
@@ -79,12 +84,13 @@ def _print(listing: dict[str, Any], *, is_first: bool) -> None:
             entry["key"] if entry["stream"] is None else f"{entry['stream']}:{entry['key']}",
             f"{entry['count']:,}",
             format_value(entry["step"]),
-            format_value(entry["last"]),
+            cell(entry, "last"),
+            *source(entry),
         )
         for entry in listing["keys"]
     ]
     if rows:
-        print_table(("key", "count", "step", "last"), rows)
+        print_table(("key", "count", "step", "last", *source_header(listing["keys"])), rows)
 
 
 def _age(seconds: float | None) -> str:

@@ -1,8 +1,9 @@
-"""`steptally plot`: a panel for each key, with a curve for each run or shard."""
+"""`steptally plot`: a panel for each key, with a curve for each run."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,8 +17,9 @@ from steptally.cli.selection import (
     parts_of,
     step_key_option,
 )
+from steptally.cli.series import Series, named_series
 from steptally.cli.summary import is_bookkeeping, summarise
-from steptally.layout import HEALTH_STREAM
+from steptally.layout import HEALTH_STREAM, TRACE_STREAM
 from steptally.reading import Run
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ _COUNTERS = frozenset(
 
 # For each panel's title: the run's name, the part that holds the key, and the key.
 Choice = dict[str, list[tuple[str, Part, str]]]
+ReadSeries = Callable[[str, Run, str], Iterator[tuple[str, Series]]]
 
 
 @click.command()
@@ -48,6 +51,7 @@ Choice = dict[str, list[tuple[str, Part, str]]]
 )
 @click.option("--log", is_flag=True, help="Use a log scale for the values.")
 @click.option("--last-run", is_flag=True, help="Drop the points that a restart went back over.")
+@click.option("--by-shard", is_flag=True, help="Draw each shard, instead of reducing them.")
 @step_key_option
 def plot(
     paths: tuple[Path, ...],
@@ -56,6 +60,7 @@ def plot(
     smooth: float,
     log: bool,
     last_run: bool,
+    by_shard: bool,
     step_key: str | None,
 ) -> None:
     """Plot runs in the terminal, or to a PNG or SVG file.
@@ -77,7 +82,8 @@ def plot(
     from steptally.cli import image_plot, terminal_plot
 
     runs = open_runs(paths, step_key)
-    panels = _load(runs, patterns, smooth, log=log, last_run=last_run)
+    read = partial(named_series, last_run=last_run, by_shard=by_shard)
+    panels = _load(runs, patterns, read, smooth, log=log)
     if output:
         image_plot.save(panels, output, log=log)
         return
@@ -88,11 +94,16 @@ def plot(
 
 
 def _load(
-    runs: list[Run], patterns: tuple[str, ...], smooth: float, *, log: bool, last_run: bool
+    runs: list[Run], patterns: tuple[str, ...], read: ReadSeries, smooth: float, *, log: bool
 ) -> dict[str, list["Curve"]]:
     from steptally.cli.curves import make_curve
 
-    parts = [(str(run.path), part) for run in runs for part in parts_of(run)]
+    parts = [
+        (str(run.path), part)
+        for run in runs
+        for part in parts_of(run)
+        if patterns or part.stream != TRACE_STREAM
+    ]
     suffix = f" (smoothed {smooth:g})" if smooth else ""
     colours: dict[str, int] = {}
     panels: dict[str, list[Curve]] = {}
@@ -102,7 +113,7 @@ def _load(
             curves = [
                 make_curve(name, colours.setdefault(name, len(colours)), series, smooth, log=log)
                 for run_name, part, key in members
-                for name, series in _series_by_shard(run_name, part.run, key, last_run)
+                for name, series in read(run_name, part.run, key)
             ]
             if curves:
                 panels[title + suffix], is_found = curves, True
@@ -141,7 +152,7 @@ def _numeric_keys(parts: list[tuple[str, Part]]) -> tuple[Choice, dict[str, int]
                 title = part.label(key)
                 choice.setdefault(title, []).append((name, part, key))
                 is_routine = _is_detail(key, summaries) or part.stream == HEALTH_STREAM
-                level = 2 if is_routine else int(summary.lowest == summary.highest)
+                level = 2 if is_routine else int(summary.is_flat)
                 dullness[title] = min(level, dullness.get(title, level))
     return choice, dullness
 
@@ -151,12 +162,3 @@ def _is_detail(key: str, keys: Container[str]) -> bool:
     group, _, name = key.rpartition("/")
     is_beside_mean = name in ("min", "max", "count") and f"{group}/mean" in keys
     return is_bookkeeping(key, keys) or key in _COUNTERS or is_beside_mean
-
-
-def _series_by_shard(
-    name: str, run: Run, key: str, last_run: bool
-) -> Iterator[tuple[str, tuple[list[Any], list[Any]]]]:
-    for shard, place in run._find_writers().items():
-        steps, values = run._only(place)._series(key, last_run)
-        if any(isinstance(value, int | float) for value in values):
-            yield name if shard is None else f"{name} [{shard}]", (steps, values)
