@@ -29,7 +29,7 @@ class NoShortcuts:
     def note(self, *arguments, **options):
         self.calls.append((arguments, options))
 
-    log = log_batch = put = put_all = step = note
+    log = log_batch = put = put_all = step = observe = note
 
 
 def use_core(core, monkeypatch):

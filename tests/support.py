@@ -13,6 +13,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 from tensorboard.compat.proto.event_pb2 import Event
 
@@ -20,6 +21,28 @@ TESTS = Path(__file__).parent
 PATIENCE_S = 60
 
 csv.field_size_limit(1 << 30)
+
+
+class Tensor:
+    """The part of torch's interface that duck typing relies on."""
+
+    def __init__(self, values):
+        self.values = np.asarray(values)
+        self.shape = self.values.shape
+
+    def numel(self):
+        return self.values.size
+
+    def item(self):
+        return self.values.item()
+
+    def detach(self):
+        return self
+
+    cpu = detach
+
+    def numpy(self):
+        return self.values
 
 
 def wait_until(condition):

@@ -101,6 +101,15 @@ def running_loop() -> Schedule | None:
     return schedule
 
 
+def current_task() -> tuple[str, object] | None:
+    """Return the task that this code runs in, after its name."""
+    if (loop := asyncio_loop()) and (task := sys.modules["asyncio"].current_task(loop)):
+        return task.get_name(), task
+    if trio := _running_trio():
+        return (task := trio.lowlevel.current_task()).name, task
+    return None
+
+
 async def wait(promise: Promise[T]) -> T:
     """Return the promise's result. Cancelling abandons the wait, never the work."""
     await _until_done(promise)

@@ -61,6 +61,9 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         lambda: appender.put_all(row),
         lambda: appender.put_all(row | bad),
         lambda: appender.step(),
+        *[lambda value=value: appender.observe(key, value) for value in [*values[:5], True]],
+        *[lambda weight=weight: appender.observe(key, 1, weight=weight) for weight in values[:5]],
+        lambda: appender.log(row, step=appender.iter),
         lambda: appender.log_batch({key: [1.0, 2.0, 3.0]}),
         *[
             lambda steps=steps: appender.log_batch({key: column}, steps)

@@ -130,10 +130,11 @@ def row(values, step=None, advance=1):
 def test_only_the_values_that_were_taken_leave_the_pending_row(ends):
     _, appender, _ = ends
     appender.pending.update(a=1.5, b=2.5, none=None)
-    taken = appender.turn, appender.pending.copy()
+    taken = appender.turn, appender.iter, appender.pending.copy()
     appender.pending.update(b=3.5, c=None)
-    assert appender.append(row(taken[1]), None, taken, None, False) == "accepted"
-    assert appender.append(row(taken[1]), None, taken, None, False) == "stale"
+    assert appender.append(row(taken[2]), None, taken, None, False) == "accepted"
+    assert appender.append(row(taken[2]), None, taken, None, False) == "stale"
+    assert appender.append(row({}), None, (appender.turn, 0, {}), None, False) == "stale"
     assert (appender.iter, appender.pending) == (1, {"b": 3.5, "c": None})
 
 

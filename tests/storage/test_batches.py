@@ -20,31 +20,10 @@ from hypothesis.extra.numpy import arrays
 
 from steptally import EventStorage, QueueFullError, StorageClosedError
 
-from support import counting, csv_rows, events, json_rows, logged, series
+from support import Tensor, counting, csv_rows, events, json_rows, logged, series
 
 NUMERIC = ["?", "i1", "i2", "i4", "i8", "q", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 CAP = 1 << 16
-
-
-class Tensor:
-    """The part of torch's interface that duck typing relies on."""
-
-    def __init__(self, values):
-        self.values = np.asarray(values)
-
-    def numel(self):
-        return self.values.size
-
-    def item(self):
-        return self.values.item()
-
-    def detach(self):
-        return self
-
-    cpu = detach
-
-    def numpy(self):
-        return self.values
 
 
 def unaligned(array):

@@ -83,13 +83,13 @@ def test_aggregates_join_the_row_that_ends_the_step_and_reset(run):
         storage.observe("r", 1.0)
         storage.observe("r", np.float32(4), weight=2)
         storage.observe("r", 100, weight=0)
-        storage.log({"same_step": 1}, step=0)
+        storage.log({"late": 1}, step=-1)
         storage.log({"a": 1})
         storage.log({"a": 2})
         with storage.scope("eval"):
             storage.observe("won", True)
     assert logged(run) == [
-        {"iter": 0, "same_step": 1},
+        {"iter": -1, "late": 1},
         {"iter": 0, "r/mean": 3.0, "r/min": 1.0, "r/max": 4.0, "r/count": 3, "a": 1},
         {"iter": 1, "a": 2},
         {"iter": 2} | {f"eval/won/{name}": 1 for name in ("mean", "min", "max", "count")},
@@ -118,7 +118,7 @@ def test_totals_go_on_after_reopening(run, clean):
     assert series(run, 'fr"ames/total') == [(0, 6), (1, 12), (2, 18)]
 
 
-@pytest.mark.parametrize("value", ["1", None, [1], np.ones(2), object()])
+@pytest.mark.parametrize("value", ["1", None, ["1"], np.array(["a", "b"]), object()])
 def test_aggregates_refuse_what_is_not_a_number(value):
     with EventStorage(None) as storage:
         for call in (storage.observe, storage.count, lambda k, v: storage.observe(k, 1, v)):

@@ -137,6 +137,7 @@ class Calls(Protocol):
     def put(self, key: str, value: Any) -> None: ...
     def put_all(self, values: Any) -> None: ...
     def step(self, flush: bool = False) -> None: ...
+    def observe(self, key: str, value: Any, weight: Any = 1) -> None: ...
 
 
 class Appender:
@@ -148,7 +149,7 @@ class Appender:
         self.pending: Pending = {}
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
         self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
-        self.put, self.put_all = general.put, general.put_all
+        self.put, self.put_all, self.observe = general.put, general.put_all, general.observe
         self._queue = queue
         self._stream = stream
         self._root = root
@@ -186,14 +187,16 @@ class Appender:
         self,
         new: Sequence[Record],
         kept: bytes | None,
-        taken: tuple[int, Pending] | None,
+        taken: tuple[int, int, Pending] | None,
         at_time: float | None,
         closing: bool,
+        root_step: int | None = None,
     ) -> Outcome:
         """Stamp and append all the records, and move the counter; or else change nothing.
 
-        `kept` makes the final record the last row. `taken` is a turn and a copy of the pending row
-        that the records hold: those values leave it, unless a later turn has made the copy stale.
+        `kept` makes the final record the last row. `taken` is the turn and the counter that the
+        records were planned from, and the pending values that they hold. Those leave the pending
+        row, unless the plan is stale. `at_time` and `root_step` are by default the present ones.
         """
         bodies = [[_as_bytes(part) for part in record.parts] for record in new]
         at_time = time() if at_time is None else at_time
@@ -202,9 +205,9 @@ class Appender:
             queue_seen, seen = queue.state.copy(), self._state.copy()
             if queue_seen["refusal"] is not None and not closing:
                 return "closed"
-            if taken and taken[0] != seen["turn"]:
+            if taken and taken[:2] != (seen["turn"], seen["iter"]):
                 return "stale"
-            if (stamped := self._stamp(new, bodies, seen["iter"], at_time)) is None:
+            if (stamped := self._stamp(new, bodies, seen["iter"], at_time, root_step)) is None:
                 return "out of steps"
             parts, last_head, counter = stamped
             changes = queue.plan(queue_seen, parts, rows, past_cap=closing)
@@ -215,7 +218,7 @@ class Appender:
             if kept is not None:
                 changes.append((setitem, self._state, "last", (last_head, kept)))
             if taken:
-                pending, written = self.pending.copy(), taken[1]
+                pending, written = self.pending.copy(), taken[2]
                 newer = {k: v for k, v in pending.items() if written.get(k, written) is not v}
                 changes += [(self.pending.clear,), (self.pending.update, newer)]
                 changes.append((setitem, self._state, "turn", seen["turn"] + 1))
@@ -224,10 +227,17 @@ class Appender:
                 return "accepted"
 
     def _stamp(
-        self, new: Sequence[Record], bodies: list[list[Any]], counter: int, at_time: float
+        self,
+        new: Sequence[Record],
+        bodies: list[list[Any]],
+        counter: int,
+        at_time: float,
+        root_step: int | None,
     ) -> tuple[list[Any], bytes, int] | None:
         """Return the heads and bodies, the final head, and the counter after them all."""
-        root = (True, self._root.iter) if self._root else (False, 0)
+        root = (False, 0)
+        if self._root:
+            root = True, self._root.iter if root_step is None else root_step
         parts, head = [], b""
         for (kind, _, _, step, advance, rows), body in zip(new, bodies, strict=True):
             step = counter if step is None else step

@@ -38,18 +38,15 @@ class Batch:
         numbers = {key: _as_numbers(column, max_bytes) for key, column in self._columns.items()}
         self._numbers = {key: found for key, found in numbers.items() if found is not None}
 
-    def row(self, index: int) -> Row:
-        if len(self._numbers) == len(self._columns):
-            return {key: numbers[index] for key, (_, numbers) in self._numbers.items()}
-        values = {key: column[index] for key, column in self._columns.items()}
-        try:
-            return rows.freeze_row(values, "", self._max_bytes)
-        except (TypeError, ValueError) as error:
-            error.add_note(f"That is in row {index:,} of the batch, none of which was logged.")
-            raise
+    def first_from(self, lowest: int) -> int:
+        """Return the index of the first row at that step or past it, or else the count."""
+        return next((at for at, step in enumerate(self.steps or ()) if step >= lowest), self.count)
 
-    def first_past(self, counter: int) -> int | None:
-        return next((at for at, step in enumerate(self.steps or ()) if step > counter), None)
+    def pack_joined(self, start: int, end: int, index: int, values: Row) -> list[Record]:
+        """Like `pack`, with `values` in the row at `index`."""
+        if not start <= index < end:
+            return self.pack(start, end)
+        return [*self.pack(start, index), self._pack_row(index, values), *self.pack(index + 1, end)]
 
     def pack(self, start: int, end: int) -> list[Record]:
         """Return the records of these rows. The final one is a plain row, for `get_last`."""
@@ -60,11 +57,24 @@ class Batch:
                 new.append(records.no_record(self._highest_step, 0))
         size = sum([record.size for record in new])
         for index in range(start, end):
-            step = None if self.steps is None else self.steps[index]
-            new.append(rows.pack(self.row(index), step, int(step is None), self._max_bytes))
+            new.append(self._pack_row(index, {}))
             if (size := size + new[-1].size) - HEAD.size > self._max_bytes:
                 raise rows.batch_too_large(self._max_bytes)
         return new
+
+    def _row(self, index: int) -> Row:
+        if len(self._numbers) == len(self._columns):
+            return {key: numbers[index] for key, (_, numbers) in self._numbers.items()}
+        values = {key: column[index] for key, column in self._columns.items()}
+        try:
+            return rows.freeze_row(values, "", self._max_bytes)
+        except (TypeError, ValueError) as error:
+            error.add_note(f"That is in row {index:,} of the batch, none of which was logged.")
+            raise
+
+    def _pack_row(self, index: int, values: Row) -> Record:
+        step = None if self.steps is None else self.steps[index]
+        return rows.pack(values | self._row(index), step, int(step is None), self._max_bytes)
 
     def _pack_columns(self, start: int, end: int) -> list[Record]:
         named = self._numbers if self.steps is None else {STEP: ("q", self.steps), **self._numbers}

@@ -6,7 +6,7 @@ What it imports is what `import steptally` costs. The rest is loaded by the firs
 import contextvars
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -19,12 +19,13 @@ from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, S
 from steptally.notices import warn
 from steptally.storage import process  # noqa: F401  It registers the close at exit.
 from steptally.storage import settings as checks
+from steptally.storage.aggregates.options import PLAIN, Options, check_options
+from steptally.storage.aggregates.timer import Timer
 from steptally.storage.config import check_config
 from steptally.storage.marks import Mark, check_mark
 from steptally.storage.opening import Opening
 from steptally.storage.overload import OnFull
 from steptally.storage.settings import Settings
-from steptally.storage.timer import Timer
 from steptally.storage.values import check_key, check_step
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class EventStorage:
         console: bool | Iterable[str] | None = None,
         total_steps: int | None = None,
         monitor: bool = False,
+        trace: bool = False,
         stall_timeout: float = 60.0,
     ) -> None:
         checks.check_interpreter()
@@ -86,6 +88,7 @@ class EventStorage:
             mark=check_mark(resume) if isinstance(resume, Mapping) else None,
             resume_step=None if resume is None or is_mark else check_step(resume, "resume"),
             shard=checks.check_shard(shard),
+            ranks=checks.count_ranks(shard),
             nested=checks.check_choice(nested, "nested", True, False),
             on_full=checks.check_choice(on_full, "on_full", "wait", "drop", "raise"),
             max_pending_bytes=checks.check_pending_bytes(max_pending_bytes),
@@ -96,6 +99,7 @@ class EventStorage:
                 None if total_steps is None else checks.check_count(total_steps, "total_steps", 0)
             ),
             monitor=checks.check_choice(monitor, "monitor", True, False),
+            trace=checks.check_choice(trace, "trace", True, False),
             stall_timeout=checks.check_seconds(stall_timeout, "stall_timeout"),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
@@ -105,12 +109,9 @@ class EventStorage:
         self._settings = settings
         self._given_dir = given_dir
         self._opening: Opening | None = None
-        self._run_and_stream: tuple[OpenRun, Stream] | None = (
-            None  # From the open on, also once closed.
-        )
-        self._stream_storages: dict[
-            str, EventStorage
-        ] = {}  # By directory, and shared by the whole run.
+        # From the open on, also once closed.
+        self._run_and_stream: tuple[OpenRun, Stream] | None = None
+        self._stream_storages: dict[str, EventStorage] = {}  # By directory, for the whole run.
         self._prefix: ContextVar[str] = ContextVar("steptally_scope", default="")
         self._is_scoped = False
 
@@ -120,7 +121,8 @@ class EventStorage:
         self._run_and_stream = run, stream
         # A Python frame would cost as much as the call. What a subclass overrides stays its own.
         for name in _SHORTCUTS if COMPILED else ():
-            if not self._overrides(name) and not (name == "put" and self._overrides("full_key")):
+            has_own_keys = name in ("put", "observe") and self._overrides("full_key")
+            if not (self._overrides(name) or has_own_keys):
                 vars(self).setdefault(name, getattr(stream.appender, name))
 
     def _overrides(self, name: str) -> bool:
@@ -298,6 +300,14 @@ class EventStorage:
         """Write one row: at `iter`, which then advances, with the pending values; or at `step`."""
         self._own_stream.appender.log(values, step)
 
+    def alog(self, values: Mapping[str, Any], step: int | None = None) -> Coroutine[Any, Any, None]:
+        """`log`, to be awaited, for values that a device is still computing.
+
+        The call takes the step and the pending values, and a thread waits for the device.
+        Cancelling ends the wait, and the row is still written.
+        """
+        return self._open_run.alog(self._own_stream, values, step)
+
     def log_batch(self, columns: Mapping[str, Any], steps: Any = None) -> None:
         """Write the rows that a `log` for each index of the columns would, all or none.
 
@@ -390,22 +400,55 @@ class EventStorage:
 
     # Aggregates.
 
-    def observe(self, key: str, value: Any, weight: float = 1) -> None:
-        """Add to this step's `key/mean`, `key/min`, `key/max` and `key/count`, the total weight."""
-        self._own_stream.aggregates.observe(self.full_key(key), value, weight)
+    def observe(
+        self,
+        key: str,
+        value: Any,
+        weight: Any = 1,
+        *,
+        std: bool = False,
+        quantiles: Iterable[float] = (),
+        window: int | None = None,
+    ) -> None:
+        """Add a number or an array to this step's `key/mean`, `key/min`, `key/max` and `key/count`.
+
+        `weight` is a number, or an array such as a mask. `std` adds `key/std`, and
+        `quantiles=(0.5,)` adds `key/p50`. With `window`, all cover the last that many values.
+        """
+        key = self.full_key(key)
+        options = check_options(key, std, quantiles, window)
+        self._own_stream.aggregates.observe(key, value, weight, options)
 
     def count(self, key: str, n: float = 1) -> None:
         """Add to the running `key/total`, and to this step's `key/per_second`."""
         self._own_stream.aggregates.count(self.full_key(key), n)
 
-    def timer(self, key: str) -> Timer:
+    def timer(
+        self,
+        key: str,
+        *,
+        std: bool = False,
+        quantiles: Iterable[float] = (),
+        window: int | None = None,
+    ) -> Timer:
         """Observe seconds: use it in `with` or `async with`, or to decorate a function."""
-        check_key(key, inside="timer()")
-        return Timer(partial(self._observe_seconds, key))
+        options = check_options(check_key(key, inside="timer()"), std, quantiles, window)
+        if self._is_open:  # Before the block, and not only after it.
+            self._own_stream.aggregates.find(self._prefix.get() + key, options)
+        return Timer(partial(self._end_timer, key, options))
 
-    def _observe_seconds(self, key: str, seconds: float) -> None:
-        if self._is_open:  # An error here would replace the block's own.
+    def _end_timer(self, key: str, options: Options, start: float, seconds: float) -> None:
+        if not self._is_open:  # An error here would replace the block's own.
+            return
+        if spans := self._open_run.spans:
+            name = self._own_stream.name
+            spans.add(
+                f"{name}:{self.full_key(key)}" if name else self.full_key(key), start, seconds
+            )
+        if options is PLAIN:  # A subclass's `observe` may know of no options.
             self.observe(key, seconds)
+        else:
+            self._own_stream.aggregates.observe(self.full_key(key), seconds, 1, options)
 
     # Media and artifacts.
 
@@ -479,10 +522,14 @@ class EventStorage:
 
     async def flush(self, durable: bool = True) -> None:
         """Wait until every row accepted so far is in every file, and fsynced if `durable`."""
+        if arrivals := self._open_run.arrivals():
+            await wait(arrivals)
         await wait(self._open_run.flush(bool(durable), asyncio_loop()))
 
     def flush_history(self, durable: bool = False) -> None:
         """Like `flush`, but blocking."""
+        if arrivals := self._open_run.arrivals():
+            arrivals.result()
         self._open_run.flush(bool(durable)).result()
 
     async def drain(self) -> None:
@@ -492,6 +539,8 @@ class EventStorage:
 
     async def checkpoint(self) -> Mark:
         """Flush durably, and return a JSON-able mark for `resume=`."""
+        if arrivals := self._open_run.arrivals():
+            await wait(arrivals)
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := await wait(flushing)) is not None:
@@ -499,13 +548,15 @@ class EventStorage:
 
     def checkpoint_sync(self) -> Mark:
         """Like `checkpoint`, but blocking."""
+        if arrivals := self._open_run.arrivals():
+            arrivals.result()
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := flushing.result()) is not None:
                 return make_mark(places)
 
 
-_SHORTCUTS = ("log", "log_batch", "put", "step")
+_SHORTCUTS = ("log", "log_batch", "put", "step", "observe")
 _METHODS = vars(EventStorage).copy()
 
 

@@ -59,6 +59,14 @@ class Opening:
             self._opened.fulfil(self._open)
 
     def _open(self) -> "OpenRun":
+        from steptally.storage.ranks import rewind_departed
+
+        run = self._open_own()
+        if run.directory is not None:
+            rewind_departed(self._settings, run.directory)
+        return run
+
+    def _open_own(self) -> "OpenRun":
         from steptally.storage.run import OpenRun
 
         directory, in_the_way = self._find_directory(), _abandoned - {self._undone}

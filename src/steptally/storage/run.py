@@ -4,16 +4,16 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from steptally import core
-from steptally.background import Promise, Schedule, done
+from steptally.background import Promise, Schedule, done, in_background
 from steptally.core import records
 from steptally.errors import StorageClosedError
-from steptally.layout import HEALTH_STREAM, MAX_ROW_BYTES, MAX_STEP, MAX_STREAMS
+from steptally.layout import HEALTH_STREAM, MAX_ROW_BYTES, MAX_STEP, MAX_STREAMS, TRACE_STREAM
 from steptally.link.claim import claim
 from steptally.link.launch import import_path
 from steptally.link.protocol import RunOptions
@@ -21,11 +21,13 @@ from steptally.link.session import Session, reserve_memory
 from steptally.notices import warn
 from steptally.paths import check_relative_path
 from steptally.storage import process
+from steptally.storage.aggregates.spans import Spans
 from steptally.storage.artifacts import Artifact
+from steptally.storage.devices import Arrivals, start_logging, wait_for_arrival
 from steptally.storage.marks import Mark, make_mark
 from steptally.storage.monitor import Monitor
 from steptally.storage.overload import Overload
-from steptally.storage.settings import DeclaredSink, Settings
+from steptally.storage.settings import DeclaredSink, Settings, check_sinks
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Destination, Stream
 
@@ -49,6 +51,8 @@ class OpenRun:
         self.settings = settings
         self.directory = directory  # As given.
         self.closed: Promise[None] = Promise()
+        self.spans: Spans | None = None
+        self._arrivals = Arrivals(settings.stall_timeout)
         self._guard = threading.RLock()
         self._members: list[Stream] = []
         self._named: dict[str, Stream] = {}
@@ -138,7 +142,14 @@ class OpenRun:
         on_saved = self._session.note_artifact if self._session else lambda path: None
         return Artifact(stream, partial(self.directory_of, stream), on_saved, key, ext, label, save)
 
+    def alog(self, stream: Stream, values: Any, step: Any) -> Coroutine[Any, Any, None]:
+        return wait_for_arrival(start_logging(stream, self._arrivals, self.root, values, step))
+
     # Waiting.
+
+    def arrivals(self) -> Promise[None] | None:
+        """Return what to wait for first, if rows of `alog` are not in the queue yet."""
+        return in_background(self._arrivals.wait) if self._arrivals.waiting else None
 
     def stats(self) -> Stats:
         written, written_rows = self._session.written() if self._session else (0, 0)
@@ -194,6 +205,7 @@ class OpenRun:
     def leave_to_parent(self) -> None:
         """In a forked child. A run that writes nothing can go on accepting rows there."""
         self._guard = threading.RLock()  # Another thread may have held these at the fork.
+        self._arrivals = Arrivals(self.settings.stall_timeout)
         for stream in self._members:
             stream.aggregates.lock = threading.RLock()
         if self._session:
@@ -213,6 +225,9 @@ class OpenRun:
         for stream in self._members:
             if stream.appender.pending:
                 stream.write_pending(urgency="closing")
+        self._arrivals.end(self._close_session)
+
+    def _close_session(self) -> None:
         if self._session:
             self._session.close(self._snapshot()[1])
         else:
@@ -238,6 +253,9 @@ class OpenRun:
         if settings.monitor:
             health = self.stream(self.root, HEALTH_STREAM, None)
             self._stop_helpers.append(Monitor(loop, settings.flush_period, health, self.stats).stop)
+        if settings.trace:
+            spans = self.stream(self.root, TRACE_STREAM, check_sinks("jsonl", settings.writer))
+            self.spans = Spans(spans.appender.log, self._overload)
         if settings.console:
             from steptally.storage.console import Console  # It loads the sinks.
 

@@ -17,6 +17,7 @@ from steptally.storage.values import check_step
 _MIN_PENDING_BYTES = 64 << 10
 _MAX_PENDING_BYTES = 1 << 40
 _MAX_DEFAULT_WORKERS = 4
+_JOB_SIZES = {"RANK": "WORLD_SIZE", "SLURM_PROCID": "SLURM_NTASKS"}
 
 
 class DeclaredSink(NamedTuple):
@@ -33,6 +34,7 @@ class Settings(NamedTuple):
     mark: Mark | None
     resume_step: int | None
     shard: str | None
+    ranks: int | None
     nested: bool
     on_full: OnFull
     max_pending_bytes: int
@@ -41,6 +43,7 @@ class Settings(NamedTuple):
     console: bool | tuple[str, ...]
     total_steps: int | None
     monitor: bool
+    trace: bool
     stall_timeout: float
 
 
@@ -100,13 +103,24 @@ def check_workers(workers: Any) -> int:
 
 def check_shard(shard: Any) -> str | None:
     if isinstance(shard, str) and shard == "auto":
-        name = next((name for name in ("RANK", "SLURM_PROCID") if os.environ.get(name)), None)
+        name = _rank_variable()
         if name and not os.environ[name].isdecimal():
             raise ValueError(f'shard="auto" needs a number in {name}, not {os.environ[name]!r}')
         shard = int(os.environ[name]) if name else 0
     if shard is None or isinstance(shard, str):
         return shard if shard is None else check_file_name(shard, "shard")
     return f"rank{check_count(shard, 'shard', 0)}"
+
+
+def count_ranks(shard: Any) -> int | None:
+    """Return how many ranks the job has, if the shard is the launcher's rank and that says so."""
+    name = _rank_variable() if isinstance(shard, str) and shard == "auto" else None
+    count = os.environ.get(_JOB_SIZES[name], "") if name else ""
+    return int(count) if count.isdecimal() and int(count) else None
+
+
+def _rank_variable() -> str | None:
+    return next((name for name in _JOB_SIZES if os.environ.get(name)), None)
 
 
 def check_console(console: Any) -> bool | tuple[str, ...]:

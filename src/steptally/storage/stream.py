@@ -1,12 +1,15 @@
 """A stream's rows: its counter, its pending row, and the one general way into the queue.
 
-The core has shortcuts for `log`, `log_batch`, `put` and `step` of plain values. All else comes
-here, and so does everything where there is no compiled core. A call plans its records, and one
-append takes them, moves the counter and empties the pending row. If that fails or is interrupted,
-nothing has changed, so any task, thread or signal handler may call at any instant.
+The core has shortcuts for `log`, `log_batch`, `put`, `step` and `observe` of plain values. All else
+comes here, and so does everything where there is no compiled core. A call plans its records, and
+one append takes them, moves the counter and empties the pending row. If that fails or is
+interrupted, nothing has changed, so any task, thread or signal handler may call at any instant.
+
+What is pending is of two kinds. Values that were put belong to the counter's step. The sums of the
+aggregates join the next row at the counter or past it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from math import inf
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -19,7 +22,8 @@ from steptally.errors import StorageClosedError
 from steptally.layout import MAX_STEP
 from steptally.link.session import Session
 from steptally.storage import rows
-from steptally.storage.aggregates import Aggregates, Pending
+from steptally.storage.aggregates.options import check_options
+from steptally.storage.aggregates.sums import Aggregates, Pending
 from steptally.storage.batches import Batch
 from steptally.storage.media import Media
 from steptally.storage.overload import Overload
@@ -28,7 +32,7 @@ from steptally.storage.values import RowTooLargeError, check_key, check_step
 
 # What a full queue means for rows that are not the user's call: a close's, and the monitor's.
 Urgency = Literal["usual", "closing", "optional"]
-Plan = tuple[list[Record], Pending]  # Records, and the pending values that they hold.
+Plan = tuple[list[Record], Pending | None]  # Records, and the pending values that they hold.
 
 
 class Destination(NamedTuple):
@@ -85,25 +89,64 @@ class Stream:
         self.check_open()
         step = None if step is None else check_step(step)
         row = rows.freeze_row(values, self.prefix(), self.max_row_bytes)
-        if step is None and self.appender.pending:
-            return self.write_pending(row, advance=1, at_time=at_time)
-        record = rows.pack(row, step, int(step is None), self.max_row_bytes)
-        if step is not None and step > self.appender.iter and self.appender.pending:
-            return self.write_pending(after=[record], at_time=at_time)
-        return self.write([record], at_time=at_time)
+        advance, limit = int(step is None), self.max_row_bytes
+        if not self.appender.pending:
+            return self.write([rows.pack(row, step, advance, limit)], at_time=at_time)
+        return self._join(step, lambda more: rows.pack(more | row, step, advance, limit), at_time)
+
+    def reserve(self, step: int | None) -> tuple[int, Row]:
+        """Do all that `log` would but write its row. Return that row's step, and what joins it."""
+        plans = []
+
+        def take(joining: Row) -> Record:
+            plans.append((self.appender.iter if step is None else step, joining))
+            return records.no_record(step, int(step is None))
+
+        self._join(step, take, None)
+        return plans[-1]
+
+    def _join(self, step: int | None, pack: Callable[[Row], Record], at_time: float | None) -> None:
+        """Write the record that `pack` makes of the pending values that belong in it."""
+        counter = self.appender.iter
+        if step is not None and step < counter:
+            return self.write([pack({})], at_time=at_time)
+
+        def arrange(put: Row, sums: Row) -> list[Record]:
+            return [pack(put | sums)] if step is None else [*self._own_row(put), pack(sums)]
+
+        return self._write_pending(arrange, step, leaves_put=step == counter, at_time=at_time)
 
     def log_batch(self, columns: Mapping[str, Any], steps: Any = None) -> None:
         self.check_open()
         batch = Batch(columns, steps, self.prefix(), self.max_row_bytes)
-        if not batch.count:
+        if not (count := batch.count):
             return None
-        if self.appender.pending and batch.steps is None:
-            return self.write_pending(batch.row(0), advance=1, after=batch.pack(1, batch.count))
-        # As with `log`, the pending row is written just before the first step past the counter.
-        if self.appender.pending and (ahead := batch.first_past(self.appender.iter)) is not None:
-            before, after = batch.pack(0, ahead), batch.pack(ahead, batch.count)
-            return self.write_pending(before=before, after=after)
-        return self.write(batch.pack(0, batch.count))
+        if not self.appender.pending:
+            return self.write(batch.pack(0, count))
+        if batch.steps is None:
+            return self._write_pending(lambda put, sums: batch.pack_joined(0, count, 0, put | sums))
+        joins, ahead = (batch.first_from(self.appender.iter + more) for more in (0, 1))
+        if joins == count:
+            return self.write(batch.pack(0, count))
+
+        def arrange(put: Row, sums: Row) -> list[Record]:
+            before = batch.pack_joined(0, ahead, joins, sums)
+            return [*before, *self._own_row(put), *batch.pack_joined(ahead, count, joins, sums)]
+
+        return self._write_pending(arrange, batch.steps[joins], leaves_put=ahead == count)
+
+    def observe(
+        self,
+        key: str,
+        value: Any,
+        weight: Any = 1,
+        *,
+        std: bool = False,
+        quantiles: Any = (),
+        window: int | None = None,
+    ) -> None:
+        key = self.full_key(key)
+        self.aggregates.observe(key, value, weight, check_options(key, std, quantiles, window))
 
     def put(self, key: str, value: Any) -> None:
         self.put_at({self.full_key(key): value}, None, prefix="")
@@ -121,7 +164,7 @@ class Stream:
             self.write([rows.pack(row, step, None, self.max_row_bytes)])
 
     def step(self, flush: bool = False) -> None:
-        self.write_pending(advance=1)
+        self.write_pending(1)
         if flush and (session := self._to.session):
             if running_loop():
                 session.wake()
@@ -135,59 +178,76 @@ class Stream:
             self.appender.iter = step
 
     def write(
-        self, new: list[Record], *, at_time: float | None = None, urgency: Urgency = "usual"
+        self,
+        new: list[Record],
+        *,
+        at_time: float | None = None,
+        root_step: int | None = None,
+        urgency: Urgency = "usual",
     ) -> None:
         """Append records, and leave the pending row as it is."""
-        self._append(lambda: (new, {}), urgency, at_time)
+        self._append(lambda: (new, None), urgency, at_time, root_step)
 
-    def write_pending(
+    def write_pending(self, advance: int = 0, *, urgency: Urgency = "usual") -> None:
+        """Write the pending values as a row at the counter, if there are any."""
+
+        def arrange(put: Row, sums: Row) -> list[Record]:
+            return self._own_row(put | sums, advance) or [records.no_record(None, advance)]
+
+        self._write_pending(arrange, urgency=urgency)
+
+    def _own_row(self, values: Row, advance: int = 0) -> list[Record]:
+        return [rows.pack(values, None, advance, self.max_row_bytes)] if values else []
+
+    def _write_pending(
         self,
-        row: Row | None = None,
-        advance: int = 0,
+        arrange: Callable[[Row, Row], list[Record]],
+        sums_step: int | None = None,
         *,
-        before: Sequence[Record] = (),
-        after: Sequence[Record] = (),
+        leaves_put: bool = False,
         at_time: float | None = None,
         urgency: Urgency = "usual",
     ) -> None:
-        """Write the pending values, joined by `row`, at the counter and between those records."""
-        limit = self.max_row_bytes
-
-        def around(values: Row | None) -> list[Record]:
-            if values is None:
-                return [*before, *([records.no_record(None, advance)] if advance else []), *after]
-            record = rows.pack(values, None, advance, limit)
-            return rows.check_total([*before, record, *after], limit)
+        """Write the records that `arrange` makes of the values that were put, and of the sums."""
 
         def plan() -> Plan:
             taken = self.appender.pending.copy()
-            return around(self.aggregates.resolve(taken) | (row or {}) if taken else row), taken
+            if leaves_put:
+                taken = {None: taken[None]} if None in taken else {}
+            new = arrange(*self.aggregates.resolve(taken))
+            return rows.check_total(new, self.max_row_bytes), taken
 
         try:
             self._append(plan, urgency, at_time)
         except RowTooLargeError:
             # Values that were each accepted, but are too large together, get a row each.
-            rest = around(row)
-            for key in self.aggregates.make_plain():
-                self._append(partial(self._plan_one, key), urgency, at_time)
+            rest = rows.check_total(arrange({}, {}), self.max_row_bytes)
+            put, sums = self.aggregates.make_plain()
+            for key, step in (dict.fromkeys(put) | dict.fromkeys(sums, sums_step)).items():
+                self._append(partial(self._plan_one, key, step), urgency, at_time)
             self.write(rest, at_time=at_time, urgency=urgency)
 
-    def _plan_one(self, key: str) -> Plan:
+    def _plan_one(self, key: str, step: int | None) -> Plan:
         taken = {k: value for k, value in self.appender.pending.copy().items() if k == key}
-        return [records.pack(records.ROW, taken, None, 0)] if taken else [], taken
+        return [records.pack(records.ROW, taken, step, 0)] if taken else [], taken
 
-    def _append(self, plan: Callable[[], Plan], urgency: Urgency, at_time: float | None) -> None:
+    def _append(
+        self,
+        plan: Callable[[], Plan],
+        urgency: Urgency,
+        at_time: float | None,
+        root_step: int | None = None,
+    ) -> None:
         """Plan and append until the records are in, or dropped, or refused."""
         appender, (_, overload, session) = self.appender, self._to
         is_closing, is_dropping, failure = urgency == "closing", False, None
         while True:
             with self.aggregates.lock:  # No observation may come between the plan and the append.
-                turn = appender.turn
+                turn, counter = appender.turn, appender.iter
                 planned, taken = plan()
                 new = rows.dropped(planned) if is_dropping else planned
-                outcome = appender.append(
-                    new, rows.keep(new), (turn, taken) if taken else None, at_time, is_closing
-                )
+                seen = None if taken is None else (turn, counter, taken)
+                outcome = appender.append(new, rows.keep(new), seen, at_time, is_closing, root_step)
             if outcome == "stale":
                 continue
             if outcome != "full" or session is None or urgency == "optional":
@@ -199,7 +259,7 @@ class Stream:
             else:
                 is_dropping = True
         if outcome == "accepted":
-            self.aggregates.note_written(taken)
+            self.aggregates.note_written(taken or {})
             overload.dropped += sum([record.rows for record in planned]) if is_dropping else 0
         elif urgency == "usual":
             self._refuse(outcome)

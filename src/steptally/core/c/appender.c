@@ -79,7 +79,7 @@ static void free_records(Record *records, Py_ssize_t count)
 }
 
 static Outcome write_records(Appender *self, Record *records, Py_ssize_t count, double time,
-                             bool closing)
+                             bool closing, const long long *root_step)
 {
     Queue *queue = self->queue;
     int64_t counter = self->iter;
@@ -89,6 +89,8 @@ static Outcome write_records(Appender *self, Record *records, Py_ssize_t count, 
         if (!stamp(self, &record->head, step, record->advance, &counter))
             return OUT_OF_STEPS;
         record->head.time = time;
+        if (self->root && root_step)
+            record->head.root_step = *root_step;
         size += record->head.size;
         rows += record->head.rows;
     }
@@ -118,14 +120,16 @@ static void forget_taken(Appender *self, PyObject *taken)
 
 static PyObject *appender_append(Appender *self, PyObject *arguments)
 {
-    PyObject *list, *kept, *turn_and_taken, *at_time, *taken = NULL;
-    long long turn = 0;
+    PyObject *list, *kept, *seen, *at_time, *at_root = Py_None, *taken = NULL;
+    long long turn = 0, counter = 0;
     int closing;
-    if (!PyArg_ParseTuple(arguments, "O!OOOp", &PyList_Type, &list, &kept, &turn_and_taken,
-                          &at_time, &closing))
+    if (!PyArg_ParseTuple(arguments, "O!OOOp|O", &PyList_Type, &list, &kept, &seen, &at_time,
+                          &closing, &at_root))
         return NULL;
-    if (turn_and_taken != Py_None &&
-        !PyArg_ParseTuple(turn_and_taken, "LO!", &turn, &PyDict_Type, &taken))
+    if (seen != Py_None && !PyArg_ParseTuple(seen, "LLO!", &turn, &counter, &PyDict_Type, &taken))
+        return NULL;
+    long long root_step = at_root == Py_None ? 0 : PyLong_AsLongLong(at_root);
+    if (PyErr_Occurred())
         return NULL;
     double time = at_time == Py_None ? unix_time() : PyFloat_AsDouble(at_time);
     Py_ssize_t count = PyList_Size(list);
@@ -142,10 +146,12 @@ static PyObject *appender_append(Appender *self, PyObject *arguments)
         return NULL;
     }
 
-    Outcome outcome = self->queue->refusal && !closing ? CLOSED
-                      : taken && turn != self->turn
-                          ? STALE
-                          : write_records(self, records, count, time, closing);
+    Outcome outcome = STALE;
+    if (self->queue->refusal && !closing)
+        outcome = CLOSED;
+    else if (!taken || (turn == self->turn && counter == self->iter))
+        outcome = write_records(self, records, count, time, closing,
+                                at_root == Py_None ? NULL : &root_step);
     if (outcome == ACCEPTED && taken)
         forget_taken(self, taken);
     if (outcome == ACCEPTED && count && PyBytes_CheckExact(kept)) {
@@ -235,6 +241,9 @@ static PyMethodDef methods[] = {
      "put($self, key, value)\n--\n\nAdd a value to the pending row. See EventStorage.put."},
     {"step", METHOD(shortcut_step), METH_FASTCALL | METH_KEYWORDS,
      "step($self, flush=False)\n--\n\nWrite the pending row, and advance. See EventStorage.step."},
+    {"observe", METHOD(shortcut_observe), METH_FASTCALL | METH_KEYWORDS,
+     "observe($self, key, value, weight=1, *, std=False, quantiles=(), window=None)\n--\n\n"
+     "Add to this step's statistics. See EventStorage.observe."},
     {"put_all", METHOD(shortcut_put_all), METH_O, NULL},
     {"append", METHOD(appender_append), METH_VARARGS, NULL},
     {"hold", METHOD(appender_hold), METH_O, NULL},

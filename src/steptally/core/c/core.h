@@ -1,6 +1,6 @@
 /* What the files of the extension share. ../twin.py says what each Python name does.
  *
- * The caller's side:  shortcuts.c, columns.c, pack.c, numbers.c -> appender.c -> queue.c
+ * The caller's side:  shortcuts.c, columns.c, observe.c, pack.c, numbers.c -> appender.c -> queue.c
  * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
@@ -241,7 +241,7 @@ void queue_publish(Queue *queue, uint64_t rows);
 bool queue_wake_if_due(Queue *queue); /* Calls Python. */
 Outcome queue_append_row(Queue *queue, const Head *head, const char *body);
 
-/* appender.c, shortcuts.c, columns.c */
+/* appender.c, shortcuts.c, columns.c, observe.c */
 
 #define MAX_NEWEST 64
 
@@ -268,6 +268,8 @@ PyObject *shortcut_put(Appender *self, PyObject *const *args, Py_ssize_t count, 
 PyObject *shortcut_step(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names);
 PyObject *shortcut_log_batch(Appender *self, PyObject *const *args, Py_ssize_t count,
                              PyObject *names);
+PyObject *shortcut_observe(Appender *self, PyObject *const *args, Py_ssize_t count,
+                           PyObject *names);
 PyObject *shortcut_put_all(Appender *self, PyObject *values);
 
 #define COUNTER_STAYS (-1)

@@ -106,6 +106,11 @@ static Result log_with_pending(Appender *self, PyObject *values, const Prefix *p
     return result;
 }
 
+static inline bool leaves_pending(const Appender *self, int64_t step)
+{
+    return step < self->iter || (step == self->iter && !pending_sums(self));
+}
+
 static inline Result try_log(Appender *self, PyObject *values, PyObject *given_step)
 {
     Type type = NOTHING;
@@ -119,13 +124,13 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
     if (!read_prefix(self, &prefix))
         return RAISED;
     Result result = PASSED_ON;
-    if (!has_pending(self) || (type == SIGNED && step.whole <= self->iter)) {
+    if (!has_pending(self) || (type == SIGNED && leaves_pending(self, step.whole))) {
         /* First: the clock waits for all earlier loads, and the row's may miss the cache. */
         double time = unix_time();
         if (prefix.text.size ? pack_scoped(empty_scratch(), values, prefix.text, row_limit(self))
                              : pack_map(empty_scratch(), values, row_limit(self), 0))
             result = write_row(self, type == SIGNED ? &step.whole : NULL, time, false);
-    } else if (type == NOTHING) {
+    } else if (type == NOTHING && !pending_sums(self)) {
         result = log_with_pending(self, values, &prefix);
     }
     Py_XDECREF(prefix.string);
@@ -175,6 +180,8 @@ static Result try_step(Appender *self)
 {
     Buffer *body = empty_scratch();
     if (PyDict_Size(self->pending)) {
+        if (pending_sums(self))
+            return PASSED_ON;
         if (!merge_newest(self))
             return RAISED;
         bool is_packed = pack_map(body, self->pending, row_limit(self), 0);

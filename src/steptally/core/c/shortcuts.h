@@ -1,4 +1,4 @@
-/* What shortcuts.c and columns.c share. A shortcut either does all that storage/stream.py would, or
+/* What the shortcuts share. A shortcut either does all that storage/stream.py would, or
  * changes nothing and passes the call on to it: so does every error, and a full queue. */
 #include "core.h"
 
@@ -65,6 +65,12 @@ static inline bool read_option(PyObject *const *args, Py_ssize_t count, PyObject
 static inline bool has_pending(const Appender *self)
 {
     return self->newest_count || PyDict_Size(self->pending);
+}
+
+/* The step's aggregates, which only Python can turn into values; NULL if there are none. */
+static inline PyObject *pending_sums(const Appender *self)
+{
+    return PyDict_GetItem(self->pending, Py_None);
 }
 
 /* Publish the row in `scratch`. If `ends_turn`, it holds all the pending values. */

@@ -1,4 +1,4 @@
-"""Running means and totals, which join the row that ends the step."""
+"""A stream's running means and totals, which join the row that ends the step."""
 
 import math
 import threading
@@ -6,15 +6,20 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from steptally.core.records import Row
+from steptally.storage.aggregates.observed import Observed
+from steptally.storage.aggregates.options import PLAIN, Options, quantile_name
 from steptally.storage.values import check_key, check_number
 
 # The pending row. Under the key None it has the step's `_Sums`, so that they leave with it.
 Pending = dict[Any, Any]
 
 
-class _Sums:
+class _Sums(dict[str, list[float]]):
+    """As a dict, it has the open inboxes: those that the core may add to, without the lock."""
+
     def __init__(self) -> None:
-        self.observed: dict[str, list[float]] = {}  # Weighted sum, weight, lowest, highest.
+        self.observed: dict[str, Observed] = {}
         self.counted: dict[str, float] = {}
         self.totals_before: dict[str, float | None] = {}
 
@@ -29,31 +34,34 @@ class Aggregates:
         self._totals = dict(totals)
         self._pending = pending
         self._hold = hold
+        self._windowed: dict[str, Observed] = {}
         self._written_at: dict[str, float] = {}
         self._last_written_at = time.perf_counter()
 
-    def observe(self, key: str, value: Any, weight: Any) -> None:
-        _check_room_for_suffix(key)
-        if type(value) is not float:
-            value = check_number(value, key) + 0  # Adding makes a bool a number.
-        if type(weight) is not int or not 0 < weight < 1 << 32:
-            weight = float(check_number(weight, f"the weight of {key}"))
-            if not 0 <= weight < math.inf:
-                raise ValueError(f"the weight of {key!r} must be finite and not negative: {weight}")
-        if not weight:
-            return
+    def observe(self, key: str, value: Any, weight: Any, options: Options) -> None:
         with self.lock:
-            observed = self._sums().observed
-            if key not in observed:
-                observed[key] = [value * weight, weight, value, value]
-                return
-            sums = observed[key]
-            sums[0] += value * weight
-            sums[1] += weight
-            if value < sums[2] or value != value:
-                sums[2] = value
-            if value > sums[3] or value != value:
-                sums[3] = value
+            if known := self.find(key, options):
+                known.add(value, weight)
+            elif (new := Observed(key, options, self._windowed.get(key))).add(value, weight):
+                sums = self._sums()
+                sums.observed[key] = new
+                if options is PLAIN:
+                    sums[key] = new.inbox
+                self._windowed.pop(key, None)
+                if options.window:
+                    self._windowed[key] = new
+
+    def find(self, key: str, options: Options) -> Observed | None:
+        """Return what the key has observed in this step. Refuse options that it cannot take."""
+        sums = self._pending.get(None)
+        if (observed := None if sums is None else sums.observed.get(key)) is None:
+            _check_room_for_suffix(key, options.quantiles)
+        elif observed.options != options:
+            raise ValueError(
+                f"{key!r} has {observed.options} in this step, and cannot also have {options}. "
+                "Nothing was observed; pass the same options, or use another key."
+            )
+        return observed
 
     def count(self, key: str, n: Any) -> None:
         _check_room_for_suffix(key)
@@ -75,34 +83,35 @@ class Aggregates:
             totals = self._totals | self._pending.get(None, _Sums()).totals_before
         return {key: total for key, total in totals.items() if total is not None}
 
-    def resolve(self, taken: Pending) -> dict[str, Any]:
-        """Return a copy of the pending row with values in the place of its sums."""
-        row = taken.copy()
-        if (sums := row.pop(None, None)) is None:
-            return row
-        for key, (weighted_sum, weight, lowest, highest) in list(sums.observed.items()):
-            row[f"{key}/mean"] = weighted_sum / weight
-            row[f"{key}/min"], row[f"{key}/max"], row[f"{key}/count"] = lowest, highest, weight
+    def resolve(self, taken: Pending) -> tuple[Row, Row]:
+        """Return the values that were put, and those of the sums. It needs the lock."""
+        put = taken.copy()
+        if (sums := put.pop(None, None)) is None:
+            return put, {}
+        sums.clear()  # Any observation from now on waits for the lock.
+        row: Row = {}
+        for key, observed in list(sums.observed.items()):
+            row |= {f"{key}/{name}": value for name, value in observed.statistics().items()}
         now = time.perf_counter()
         for key, added in list(sums.counted.items()):
             elapsed = now - self._written_at.get(key, self._last_written_at)
             row[f"{key}/total"] = self._totals[key]
             row[f"{key}/per_second"] = added / max(elapsed, 1e-9)
-        return row
+        return put, row
 
     def note_written(self, taken: Pending) -> None:
         if None in taken:
             self._last_written_at = time.perf_counter()
             self._written_at |= dict.fromkeys(taken[None].counted, self._last_written_at)
 
-    def make_plain(self) -> list[str]:
-        """Turn the sums into ordinary pending values, and return all the pending keys."""
+    def make_plain(self) -> tuple[Row, Row]:
+        """Like `resolve`, and turn the sums into ordinary pending values."""
         with self.lock:
-            row = self.resolve(taken := self._pending.copy())
-            self._pending.update({key: row[key] for key in row.keys() - taken.keys()})
+            put, sums = self.resolve(taken := self._pending.copy())
+            self._pending.update(sums)
             self._pending.pop(None, None)
         self.note_written(taken)
-        return list(row)
+        return put, sums
 
     def _sums(self) -> _Sums:
         while None not in self._pending:
@@ -111,6 +120,7 @@ class Aggregates:
         return sums
 
 
-def _check_room_for_suffix(key: str) -> None:
+def _check_room_for_suffix(key: str, quantiles: tuple[float, ...] = ()) -> None:
     if len(key) > 1000:
-        check_key(f"{key}/per_second")
+        for suffix in ("per_second", *map(quantile_name, quantiles)):
+            check_key(f"{key}/{suffix}")

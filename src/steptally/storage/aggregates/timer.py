@@ -15,7 +15,8 @@ _started: ContextVar[tuple[tuple["Timer", float], ...]] = ContextVar("steptally_
 class Timer:
     """Observes seconds: in a `with` or `async with` block, or as a decorator."""
 
-    def __init__(self, observe: Callable[[float], None]) -> None:
+    def __init__(self, observe: Callable[[float, float], None]) -> None:
+        """`observe` takes a block's start, by `time.perf_counter`, and its seconds."""
         self._observe = observe
         self._last_start = 0.0
 
@@ -24,20 +25,24 @@ class Timer:
         _started.set((*_started.get(), (self, self._last_start)))
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, *details: object) -> None:
         now, start, running = time.perf_counter(), self._last_start, _started.get()
         for index in reversed(range(len(running))):
             if running[index][0] is self:
                 start = running[index][1]
                 _started.set(running[:index] + running[index + 1 :])
                 break
-        self._observe(now - start)
+        try:
+            self._observe(start, now - start)
+        except ValueError:
+            if kind is None:  # Or it would replace the block's own error.
+                raise
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        self.__exit__()
+        self.__exit__(*exception)
 
     def __call__(self, function: Function) -> Function:
         import inspect  # Slow to import, so not before it is needed.

@@ -1,0 +1,1 @@
+"""`observe`, `count` and `timer`. Only `arrays.py` and `quantiles.py` need numpy."""

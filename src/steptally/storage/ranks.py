@@ -1,0 +1,38 @@
+"""Resuming with fewer ranks: the first rank rewinds the shards of those that are gone."""
+
+import re
+from pathlib import Path
+
+from steptally.errors import SteptallyError
+from steptally.layout import MANIFEST, MAX_STEP
+from steptally.notices import warn
+from steptally.storage.run import OpenRun
+from steptally.storage.settings import Settings
+
+_RANK = re.compile(r"rank(0|[1-9][0-9]*)")
+
+
+def rewind_departed(settings: Settings, own_shard: Path) -> None:
+    """It blocks. No rank of this job has these shards, so it waits for none."""
+    step = _first_abandoned_step(settings)
+    if step is None or settings.ranks is None or settings.shard != "rank0":
+        return
+    quiet = settings._replace(config=None, console=False, monitor=False, trace=False)
+    for shard in sorted(own_shard.parent.glob("rank*")):
+        rank = _RANK.fullmatch(shard.name)
+        try:
+            if rank and int(rank[1]) >= settings.ranks and (shard / MANIFEST).exists():
+                its_settings = quiet._replace(shard=shard.name, mark=None, resume_step=step)
+                run = OpenRun(its_settings, shard, None, lambda: None)
+                run.start_closing()
+                run.closed.result()
+        except (SteptallyError, ValueError, OSError) as error:
+            warn(f"{shard} belongs to no rank of this job, and was not rewound to {step}: {error}")
+
+
+def _first_abandoned_step(settings: Settings) -> int | None:
+    if (mark := settings.mark) is None:
+        return settings.resume_step
+    highest = mark["highest"].get("")  # After `log(step=n)`, the counter is at that row.
+    step: int = mark["iter"] if highest is None else max(mark["iter"], highest + 1)
+    return min(step, MAX_STEP)
