@@ -68,8 +68,8 @@ def solve(matrix: Array, vector: Array) -> Array:
     return np.linalg.solve(matrix + 1e-6 * np.eye(len(vector)), vector)  # Never singular.
 
 
-def improve(weights: Array, batch: list[Episode], config: Config) -> tuple[Array, dict[str, Any]]:
-    """Take one natural policy gradient step. Return the new weights, and what to log."""
+def improve(weights: Array, batch: list[Episode], config: Config, storage: EventStorage) -> Array:
+    """Take one natural policy gradient step."""
     states = np.concatenate([episode.states for episode in batch])
     actions = np.concatenate([episode.actions for episode in batch])
     steps_left = np.concatenate([np.arange(episode.total_reward, 0, -1) for episode in batch])
@@ -83,8 +83,10 @@ def improve(weights: Array, batch: list[Episode], config: Config) -> tuple[Array
     gradient = scores.T @ advantages / len(states)
     direction = solve(scores.T @ scores / len(states), gradient)
     step_size = math.sqrt(2 * config.kl_per_update / (gradient @ direction + 1e-12))
-    metrics = {"value_loss": np.mean(advantages**2), "gradient_norm": np.linalg.norm(gradient)}
-    return weights + step_size * direction, metrics
+    storage.observe("advantage", advantages, std=True)
+    storage.observe("push_right", push_right, states[:, 2] > 0)  # While the pole leans right.
+    storage.put("gradient_norm", np.linalg.norm(gradient))
+    return weights + step_size * direction
 
 
 def draw(episode: Episode) -> NDArray[np.uint8]:
@@ -118,10 +120,10 @@ class Trainer:
         with storage.scope("actor"):  # For this task only: the learner's keys are not touched.
             while True:
                 seed = await self.seeds.get()
-                with storage.timer("episode_seconds"):
+                with storage.timer("episode_seconds", quantiles=(0.5, 0.99), window=100):
                     episode = await play(env, self.weights, seed, step_log)
                 episodes.log({"return": episode.total_reward})
-                storage.observe("return", episode.total_reward)
+                storage.observe("return", episode.total_reward, std=True, quantiles=(0.1, 0.9))
                 storage.count("env_steps", len(episode.actions))
                 await storage.drain()  # If the disk falls behind, wait here and not in log().
                 self.played.put_nowait(episode)
@@ -133,10 +135,9 @@ class Trainer:
         batch = [await self.played.get() for _ in range(actors)]
         if storage.iter % 10 == 0:
             self.show(batch)
-        with storage.scope("learner"):
-            with storage.timer("update_seconds"):
-                self.weights, metrics = improve(self.weights, batch, self.config)
-            storage.log(metrics)  # Ends the step, and takes the actors' aggregates with it.
+        with storage.scope("learner"), storage.timer("update_seconds"):
+            self.weights = improve(self.weights, batch, self.config, storage)
+        storage.step()  # One row, with the learner's aggregates and the actors'.
 
     def show(self, batch: list[Episode]) -> None:
         storage, best = self.storage, max(batch, key=lambda episode: episode.total_reward)
@@ -171,6 +172,7 @@ async def train(options: argparse.Namespace, checkpoint: Path, saved: dict[str, 
         console=["actor/return/mean", "actor/env_steps/total"],
         total_steps=options.updates,
         monitor=True,
+        trace=True,
     ) as storage:
         trainer = Trainer(storage, config, np.array(saved["weights"]))
         async with asyncio.TaskGroup() as tasks:
@@ -214,6 +216,7 @@ def main() -> None:
 
     print(f"\nThe files are in {options.directory}. To look at them:")
     print(f"  steptally plot {shlex.quote(str(options.directory / 'episodes'))} -k return")
+    print(f"  steptally export {shlex.quote(str(options.directory))} --to trace -o trace.json")
     print(f"  tensorboard --logdir {shlex.quote(str(options.directory))}")
 
 
