@@ -1,5 +1,6 @@
 """`export --to trace`, judged by the rules that a viewer applies to the file."""
 
+import asyncio
 import json
 import random
 from collections import Counter, defaultdict
@@ -77,6 +78,23 @@ def test_rollouts_reuse_lanes(run, lanes):
         ]
         free_at[slot] = start + first + second + 1e-6
     write(run, rows)
+    found = names(lanes())
+    assert len(found) == 16
+    assert [name for lane in found for name in lane] == ["rollout", "generate", "reward"] * 200
+
+
+async def test_the_timers_of_real_tasks(run, lanes):
+    slots = asyncio.Semaphore(16)
+
+    async def rollout(storage, number):
+        async with slots:
+            with storage.timer("rollout"):
+                for key in ("generate", "reward"):
+                    with storage.timer(key):
+                        await asyncio.sleep(0.001 * (1 + number % 3))
+
+    async with EventStorage(run, trace=True) as storage:
+        await asyncio.gather(*(rollout(storage, number) for number in range(200)))
     found = names(lanes())
     assert len(found) == 16
     assert [name for lane in found for name in lane] == ["rollout", "generate", "reward"] * 200

@@ -97,6 +97,18 @@ def test_what_the_storage_aggregates_in_a_stream(run):
     assert stream.to_pandas(reduce="sum")["_time"][0] == max(stream.series("_time")[1])
 
 
+@pytest.mark.parametrize("sink", ["jsonl", "csv", "tensorboard", "mindspore"])
+def test_observed_arrays_with_weights(run, sink):
+    values, weights = np.random.default_rng(0).uniform(1, 2, (2, 3, 50))
+    for rank in range(3):
+        with EventStorage(run, shard=f"rank{rank}", sinks=[sink]) as storage:
+            storage.observe("r", values[rank], weights[rank], std=True, quantiles=(1e-7, 0.999, 1))
+            storage.step()
+    with pytest.warns(SteptallyWarning):
+        (line,) = open_run(run).to_polars(reduce="auto").drop("iter", "_time").to_dicts()
+    assert line == pytest.approx(statistics(values.ravel(), weights.ravel()))
+
+
 def test_std_survives_a_huge_mean(run):
     parts = [1e12 + np.array([0.0, 1.0]), 1e12 + np.array([2.0, 3.0, 4.0])]
     (std,) = at_one_step(run, *map(statistics, parts)).series("r/std", reduce="auto")[1]
