@@ -1,69 +1,127 @@
-"""The event loop's lag, measured from a thread so that reports go on while the loop hangs."""
+"""The `_health` stream. A thread measures it, so that reports go on while the loop hangs."""
 
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
 
 from steptally.background import Schedule
 from steptally.storage import rows
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Stream
+from steptally.storage.values import as_text
 
 _PROBE_PERIOD_S = 0.02
+_BLOCKED_S = 0.1
+_MAX_FRAMES = 30
+_MAX_LINE_LENGTH = 400
+_CO_COROUTINE = 0x80  # As in `inspect`, which is slow to import.
+_LOOP_PACKAGES = frozenset({"asyncio", "selectors", "trio", "uvloop"})
 
 
 class Monitor:
-    """Logs a row each period, with the worst lag in it if there is a loop."""
+    """Logs a row each period, with the worst lag in it if there is a loop; and one for a block."""
 
     def __init__(
         self, schedule: Schedule | None, period_s: float, health: Stream, stats: Callable[[], Stats]
     ) -> None:
+        from steptally.storage.usage import Usage  # It loads psutil.
+
+        self._usage = Usage(period_s)
         self._schedule = schedule
         self._period_s = period_s
         self._health = health
         self._stats = stats
         self._asked_at: float | None = None
+        self._answers = 0
+        self._answers_at_block: int | None = None  # While they are equal, it is the same block.
+        self._loop_thread: int | None = None
         self._worst_s = 0.0
         self._is_stopped = False
+        self._probe()  # Before the open returns, so that the loop names its thread first.
         threading.Thread(target=self._run, name="steptally-monitor", daemon=True).start()
 
     def stop(self) -> None:
         self._is_stopped = True
+        self._usage.stop()
 
     def _run(self) -> None:
         report_at = time.monotonic() + self._period_s
         while not self._is_stopped:
-            if self._schedule and self._asked_at is None:
-                self._probe(self._schedule)
             due = time.monotonic() + min(_PROBE_PERIOD_S, self._period_s)
+            self._probe()
             time.sleep(min(_PROBE_PERIOD_S, self._period_s))
             now = time.monotonic()
             # Waking late means that something held the GIL, which stops the loop just as well.
-            self._worst_s = max(self._worst_s, now - due, now - (self._asked_at or now))
+            lag_s = max(now - due, now - (self._asked_at or now))
+            self._worst_s = max(self._worst_s, lag_s)
+            if self._schedule and lag_s > _BLOCKED_S:
+                self._report_block(lag_s)
             if now >= report_at and not self._is_stopped:
                 worst_s, self._worst_s = self._worst_s, 0.0
-                self._report(worst_s)
+                self._report(worst_s, self._usage.read())
                 report_at = now + self._period_s
 
-    def _report(self, lag_s: float) -> None:
+    def _report_block(self, lag_s: float) -> None:
+        """Nothing here gives up the GIL, so the row's `_root_iter` is the step of this stack."""
+        if self._answers_at_block != self._answers and (frame := self._loop_frame()):
+            self._answers_at_block = self._answers
+            self._report(lag_s, {"blocked_at": _format_stack(frame)})
+
+    def _loop_frame(self) -> FrameType | None:
+        """Return where the loop's thread is, unless that is only the loop's own waiting."""
+        frames = sys._current_frames()  # noqa: SLF001
+        del frames[threading.get_ident()]  # A cycle through it would keep others' locals alive.
+        if self._loop_thread is None:  # It has been blocked since the open, by one of its tasks.
+            found = [frame for frame in frames.values() if _is_in_a_task(frame)]
+            frame = found[0] if len(found) == 1 else None
+        else:
+            frame = frames.get(self._loop_thread)
+        package = frame and str(frame.f_globals.get("__name__")).partition(".")[0]
+        return None if package in _LOOP_PACKAGES and not _is_in_a_task(frame) else frame
+
+    def _report(self, lag_s: float, values: dict[str, Any]) -> None:
         stats = self._stats()
         row = {
             **({"loop_lag_s": lag_s} if self._schedule else {}),
             "pending_rows": stats.accepted - stats.written,
             "pending_bytes": stats.pending_bytes,
             "dropped": stats.dropped,
+            **values,
         }
         record = rows.pack(row, None, 1, self._health.max_row_bytes)
         self._health.write([record], urgency="optional")
 
-    def _probe(self, schedule: Schedule) -> None:
+    def _probe(self) -> None:
+        if self._schedule is None or self._asked_at is not None:
+            return
         asked_at = self._asked_at = time.monotonic()
 
         def answer() -> None:
             self._worst_s = max(self._worst_s, time.monotonic() - asked_at)
-            self._asked_at = None
+            self._loop_thread, self._asked_at = threading.get_ident(), None
+            self._answers += 1
 
         try:
-            schedule(answer)
+            self._schedule(answer)
         except RuntimeError:  # The loop has ended, and the storage has outlived it.
             self._schedule = None
+
+
+def _is_in_a_task(frame: FrameType | None) -> bool:
+    return any(each.f_code.co_flags & _CO_COROUTINE for each in _outwards(frame))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _format_stack(frame: FrameType) -> str:
+    """As in a traceback, the innermost call last. The source is left out: it is on a disk."""
+    calls = [(each.f_code, each.f_lineno) for each in _outwards(frame)][:_MAX_FRAMES]
+    lines = [f'File "{code.co_filename}", line {n}, in {code.co_name}' for code, n in calls]
+    return "\n".join(as_text(line)[-_MAX_LINE_LENGTH:] for line in reversed(lines))

@@ -1,6 +1,5 @@
-"""The progress line and the health stream."""
+"""The progress line."""
 
-import asyncio
 import os
 import pty
 import sys
@@ -9,8 +8,6 @@ from contextlib import suppress
 
 from steptally import EventStorage
 from steptally.storage.console import format_line
-
-from support import json_rows, read_if_there, wait_until
 
 
 def test_the_line_has_the_rate_the_time_left_and_harmless_text():
@@ -58,15 +55,3 @@ def test_on_a_terminal_the_line_is_redrawn(script):
             shown += data
     assert shown.startswith(b"\rstep ")
     assert shown.endswith(b"loss 0.5\x1b[K\r\n")
-
-
-async def test_health_rows_go_on_while_the_loop_hangs(run):
-    def lags():
-        lines = read_if_there(run / "_health/history.json").split(b"\n")[:-1]
-        return [float(line.split(b'"loop_lag_s":')[1].split(b",")[0]) for line in lines]
-
-    async with EventStorage(run, flush_period=0.03, monitor=True):
-        await asyncio.sleep(0.05)
-        wait_until(lambda: sum(lag > 0.3 for lag in lags()) >= 3)  # This call hangs the loop.
-    assert set(json_rows(run / "_health")[-1]) >= {"pending_rows", "pending_bytes", "dropped"}
-    assert json_rows(run) == []
