@@ -27,7 +27,7 @@ _MODELS_TOKEN = (
     r"last|mask|max|min|modifier|n|new|next|num|oov|pad|padding|per|placeholder|prefix|sep|"
     r"separator|sos|special|start|stop|suffix|think|unk|unknown|video|vision)_token$"
 )
-_NO_SECRET = r"(?i)|true|false|none|null|<[^<>]*>|\[[a-z]+\]"  # Such as "<s>" and "[CLS]".
+_NO_SECRET = r"(?i)|true|false|none|null|<[^<>\s]*>|\[[a-z]+\]"  # Such as "<s>" and "[CLS]".
 
 # In text: `name=`, `"name": ` and `--name `; and `name: ` unless it is a word in a sentence.
 _NAMING = (
@@ -78,8 +78,8 @@ def mask_config(value: Any, name: str = "", is_inside_secret: bool = False) -> A
     if isinstance(value, str):
         return MASK if is_inside_secret and _may_be_secret(value) else mask_text(value)
     # YAML reads a password of digits as a number.
-    is_pin = type(value) is int and is_inside_secret and re.search(_PASSWORD, _last_words(name))
-    return MASK if is_pin else value
+    is_pin = is_inside_secret and re.search(f"(?:{_PASSWORD})$", _last_words(name))
+    return MASK if is_pin and type(value) is int else value
 
 
 def mask_text(text: str) -> str:

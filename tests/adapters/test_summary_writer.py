@@ -1,3 +1,4 @@
+import copy
 import io
 import pickle
 
@@ -80,7 +81,7 @@ def test_no_value_raises(run, warned):
             writer.add_image("flat", np.zeros(3))
             writer.add_graph(None)
     assert [row.popitem() for row in logged(run)] == [
-        *[("iter_", 1), ("_", str(2**70)), ("5", "1j"), ("looped", ["[[...]]"])],
+        *[("iter_", 1), ("_", str(2**70)), ("5", "1j"), ("looped", ["<list of 1>"])],
         *[("step", 1)] * 2,
     ]
     assert len(warned) == 5
@@ -104,8 +105,8 @@ def test_writers_of_one_process_share_a_directory(run):
         second.add_scalar("a", 1, 1)
         first.add_scalar("a", 2, 2)
     first.add_scalar("a", 3, 3)
-    with pickle.loads(pickle.dumps(first)) as copy:
-        copy.add_scalar("a", 4, 4)
+    with pickle.loads(pickle.dumps(first)) as unpickled:
+        unpickled.add_scalar("a", 4, 4)
     assert read_stats(run, "a")[1] == [0, 1, 2, 3, 4]
 
 
@@ -185,3 +186,26 @@ def test_the_command_shows_what_was_added(run):
     counts, panels, compared = shown(run)
     assert counts["loss"] == counts["note"] == counts["acc_train:acc"] == [4]
     assert panels == list(compared["metrics"]) == ["loss", "acc_train:acc"]
+
+
+def test_a_deep_copy_is_the_same_writer(run):
+    with SummaryWriter(run) as writer:
+        for step in range(3):
+            assert copy.deepcopy({"log": writer})["log"] is writer
+            writer.add_scalar("a", 1, step)
+    assert len(list(run.glob("*tfevents*"))) == 1
+
+
+def test_hparams_lose_their_secrets_and_only_the_entry_past_a_limit(run):
+    tree = 1
+    for _ in range(40):
+        tree = [tree, tree]
+    with SummaryWriter(run) as writer:
+        writer.add_hparams({"lr": 0.5, "hub_token": "made-up", "tree": tree}, {}, run_name="trial")
+    assert hparams(run / "trial") == {"lr": 0.5, "hub_token": "***", "tree": "<list of 2>"}
+
+
+def test_keys_that_collide_keep_both_values(run):
+    with SummaryWriter(run) as writer:
+        writer.add_scalar("hit", {0: 1, "0": 2})
+    assert logged(run) == [{"iter": 0, "hit": {"0_": 1, "0": 2}}]

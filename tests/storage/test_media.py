@@ -1,8 +1,6 @@
 """Histograms, images, text, tensors, artifacts and the config."""
 
-import argparse
 import asyncio
-import dataclasses
 import json
 import math
 import threading
@@ -175,31 +173,6 @@ async def test_an_async_artifact_keeps_the_step_of_the_call(run):
         assert storage.iter == 6
     assert logged(run)[1] == {"iter": 5, "model": path}
     assert path == str(run / "model/step_5_best.npz")
-
-
-@dataclasses.dataclass
-class Config:
-    lr: float = 0.1
-    model: object = dataclasses.field(default_factory=lambda: {"layers": (8, 8), 1: Path("a")})
-
-
-@pytest.mark.parametrize("wrap", [lambda c: c, vars, lambda c: argparse.Namespace(**vars(c))])
-def test_config_forms(run, wrap):
-    EventStorage(run, config=wrap(Config())).open().close()
-    stored = json.loads((run / "config.json").read_text())
-    assert stored == {"lr": 0.1, "model": {"layers": [8, 8], "1": "a"}}
-
-
-def test_a_config_value_that_cannot_be_examined_becomes_its_type(run):
-    class Hostile:
-        def __getattr__(self, name):
-            raise KeyError(name)
-
-        def __repr__(self):
-            raise RuntimeError
-
-    EventStorage(run, config={"odd": Hostile()}).open().close()
-    assert json.loads((run / "config.json").read_text()) == {"odd": "<Hostile>"}
 
 
 def test_a_changed_config_keeps_the_old_one_and_says_what_changed(run, warned):

@@ -13,6 +13,7 @@ import weakref
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -103,6 +104,16 @@ ACCEPTED = [
     (collections.namedtuple("Pair", "a b")(1, 2), [1, 2]),
     (types.MappingProxyType({np.str_("iter"): {}}), {"iter": {}}),
     (nested(64), nested(64)),
+    ({0: 0.5, -1: {np.uint8(2): 1}, "a": 2}, {"0": 0.5, "-1": {"2": 1}, "a": 2}),
+    (collections.Counter([7, 7]), {"7": 2}),
+    (pd.Series({"oak": 0.25, "elm": 0.75}), {"oak": 0.25, "elm": 0.75}),
+    (pd.Series({"oak": 2**53 + 1}), {"oak": 2**53 + 1}),
+    (pd.Series([3, 3, 1]).value_counts(), {"3": 2, "1": 1}),
+    (pd.Series([True]).value_counts(), {"True": 1}),
+    (pd.Series({("a", 0): "x", ("a", 1): "y"}), {"a/0": "x", "a/1": "y"}),
+    (pd.Series([1, 2]), [1, 2]),
+    (pd.Series([1, 2], index=[0, "0"]), [1, 2]),
+    (pd.Series([1, 2], index=["a", "a"]), [1, 2]),
 ]
 
 REFUSED = [
@@ -112,7 +123,11 @@ REFUSED = [
     [b"x"],
     {"inner": b"x"},
     Point(1, b"x"),
-    {1: 2},
+    {1.5: 2},
+    {True: 2},
+    {0: 1, "0": 2},
+    {"0": 1, np.int8(0): 2},
+    pd.Series({"a": 1j}),
     {1},
     1j,
     decimal.Decimal(1),
@@ -186,6 +201,16 @@ def test_refused_keys(run, key):
 def test_log_needs_a_mapping(values):
     with EventStorage(None) as storage, pytest.raises(TypeError, match="mapping"):
         storage.log(values)
+
+
+def test_values_by_class_get_a_series_each(run):
+    with EventStorage(run) as storage:
+        storage.log({"hit": {0: 0.25}, "recall": pd.Series({"oak": 0.5})})
+        storage.log_batch({"hit": [{0: 0.75}]})
+        storage.observe("one", pd.Series({"oak": 2.0}))
+    assert series(run, "hit/0") == [(0, 0.25), (1, 0.75)]
+    assert series(run, "recall/oak") == [(0, 0.5)]
+    assert series(run, "one/mean") == [(2, 2.0)]
 
 
 def test_a_defaultdict_is_left_unchanged(run):

@@ -8,18 +8,19 @@ import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from steptally.errors import SteptallyError
-from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_ROW_BYTES, RESERVED_KEYS
+from steptally.layout import MAX_KEY_LENGTH, MAX_ROW_BYTES, RESERVED_KEYS
 from steptally.notices import warn
 from steptally.paths import check_file_name
+from steptally.storage.config import check_config, fields_of
 from steptally.storage.event_storage import EventStorage
-from steptally.storage.settings import check_config
-from steptally.storage.values import Snapshot, check_step
+from steptally.storage.tolerant import Tolerant, outline, with_free_names
+from steptally.storage.values import as_text, check_step
 
 _MAX_WARNINGS = 1000
-_MAX_DEPTH = MAX_NESTING // 2  # Leaves room for the dimensions of an array.
 
 
 class Lenient:
@@ -44,8 +45,12 @@ class Lenient:
             raise
         except Exception:  # Probing a value runs its own code, which may raise anything.
             pass
-        row = _plain_mapping(values, (values,), frozenset() if under else RESERVED_KEYS)
-        sizes = {key: _size(value) for key, value in row.items()}
+        row, sizes = {}, {}
+        name = partial(as_key, taken=frozenset() if under else RESERVED_KEYS)
+        for key, value in with_free_names(list(values.items()), name).items():
+            with self.skipping(key):
+                snapshot = _Value(MAX_ROW_BYTES)
+                row[key], sizes[key] = snapshot.take(value, key, bool(under)), snapshot.size
         while row:
             largest = max(row, key=sizes.__getitem__)
             with self.skipping(largest):
@@ -80,14 +85,6 @@ class Lenient:
             warn(text)
 
 
-def as_text(value: object) -> str:
-    try:
-        text = str(value)
-    except Exception:
-        text = f"<{type(value).__name__}>"
-    return text.encode(errors="backslashreplace").decode()
-
-
 def as_key(key: object, taken: frozenset[str] = RESERVED_KEYS) -> str:
     """Return a key that steptally takes: `iter` becomes `iter_`."""
     text = as_text(key)
@@ -116,12 +113,16 @@ def as_scalar(value: Any) -> Any:
 
 
 def as_config(config: Any) -> dict[str, Any]:
-    """Return hyperparameters as plain values. One that cannot be taken becomes text."""
-    try:
+    """Return hyperparameters as plain values, without secrets. One past a limit is outlined."""
+    with suppress(ValueError):
         return check_config(config) or {}
-    except Exception:
-        values = config if isinstance(config, Mapping) else vars(config)
-    return check_config(_plain_mapping(values, (values,))) or {}
+    plain: dict[str, Any] = {}
+    for key, value in with_free_names(list(fields_of(config).items()), as_text).items():
+        try:
+            plain |= check_config({key: value}) or {}
+        except ValueError:
+            plain[key] = outline(value)
+    return plain
 
 
 def _shortened(text: str, length: int) -> str:
@@ -129,34 +130,6 @@ def _shortened(text: str, length: int) -> str:
     return f"{readable}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
-def _plain_mapping(
-    values: Mapping[Any, Any], outer: tuple[Any, ...], reserved: frozenset[str] = frozenset()
-) -> dict[str, Any]:
-    row = {}
-    for key, value in values.items():
-        name = as_key(key, reserved)
-        while name != key and (name in values or name in row):
-            name += "_"
-        row[name] = _plain(value, outer)
-    return row
-
-
-def _plain(value: Any, outer: tuple[Any, ...]) -> Any:
-    if not isinstance(value, Mapping | list | tuple):
-        try:
-            Snapshot(1 << 62).take(value, "", len(outer) + 1)
-        except Exception:
-            return as_text(value)
-        return value
-    if len(outer) >= _MAX_DEPTH or any(value is other for other in outer):
-        return as_text(value)
-    if isinstance(value, Mapping):
-        return _plain_mapping(value, (*outer, value))
-    return [_plain(item, (*outer, value)) for item in value]
-
-
-def _size(value: Any) -> int:
-    snapshot = Snapshot(MAX_ROW_BYTES)
-    with suppress(TypeError, ValueError):
-        snapshot.take(value, "")
-    return snapshot.size
+class _Value(Tolerant):
+    def name(self, key: Any) -> str:
+        return as_key(key, frozenset())

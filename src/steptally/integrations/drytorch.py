@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, DrytorchCsv
 from steptally.integrations._lease import OutletLease
@@ -26,7 +27,7 @@ _BASE_HEADER = ["Model", "Source", "Epoch"]
 History = tuple[list[int], dict[str, list[float]]]
 
 
-class CSVDumper(Dumper, MetricLoader):
+class CSVDumper(SharedByCopies, Dumper, MetricLoader):
     """Writes `<par_dir>/csv_metrics/<experiment>/<run>/<model>/<source>.csv`."""
 
     folder_name = "csv_metrics"

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
 from steptally.integrations._lenient import Lenient, as_config
@@ -23,7 +24,7 @@ with needs("lightning", "lightning"):
 __all__ = ["SteptallyLogger"]
 
 
-class SteptallyLogger(Logger):
+class SteptallyLogger(SharedByCopies, Logger):
     """Logs to `<save_dir>/<name>/version_<n>` from rank 0. `options` go to `EventStorage`."""
 
     def __init__(

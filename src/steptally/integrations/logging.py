@@ -3,6 +3,7 @@
 import logging
 
 from steptally.errors import StorageClosedError
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lenient import Lenient
 from steptally.storage.event_storage import EventStorage
 
@@ -11,7 +12,7 @@ __all__ = ["SteptallyHandler"]
 _STANDARD_ATTRIBUTES = frozenset({*vars(logging.makeLogRecord({})), "message", "asctime"})
 
 
-class SteptallyHandler(logging.Handler):
+class SteptallyHandler(SharedByCopies, logging.Handler):
     """Logs each record as a row of a JSON lines stream of `storage`, which must be open."""
 
     def __init__(

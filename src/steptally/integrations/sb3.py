@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from steptally.integrations import _media
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease
-from steptally.integrations._lenient import Lenient, as_key, as_scalar, as_text
+from steptally.integrations._lenient import Lenient, as_key, as_scalar
 from steptally.integrations._storage import HostedStorage
+from steptally.storage.values import as_text
 
 with needs("sb3", "stable-baselines3"):
     from stable_baselines3.common.logger import Figure, HParam, Image, KVWriter, Video
@@ -20,7 +22,7 @@ _TEXT_FORMATS = {"json", "csv"}
 Exclusions = Mapping[str, tuple[str, ...] | None]
 
 
-class SteptallyOutputFormat(KVWriter):
+class SteptallyOutputFormat(SharedByCopies, KVWriter):
     """Logs each dump as one row in `folder`. `options` go to `EventStorage`."""
 
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:

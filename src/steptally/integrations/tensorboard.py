@@ -9,9 +9,11 @@ from typing import Any, Self
 
 from steptally.errors import SteptallyError
 from steptally.integrations import _media
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lease import Lease
-from steptally.integrations._lenient import Lenient, as_file_name, as_key, as_scalar, as_text
+from steptally.integrations._lenient import Lenient, as_file_name, as_key, as_scalar
 from steptally.integrations._storage import HostedStorage
+from steptally.storage.values import as_text
 
 __all__ = ["SummaryWriter"]
 
@@ -23,7 +25,7 @@ _UNSUPPORTED = frozenset({
 })  # fmt: skip
 
 
-class SummaryWriter:
+class SummaryWriter(SharedByCopies):
     """Writes event files and `history.json`. Other keyword `options` go to `EventStorage`.
 
     Arguments that only tune the original writers, such as `max_queue` and `bins`, are ignored.

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
-from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_text
+from steptally.integrations._lenient import Lenient, as_config, as_file_name
+from steptally.storage.values import as_text
 
 with needs("transformers", "transformers[torch]"):
     from transformers import TrainerCallback
@@ -15,7 +17,7 @@ with needs("transformers", "transformers[torch]"):
 __all__ = ["SteptallyCallback"]
 
 
-class SteptallyCallback(TrainerCallback):
+class SteptallyCallback(SharedByCopies, TrainerCallback):
     """Logs from the main process, by default to `<args.output_dir>/steptally`.
 
     `options` go to `EventStorage`.

@@ -1,7 +1,11 @@
-"""Turning a logged value into plain data, or refusing it by its key. Nothing is rounded."""
+"""Turning a value into plain data, or refusing it by its key. Nothing is rounded.
+
+`Snapshot` is the one walk over nested values. Adapters and configs take more, by overriding steps.
+"""
 
 import enum
 import math
+import numbers
 import operator
 import os
 import sys
@@ -11,10 +15,17 @@ from typing import Any
 from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_STEP, RESERVED_KEYS
 
 _FLOATS = frozenset({float, bool, type(None)})
+_CONTAINERS = (list, tuple, Mapping)
+
+Items = list[tuple[Any, Any]]
 
 
-class RowTooLargeError(ValueError):
-    pass
+class LimitError(ValueError):
+    """A value is too large or too deep, whatever its type."""
+
+
+class RowTooLargeError(LimitError):
+    key = ""
 
 
 def check_text(text: str, what: str) -> str:
@@ -47,7 +58,7 @@ def check_key(key: object, prefix: str = "", *, inside: str | None = None) -> st
 
 def check_step(step: Any, what: str = "step") -> int:
     number = step
-    if type(number) is not int and hasattr(number, "item") and _element_count(number) == 1:
+    if type(number) is not int and hasattr(number, "item") and element_count(number) == 1:
         number = number.item()
     if isinstance(number, float):
         if not number.is_integer():
@@ -61,7 +72,9 @@ def check_step(step: Any, what: str = "step") -> int:
 
 
 def check_number(value: Any, key: str) -> float:
-    number = Snapshot(1 << 10).take(value, key) if _element_count(value) == 1 else value
+    number = value
+    if element_count(value) == 1:
+        number = Snapshot(1 << 10).take(as_numpy(value)[0] if _is_series(value) else value, key)
     if not isinstance(number, int | float):
         raise TypeError(f"{key!r} needs a single number, not {type(value).__name__}")
     return number
@@ -107,33 +120,44 @@ class Snapshot:
             self._grow(len(value), key)
             return check_text(value, f"the text of {key!r}")
         if depth >= MAX_NESTING:
-            raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep, or in itself")
-        if isinstance(value, list | tuple | Mapping) or is_dataclass_instance(value):
-            return self._take_container(value, key, depth)
+            raise LimitError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep, or in itself")
+        if (parts := value if kind is dict else self.parts_of(value)) is not None:
+            return self._take_container(value, parts, key, depth)
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic | numpy.ndarray):
             return self.take_numpy(value, key, depth)
         simpler = _simplify(value, key)
         return self.take(simpler, key, depth + (type(simpler) is kind))
 
-    def _take_container(self, value: Any, key: str, depth: int) -> Any:
+    def parts_of(self, value: Any) -> Any:
+        """Return a list, a tuple or a mapping of what `value` holds. None if it is no container."""
+        if isinstance(value, _CONTAINERS):
+            return value
+        names = dataclass_names(value)
+        return None if names is None else {name: getattr(value, name) for name in names}
+
+    def take_items(self, items: Items, key: str, depth: int) -> dict[str, Any]:
+        copy = {}
+        for name, item in items:
+            text = check_key(name if type(name) is str else _integer_as_text(name), inside=key)
+            if text in copy:
+                raise ValueError(f"two keys in {key!r} would both be {text!r}; rename one")
+            copy[text] = self.take(item, f"{key}/{text}", depth + 1)
+        return copy
+
+    def _take_container(self, value: Any, parts: Any, key: str, depth: int) -> Any:
         if seen := self._seen.get((id(value), depth)):
             self._grow(seen[2], key)
             return seen[1]
         size_before = self.size
         copy: Any
-        if isinstance(value, list | tuple):
-            self._grow(len(value), key)
-            copy = list(value)
+        self._grow(len(parts), key)
+        if isinstance(parts, list | tuple):
+            copy = list(parts)
             if not _FLOATS.issuperset(map(type, copy)):
                 copy = [self.take(item, key, depth + 1) for item in copy]
         else:
-            items = list(value.items()) if isinstance(value, Mapping) else dataclass_items(value)
-            self._grow(len(items), key)
-            copy = {
-                check_key(name, inside=key): self.take(item, f"{key}/{name}", depth + 1)
-                for name, item in items
-            }
+            copy = self.take_items(list(parts.items()), key, depth)
         self._seen[id(value), depth] = value, copy, self.size - size_before
         return copy
 
@@ -149,7 +173,7 @@ class Snapshot:
         if not (value.ndim and is_numeric(value)) or hasattr(value, "mask"):
             return self.take(value.tolist(), key, depth + bool(value.dtype.kind == "O"))
         if depth + value.ndim > MAX_NESTING:
-            raise ValueError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep")
+            raise LimitError(f"{key[:100]!r} is nested more than {MAX_NESTING} deep")
         self._grow(0 if value.size else math.prod(filter(None, value.shape)), key)
         return numpy.array(value) if self._copy_arrays else numpy.asarray(value)
 
@@ -159,11 +183,25 @@ class Snapshot:
             raise too_large(key, self._max_bytes)
 
 
+def as_text(value: object) -> str:
+    try:
+        return str(value).encode(errors="backslashreplace").decode()
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
 def too_large(key: str, max_bytes: int) -> RowTooLargeError:
-    return RowTooLargeError(
+    error = RowTooLargeError(
         f"{key[:100]!r} takes its row past the limit of {max_bytes:,} bytes (128 MiB, or "
         "max_pending_bytes if that is less). It was not logged; save it with put_artifact()."
     )
+    error.key = key
+    return error
+
+
+def _integer_as_text(key: Any) -> Any:
+    is_integer = isinstance(key, numbers.Integral) and not isinstance(key, bool)
+    return str(int(key)) if is_integer else key
 
 
 def _simplify(value: Any, key: str) -> Any:
@@ -180,9 +218,11 @@ def _simplify(value: Any, key: str) -> Any:
     datetime = sys.modules.get("datetime")
     if datetime and isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
+    if _is_series(value) and (labelled := _by_label(value)):
+        return labelled
     if not isinstance(value, type) and callable(getattr(value, "item", None)):
         try:
-            return value.item() if _element_count(value) == 1 else as_numpy(value)
+            return value.item() if element_count(value) == 1 else as_numpy(value)
         except Exception as error:
             raise TypeError(
                 f"{key!r}: its {type(value).__name__} cannot be read: {error}"
@@ -193,17 +233,30 @@ def _simplify(value: Any, key: str) -> Any:
     )
 
 
-def _element_count(value: Any) -> int:
+def _is_series(value: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series)
+
+
+def _by_label(series: Any) -> dict[str, Any] | None:
+    """Return None if its labels are mere positions, or cannot be keys: it is then an array."""
+    index = series.index
+    if isinstance(index, sys.modules["pandas"].RangeIndex) and (index.start, index.step) == (0, 1):
+        return None
+    labels = ["/".join(map(as_text, label if index.nlevels > 1 else [label])) for label in index]
+    labelled = dict(zip(labels, as_numpy(series), strict=True))
+    are_keys = all(0 < len(label) <= MAX_KEY_LENGTH for label in labelled)
+    return labelled if are_keys and len(labelled) == len(series) else None
+
+
+def element_count(value: Any) -> int:
     if callable(getattr(value, "numel", None)):
         return int(value.numel())
     return int(math.prod(getattr(value, "shape", ())))
 
 
-def is_dataclass_instance(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, type)
-
-
-def dataclass_items(value: Any) -> list[tuple[str, Any]]:
+def dataclass_names(value: Any) -> list[str] | None:
+    if not hasattr(type(value), "__dataclass_fields__") or isinstance(value, type):
+        return None
     import dataclasses  # Slow to import, and loaded by whoever made this one.
 
-    return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return [field.name for field in dataclasses.fields(value)]

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from steptally.errors import SteptallyError, StorageClosedError
+from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import absolute
 from steptally.integrations._storage import HostedStorage
@@ -27,7 +28,7 @@ _MAX_RESTARTS = 8
 _MAX_WAITING_BATCHES = 4096
 
 
-class Collector:
+class Collector(SharedByCopies):
     """Starts a Ray actor on this node that owns the run in `output_dir`, and waits until it does.
 
     `actor_options` go to Ray's `options()`, and other keyword `options` to `EventStorage`.

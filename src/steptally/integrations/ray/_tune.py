@@ -86,7 +86,7 @@ class CSVLoggerCallback(_TrialLogger, theirs.CSVLoggerCallback):
     _sink = RecordCsv("progress.csv")
 
     def log_trial_result(self, iteration: int, trial: Any, result: Result) -> None:
-        self._log_record(trial, _flatten(result, {"config"}))
+        self._log_record(trial, _masked(_flatten(result, {"config"})))
 
 
 class JsonLoggerCallback(_TrialLogger, theirs.JsonLoggerCallback):
@@ -99,11 +99,12 @@ class JsonLoggerCallback(_TrialLogger, theirs.JsonLoggerCallback):
         self.update_config(trial, trial.config)  # A scheduler may have changed it.
 
     def log_trial_result(self, iteration: int, trial: Any, result: Result) -> None:
-        self._log_record(trial, result)
+        self._log_record(trial, _masked(result))
 
     def update_config(self, trial: Any, config: Result) -> None:
         text = json.dumps(as_config(config), indent=2, sort_keys=True)
         Path(trial.local_path, "params.json").write_text(text)
+        # Tune restores from this one, so it keeps its secrets.
         Path(trial.local_path, "params.pkl").write_bytes(cloudpickle.dumps(config))
 
 
@@ -137,6 +138,12 @@ class TBXLoggerCallback(_TrialLogger, theirs.TBXLoggerCallback):
 def tune_callbacks() -> list[Any]:
     """Return all three callbacks, for `RunConfig(callbacks=...)`."""
     return [CSVLoggerCallback(), JsonLoggerCallback(), TBXLoggerCallback()]
+
+
+def _masked(result: Result) -> Result:
+    """Each result repeats the trial's settings, secrets and all."""
+    settings = {key: result[key] for key in ("config", "experiment_tag") if key in result}
+    return result | as_config(settings)
 
 
 def _flatten(result: Result, left_out: set[str] | frozenset[str]) -> Result:
