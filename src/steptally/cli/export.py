@@ -17,7 +17,7 @@ from steptally.cli.selection import PATH, open_stream, parts_of, step_key_option
 from steptally.cli.trace import open_trace, write_trace
 from steptally.layout import PRIVATE_DIR
 from steptally.reading import Run
-from steptally.reading.events import is_event_file_name, is_mindspore_name
+from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 
 _TRACE = "trace"
 

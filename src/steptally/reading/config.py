@@ -6,7 +6,7 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.layout import CONFIG
 from steptally.reading.cursor import unreadable
-from steptally.reading.events import Events, is_event_file_name
+from steptally.reading.events.parser import Events, is_event_file_name
 from steptally.reading.folders import Place
 from steptally.reading.jsonl import is_too_deep, parse_json
 from steptally.reading.logfile import FileReader

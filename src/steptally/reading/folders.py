@@ -10,10 +10,10 @@ from steptally.errors import ReadError
 from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.manifest import Manifest, read_manifest
 from steptally.reading.cursor import unreadable
-from steptally.reading.events import is_event_file_name, is_mindspore_name
+from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.logfile import LogFile
 from steptally.reading.steps import step_rank
-from steptally.reading.table_layouts import is_drytorch_file
+from steptally.reading.tables.layouts import is_drytorch_file
 
 # Each of these holds a whole run. JSON comes first, since it keeps types and late keys.
 _KNOWN_NAMES = (

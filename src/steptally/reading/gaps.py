@@ -19,7 +19,7 @@ from steptally.errors import ReadError, SteptallyWarning
 from steptally.layout import MANIFEST, TIME
 from steptally.manifest import read_manifest
 from steptally.reading.cursor import BLOCK_BYTES, LIVE_SECONDS
-from steptally.reading.events import is_event_file_name
+from steptally.reading.events.parser import is_event_file_name
 from steptally.reading.folders import Folder, Place
 from steptally.reading.logfile import FileReader, LogFile
 

@@ -13,11 +13,11 @@ from typing import Any, Literal
 from steptally.errors import ReadError
 from steptally.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import BLOCK_BYTES, Cursor
-from steptally.reading.events import Events, is_event_file_name, starts_with_record
+from steptally.reading.events.parser import Events, is_event_file_name, starts_with_record
 from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
 from steptally.reading.records import Parser, Points, Records, Row, column
 from steptally.reading.steps import Batch, StepFinder, step_rank
-from steptally.reading.table import Table
+from steptally.reading.tables.parser import Table
 from steptally.reading.text import decode_document
 
 Format = Literal["jsonl", "json", "csv", "events"]

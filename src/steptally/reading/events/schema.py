@@ -14,8 +14,8 @@ from steptally.proto import (
     VERSION_FIELD,
     WALL_TIME_FIELD,
 )
+from steptally.reading.events.summaries import Summaries
 from steptally.reading.records import Row
-from steptally.reading.summaries import Summaries
 
 _DOUBLE = struct.Struct("<d")
 _VARINT = rb"([\x80-\xff]{0,9}[\x00-\x7f])"

@@ -5,17 +5,17 @@ from itertools import chain
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.reading import table_layouts
 from steptally.reading.cursor import MAX_RECORD_BYTES, Cursor
 from steptally.reading.records import Records
-from steptally.reading.table_rows import RowMaker
-from steptally.reading.table_shape import (
+from steptally.reading.tables import layouts
+from steptally.reading.tables.rows import RowMaker
+from steptally.reading.tables.shape import (
     SAMPLE_LINES,
     Shape,
     find_shape,
     is_own_header,
 )
-from steptally.reading.table_split import Line
+from steptally.reading.tables.split import Line
 from steptally.reading.text import Lines
 
 
@@ -73,7 +73,7 @@ class Table:
         if all(line.text is not None and not line.text.strip() for line in sample):
             return None
         path, settings = self._cursor.path, self._settings
-        sample = table_layouts.with_borrowed_header(path, sample)
+        sample = layouts.with_borrowed_header(path, sample)
         shape = find_shape(sample, settings.get("delimiter"), settings.get("quotechar") or '"')
         if not final and not (shape and shape.has_rows and (shape.is_regular or settings)):
             return None  # The next lines may settle it.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from steptally.layout import STEP, TIME
 from steptally.reading.cursor import BLOCK_BYTES, MAX_RECORD_BYTES, Cursor
-from steptally.reading.event_schema import EventSchema
+from steptally.reading.events.schema import EventSchema
 from steptally.reading.records import Points, Records
 from steptally.sinks.framing import FOOTER, HEADER, header_for, masked_crc
 
@@ -51,7 +51,7 @@ class Events:
 
     def _scan_block(self, data: bytes, key: str) -> tuple[Points, int]:
         if self._cursor.offset >= self._scan_from:
-            from steptally.reading.event_scan import scan  # Small files do without numpy.
+            from steptally.reading.events.scan import scan  # Small files do without numpy.
 
             summaries = self.schema.summaries
             try:

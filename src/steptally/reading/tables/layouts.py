@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steptally.layout import RESERVED_KEYS, STEP, TIME
 from steptally.reading.records import Row
-from steptally.reading.table_split import Line
+from steptally.reading.tables.split import Line
 from steptally.reading.text import decode_document
 
 Layout = Callable[[Row, list[str]], Row]

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from steptally.layout import STEP, TIME
-from steptally.reading.event_schema import EventSchema, Stencil
+from steptally.reading.events.schema import EventSchema, Stencil
 from steptally.reading.records import Points
 from steptally.sinks.framing import FOOTER, HEADER, header_for
 

@@ -8,8 +8,8 @@ from itertools import islice
 
 from steptally.layout import STEP, TIME
 from steptally.reading.steps import step_rank
-from steptally.reading.table_cells import NumberStyle, Quoted, is_number
-from steptally.reading.table_split import Line, Splitter
+from steptally.reading.tables.cells import NumberStyle, Quoted, is_number
+from steptally.reading.tables.split import Line, Splitter
 from steptally.reading.text import BOM
 
 SAMPLE_LINES = 200

@@ -9,12 +9,12 @@ import orjson
 
 from steptally.errors import ReadError
 from steptally.layout import EXTRA, STEP, TIME
-from steptally.reading import table_layouts
 from steptally.reading.cursor import Cursor
 from steptally.reading.jsonl import is_too_deep, parse_json
 from steptally.reading.records import Records, Row
 from steptally.reading.steps import step_rank
-from steptally.reading.table_cells import (
+from steptally.reading.tables import layouts
+from steptally.reading.tables.cells import (
     AmbiguousNumberError,
     Quoted,
     foreign_value,
@@ -23,14 +23,14 @@ from steptally.reading.table_cells import (
     is_plain_number,
     own_value,
 )
-from steptally.reading.table_shape import (
+from steptally.reading.tables.shape import (
     Shape,
     filled_width,
     is_blank,
     is_own_header,
     names_a_step,
 )
-from steptally.reading.table_split import Splitter
+from steptally.reading.tables.split import Splitter
 from steptally.reading.text import BOM
 from steptally.sinks.cells import restore_nonfinite, unescape_formula
 
@@ -117,7 +117,7 @@ class RowMaker:
         self._header = [cell.strip() for cell in cells]
         self._width = len(cells) if self.is_own else filled_width(cells)
         self._counters = [names.index(key) for key in (STEP, TIME) if is_own_header(names)]
-        self._layout = table_layouts.layout_for(names)
+        self._layout = layouts.layout_for(names)
         wanted = None if self._layout else self._wanted
         self._columns = [
             (index, name)

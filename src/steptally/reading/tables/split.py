@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from steptally.reading.table_cells import Quoted
+from steptally.reading.tables.cells import Quoted
 
 
 class Line(NamedTuple):
