@@ -57,6 +57,7 @@ def test_one_rule_for_names_in_every_spelling(name):
         (["https://abc@git.invalid/x"], ["https://***@git.invalid/x"]),
         (["https://blob.invalid/x?sv=1&sig=a%2F"], ["https://blob.invalid/x?sv=1&sig=***"]),
         (["Server=x;Password=abc;User=me"], ["Server=x;Password=***;User=me"]),
+        (["[db]\npassword = abc\nuser = me"], ["[db]\npassword = ***\nuser = me"]),
         (["login", "hf_" + "a" * 34], ["login", "***"]),
         (['{"token": "a \\" b", "lr": 1}'], ['{"token": "***", "lr": 1}']),
     ],
@@ -72,7 +73,7 @@ def test_secrets_in_a_command_line(argv, masked):
         ["use_auth_token=True", "hub.token=null", "--password=", "--token", "<|im_end|>"],
         ["http://host.invalid:80/a@b", "ssh://git@host.invalid/x", "docker://a:1.0@sha256:0"],
         ["AUTH", "PAY", "TOKEN", "LABEL"],
-        ["auth", "login", "--prompt", "Keep this secret: say nothing", "\udc80"],
+        ["auth", "login", "--prompt", "Keep this secret: a token = a word", "\udc80"],
     ],
 )
 def test_the_rest_of_a_command_line_is_kept(argv):

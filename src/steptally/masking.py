@@ -29,9 +29,9 @@ _MODELS_TOKEN = (
 )
 _NO_SECRET = r"(?i)|true|false|none|null|<[^<>\s]*>|\[[a-z]+\]"  # Such as "<s>" and "[CLS]".
 
-# In text: `name=`, `"name": ` and `--name `; and `name: ` unless it is a word in a sentence.
+# In text: `name=`, `"name": ` and `--name `; also `name: ` and `name = `, but not in a sentence.
 _NAMING = (
-    r"(?<![\w.-])(?:([\w.-]++)[\"']? ?= ?|(--[\w.-]++) +(?!--)|(?<!\w )([\w.-]++)[\"']?:(?!//) *)"
+    r"(?<![\w.-])(?:([\w.-]++)=|(--[\w.-]++) +(?!--)|(?<!\w )([\w.-]++)[\"']?(?::(?!//)| =) *)"
 )
 _VALUE = (
     r"""b?(["'])((?:\\.|(?!\1)[^\\])*+)"""
@@ -66,7 +66,7 @@ def mask_argv(argv: Sequence[str]) -> list[str]:
 
 def mask_config(value: Any, name: str = "", is_inside_secret: bool = False) -> Any:
     """Return a copy of plain data without its secrets. All text below a secret's name is one."""
-    is_inside_secret = is_inside_secret or _is_secret_name(name)
+    is_inside_secret = is_inside_secret or bool(name and _is_secret_name(name))
     if isinstance(value, dict):
         return {
             key: mask_config(item, f"{name}/{key}", is_inside_secret) for key, item in value.items()
@@ -74,7 +74,10 @@ def mask_config(value: Any, name: str = "", is_inside_secret: bool = False) -> A
     if isinstance(value, list):
         if not is_inside_secret and all(isinstance(item, str) for item in value):
             return mask_argv(value)
-        return [mask_config(item, "", is_inside_secret) for item in value]
+        return [
+            item if isinstance(item, int | float) else mask_config(item, "", is_inside_secret)
+            for item in value
+        ]
     if isinstance(value, str):
         return MASK if is_inside_secret and _may_be_secret(value) else mask_text(value)
     # YAML reads a password of digits as a number.

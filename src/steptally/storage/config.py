@@ -60,12 +60,13 @@ class _Config(Tolerant):
         if _is_array(value):
             if element_count(value) > self.max_elements:
                 return outline(value)
+            self._grow(element_count(value) * _BYTES_A_VALUE, key)
         elif isinstance(value, list | tuple) and value and isinstance(value[0], float):
             self._grow(len(value) * _BYTES_A_VALUE, key)  # Floats do not come through here.
         elif self._is_ordinary(value) and (fields := objects.attributes(value)):
             value = _with_type(value, {name: self.abridge(item) for name, item in fields.items()})
         plain = super().examine(value, key, depth)
-        return self.take(plain.tolist(), key, depth) if _is_array(plain) else plain
+        return plain.tolist() if _is_array(plain) else plain
 
     def abridge(self, field: Any) -> Any:
         room = _FIELD_BYTES if self.size < _MAX_BYTES_FOR_FIELDS else 0
