@@ -14,6 +14,7 @@ from benchmarks.harness import ROOT, Bench
 from benchmarks.results import Results
 from benchmarks.sections import (
     actors,
+    aggregates,
     calls,
     flush,
     footprint,
@@ -29,6 +30,7 @@ from benchmarks.sections import (
 
 SECTIONS = {
     "calls": calls.run,
+    "aggregates": aggregates.run,
     "throughput": throughput.run,
     "twin": twin.run,
     "flush": flush.run,

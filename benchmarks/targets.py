@@ -8,6 +8,7 @@ from benchmarks.contenders import Nothing, Steptally
 from benchmarks.results import RATIO, Results
 from benchmarks.sections import (
     actors,
+    aggregates,
     calls,
     flush,
     footprint,
@@ -38,6 +39,9 @@ BOUNDS = {
         calls.PUTS.name: 3,
         calls.BATCH.name: 50,
     },
+    aggregates.NUMBERS: {aggregates.ONE_FLOAT: 5},
+    aggregates.ARRAYS: {aggregates.FLOAT64: 2, aggregates.FLOAT32: 2},
+    aggregates.TIMERS: {aggregates.IN_A_TASK: 2},
     throughput.CPU: {throughput.THREE_FORMATS.name: 1, throughput.JSONL_ALONE.name: 0.7},
     throughput.RATES: {throughput.THREE_FORMATS.name: 1.3},
     flush.PAIRED: {flush.ONE_ROW.name: 6},
@@ -45,6 +49,9 @@ BOUNDS = {
 }
 _SUBJECTS = {
     calls.CALLS: "The call, times cheaper than orjson",
+    aggregates.NUMBERS: "`observe`, times cheaper than an orjson row",
+    aggregates.ARRAYS: "`observe` of 4,096 values, over numpy's sum, min and max",
+    aggregates.TIMERS: "A traced `timer`, over an untraced one",
     throughput.CPU: "CPU for a row, over orjson's",
     throughput.RATES: "Rows a second, over orjson's",
     flush.PAIRED: "One row and a flush, over a `to_thread` write",
@@ -75,6 +82,7 @@ def judge(results: Results) -> Iterator[Verdict]:
     yield from _ratios(results)
     for table, verdicts in (
         (memory.MEMORY, _memory),
+        (aggregates.MEMORY, _quantiles),
         (loop.BUSY, _busy),
         (loop.STALLED, _stalled),
         (survey.POOL, _media),
@@ -101,6 +109,11 @@ def _memory(results: Results) -> Iterator[Verdict]:
     for row in first:
         what = f"Memory, 10 million rows over 1 million: {row}"
         yield Verdict(what, whole[row] / first[row], _FLAT, True)
+
+
+def _quantiles(results: Results) -> Iterator[Verdict]:
+    peak_mb = max(results.column(aggregates.MEMORY, aggregates.PEAK).values())
+    yield Verdict("Ten million values with quantiles: peak memory", peak_mb, 10, True, " MB")
 
 
 def _busy(results: Results) -> Iterator[Verdict]:

@@ -1,0 +1,136 @@
+"""What `observe` and `timer` cost the caller. Each slice ends its step, and pays for that."""
+
+import tempfile
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.harness import Bench
+from benchmarks.peers import OrjsonBuffered
+from benchmarks.processes import settle
+from benchmarks.results import Table
+from benchmarks.workloads import TEN_FLOATS
+from steptally import EventStorage
+
+NUMBERS = Table("`observe` of a number, ns: times cheaper than an orjson row of 10 floats", True)
+ARRAYS = Table("`observe` of 4,096 values, ns: multiple of numpy's own sum, min and max")
+TIMERS = Table("A traced `timer`, ns: multiple of an untraced one")
+MEMORY = Table("Ten million values with quantiles in one step: peak memory")
+
+ONE_FLOAT, FLOAT64, FLOAT32 = "one float", "float64", "float32"
+IN_A_TASK, PEAK = "in an asyncio task", "MB"
+
+_QUANTILES = (0.5, 0.99)
+_PAIRS = 30
+
+Slice = Callable[[], float]  # Does some calls, and returns the seconds of one.
+
+
+async def run(bench: Bench) -> None:
+    for _ in range(bench.rounds):
+        with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
+            await _pairs(bench, Path(directory))
+    values = np.random.default_rng(0).lognormal(sigma=3, size=bench.scaled(10**7))
+    for name, parts in {
+        "arrays of 4,096": np.array_split(values, -(-len(values) // 4096)),
+        "one array": [values],
+        "single floats, a million only": map(float, values[: len(values) // 10]),
+    }.items():
+        bench.results.add(MEMORY, name, {PEAK: _peak_mb(parts)})
+
+
+async def _pairs(bench: Bench, directory: Path) -> None:
+    peer = OrjsonBuffered(directory, TEN_FLOATS, [])
+    await peer.open()
+    async with (
+        EventStorage(directory / "plain") as storage,
+        EventStorage(directory / "traced", trace=True) as traced,
+    ):
+        cases = [*_number_cases(storage, peer), *_array_cases(storage)]
+        cases.append((TIMERS, IN_A_TASK, partial(_time, traced), partial(_time, storage)))
+        for table, name, ours, theirs in cases:
+            for number in range(-2, bench.scaled(_PAIRS)):
+                ns = {side: side() * 1e9 for side in ((ours, theirs), (theirs, ours))[number % 2]}
+                ratio = (ns[ours] / ns[theirs]) ** (-1 if table.higher_is_better else 1)
+                if number >= 0:
+                    bench.results.add_pair(table, name, ns[ours], ns[theirs], ratio)
+                await storage.flush(durable=False)
+                await traced.flush(durable=False)
+                settle()
+    await peer.close()
+
+
+def _number_cases(
+    storage: EventStorage, peer: OrjsonBuffered
+) -> Iterator[tuple[Table, str, Slice, Slice]]:
+    def orjson() -> float:
+        rows, log, start = TEN_FLOATS.make(500), peer.log, perf_counter()
+        for row in rows:
+            log(row)
+        return (perf_counter() - start) / len(rows)
+
+    def observe(call: Callable[..., None], per_step: int, kind: type = float) -> float:
+        values = list(map(kind, np.random.default_rng().random(per_step)))
+        steps, start = max(1, 100 // per_step), perf_counter()
+        for _ in range(steps):
+            for value in values:
+                call("reward", value)
+            storage.step()
+        return (perf_counter() - start) / (steps * per_step)
+
+    with_quantiles = partial(storage.observe, quantiles=_QUANTILES)
+    for name, ours in {
+        ONE_FLOAT: partial(observe, storage.observe, 4096),
+        "one np.float32": partial(observe, storage.observe, 4096, np.float32),
+        "one float, in steps of 64": partial(observe, storage.observe, 64),
+        "one float and a `step`": partial(observe, storage.observe, 1),
+        "one float, with quantiles": partial(observe, with_quantiles, 4096),
+    }.items():
+        yield NUMBERS, name, ours, orjson
+
+
+def _array_cases(storage: EventStorage) -> Iterator[tuple[Table, str, Slice, Slice]]:
+    def each(call: Callable[[], object]) -> float:
+        start = perf_counter()
+        for _ in range(128):
+            call()
+        storage.step()
+        return (perf_counter() - start) / 128
+
+    def reduce(values: np.ndarray) -> object:
+        return values.sum(), values.min(), values.max()
+
+    doubles = np.random.default_rng(0).random(4096)
+    for name, values, options in (
+        (FLOAT64, doubles, {}),
+        (FLOAT32, doubles.astype("f4"), {}),
+        ("float64, with a mask", doubles, {"weight": doubles > 0.5}),
+        ("float64, with std and quantiles", doubles, {"std": True, "quantiles": _QUANTILES}),
+    ):
+        ours = partial(storage.observe, "reward", values, **options)
+        yield ARRAYS, name, partial(each, ours), partial(each, partial(reduce, values))
+
+
+def _time(storage: EventStorage) -> float:
+    start = perf_counter()
+    for _ in range(500):
+        with storage.timer("work"):
+            pass
+    storage.step()
+    return (perf_counter() - start) / 500
+
+
+def _peak_mb(values: Iterator[float] | list[np.ndarray]) -> float:
+    """numpy reports its arrays to tracemalloc."""
+    with EventStorage(None) as storage:
+        tracemalloc.start()
+        for value in values:
+            storage.observe("latency", value, quantiles=_QUANTILES)
+        storage.step()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return peak / 1e6
