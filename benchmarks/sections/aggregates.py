@@ -75,7 +75,7 @@ def _number_cases(
 
     def observe(call: Callable[..., None], per_step: int, kind: type = float) -> float:
         values = list(map(kind, np.random.default_rng().random(per_step)))
-        steps, start = max(1, 100 // per_step), perf_counter()
+        steps, start = min(4096 // per_step, 100), perf_counter()
         for _ in range(steps):
             for value in values:
                 call("reward", value)

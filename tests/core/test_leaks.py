@@ -63,6 +63,10 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         lambda: appender.step(),
         *[lambda value=value: appender.observe(key, value) for value in [*values[:5], True]],
         *[lambda weight=weight: appender.observe(key, 1, weight=weight) for weight in values[:5]],
+        *[
+            lambda weight=weight: appender.observe(key, column, weight)
+            for weight in (column, column > 5, -column, column[::2], column[1:], 2, text)
+        ],
         lambda: appender.log(row, step=appender.iter),
         lambda: appender.log_batch({key: [1.0, 2.0, 3.0]}),
         *[

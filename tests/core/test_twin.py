@@ -51,13 +51,46 @@ def random_call(chance):
             *[lambda stream: stream.appender.put(key, value)] * 3,
             lambda stream: stream.appender.put_all(row),
             *[lambda stream: stream.appender.step()] * 2,
-            lambda stream: stream.aggregates.observe("seen", 1.5, 1),
+            lambda stream: stream.appender.observe("seen", 1.5),
             *[lambda stream: stream.appender.log_batch(columns, steps)] * 4,
             lambda stream: stream.appender.log_batch(columns, steps=steps),
             lambda stream: stream.media.put_text("note", "text", None),
             lambda stream: stream.media.put_histogram("spread", [1, 2, 2], None),
         ]
     )
+
+
+def random_observation(draw):
+    def numbers(shape, sizes):
+        dtype = draw.choice(["f8", "f4", "f2", "i8", "i1", "u8", "?", ">f8"])
+        with np.errstate(all="ignore"):
+            return (draw.choice(sizes, shape) * draw.random(shape)).astype(dtype)
+
+    shape = [(), (), (), (0,), (1,), (7,), (3, 5), (33_000,)][
+        draw.integers(8 - (draw.random() > 0.1))
+    ]
+    odd = [-0.0, 2.0**60, 1e308, np.inf, np.nan] if draw.random() < 0.002 else []
+    values = numbers(shape, [-90, 3, 90, *odd])
+    forms = [values, values.T, values[()], values.tolist()]
+    weights = [(), (), (3,), (0.25,), (numbers(shape, [0, 0, 9, *odd, *[-9] * bool(odd)]),)]
+    return forms[draw.integers(4)], *weights[draw.integers(5)]
+
+
+@needs_compiled
+@pytest.mark.parametrize("seed", range(3))
+def test_the_same_observations_give_the_same_bits(seed, monkeypatch):
+    def rows_of(core):
+        draw, (_, (stream, _)) = np.random.default_rng(seed), open_streams(core, monkeypatch)
+        for count in [1500, *[6] * 200]:
+            for _ in range(count):
+                try:
+                    stream.appender.observe("seen", *random_observation(draw))
+                except (TypeError, ValueError) as error:
+                    yield repr(error)
+            stream.appender.log({})
+            yield repr(stream.last_row() | {"_time": 0})
+
+    assert list(rows_of(compiled)) == list(rows_of(twin))
 
 
 def play(core, seed, monkeypatch):

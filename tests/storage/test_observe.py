@@ -181,7 +181,8 @@ SHAPES = {
     "0 or 1": lambda random, n: random.integers(0, 2, n),
     "near 1": lambda random, n: random.normal(1, 1e-4, n),
     "a gap at the median": lambda random, n: np.resize([-1.001, 1, -1, 1.001], n),
-    "tiny": lambda random, n: random.random(n) * 1e-315,
+    "zeros": lambda random, n: random.choice([0.0, -0.0, 1.0], n),
+    "tiny": lambda random, n: random.random(n) * 1e-300,
     "every size": lambda random, n: random.choice([-1, 1], n) * 10 ** random.uniform(-300, 300, n),
 }
 

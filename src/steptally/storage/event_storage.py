@@ -440,15 +440,13 @@ class EventStorage:
     def _end_timer(self, key: str, options: Options, start: float, seconds: float) -> None:
         if not self._is_open:  # An error here would replace the block's own.
             return
+        stream, full_key = self._own_stream, self.full_key(key)
         if spans := self._open_run.spans:
-            name = self._own_stream.name
-            spans.add(
-                f"{name}:{self.full_key(key)}" if name else self.full_key(key), start, seconds
-            )
-        if options is PLAIN:  # A subclass's `observe` may know of no options.
+            spans.add(f"{stream.name}:{full_key}" if stream.name else full_key, start, seconds)
+        if options is PLAIN:  # The core takes it, and a subclass may know of no options.
             self.observe(key, seconds)
         else:
-            self._own_stream.aggregates.observe(self.full_key(key), seconds, 1, options)
+            stream.aggregates.observe(full_key, seconds, 1, options)
 
     # Media and artifacts.
 

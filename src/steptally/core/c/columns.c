@@ -24,40 +24,16 @@ static Number number_at(const Column *column, Py_ssize_t row)
     return read_raw(column->layout, (const char *)column->view.buf + row * column->view.strides[0]);
 }
 
-/* Exactly: a subclass may hide values, and other buffers need not be columns of numbers. */
-static bool is_ndarray(PyObject *object)
-{
-    static PyTypeObject *ndarray;
-    if (!ndarray && !(PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE)) {
-        PyObject *name = PyType_GetName(Py_TYPE(object));
-        if (!name)
-            PyErr_Clear();
-        else if (!PyUnicode_CompareWithASCIIString(name, "ndarray"))
-            ndarray = Py_TYPE(object);
-        Py_XDECREF(name);
-    }
-    return Py_TYPE(object) == ndarray;
-}
-
 static bool add_column(Table *table, PyObject *key, PyObject *array)
 {
     Column *column = &table->columns[table->count];
-    if (!is_ndarray(array))
+    if (!view_numbers(array, PyBUF_RECORDS_RO, &column->view, &column->code, &column->layout))
         return false;
-    if (PyObject_GetBuffer(array, &column->view, PyBUF_RECORDS_RO) < 0) {
-        PyErr_Clear();
-        return false;
-    }
     column->key = Py_XNewRef(key);
     const Py_buffer *view = &column->view;
     if (!table->count++ && view->ndim == 1)
         table->rows = view->shape[0];
-    if (view->ndim != 1 || view->shape[0] != table->rows || strlen(view->format) != 1)
-        return false;
-    char code = view->format[0];
-    column->code = code == 'l' ? 'q' : code == 'L' ? 'Q' : code;
-    return layout_of(column->code, &column->layout) &&
-           column->layout.size == (size_t)view->itemsize;
+    return view->ndim == 1 && view->shape[0] == table->rows;
 }
 
 static bool add_steps(Table *table, PyObject *steps)

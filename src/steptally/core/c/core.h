@@ -153,6 +153,7 @@ typedef struct {
 } Layout;
 
 bool layout_of(int struct_code, Layout *layout);
+bool view_numbers(PyObject *array, int flags, Py_buffer *view, char *code, Layout *layout);
 double from_half(uint16_t half);
 bool read_numpy_scalar(PyObject *value, Type *type, Number *number);
 PyObject *learn_scalar(PyObject *module, PyObject *arguments);

@@ -18,6 +18,39 @@ bool layout_of(int struct_code, Layout *layout)
     return found != NULL;
 }
 
+/* Exactly: a subclass may hide values, and other buffers need not be columns of numbers. */
+static bool is_ndarray(PyObject *object)
+{
+    static PyTypeObject *ndarray;
+    if (!ndarray && !(PyType_GetFlags(Py_TYPE(object)) & Py_TPFLAGS_HEAPTYPE)) {
+        PyObject *name = PyType_GetName(Py_TYPE(object));
+        if (!name)
+            PyErr_Clear();
+        else if (!PyUnicode_CompareWithASCIIString(name, "ndarray"))
+            ndarray = Py_TYPE(object);
+        Py_XDECREF(name);
+    }
+    return Py_TYPE(object) == ndarray;
+}
+
+/* Take an ndarray of plain numbers, with its struct code. Only then must `view` be released. */
+bool view_numbers(PyObject *array, int flags, Py_buffer *view, char *code, Layout *layout)
+{
+    if (!is_ndarray(array))
+        return false;
+    if (PyObject_GetBuffer(array, view, flags) < 0) {
+        PyErr_Clear();
+        return false;
+    }
+    char given = view->format[0];
+    *code = given == 'l' ? 'q' : given == 'L' ? 'Q' : given;
+    if (strlen(view->format) == 1 && layout_of(*code, layout) &&
+        layout->size == (size_t)view->itemsize)
+        return true;
+    PyBuffer_Release(view);
+    return false;
+}
+
 double from_half(uint16_t half)
 {
     int exponent = half >> 10 & 31, fraction = half & 1023;

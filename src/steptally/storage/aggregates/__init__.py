@@ -1,1 +1,1 @@
-"""`observe`, `count` and `timer`. Only `arrays.py` and `quantiles.py` need numpy."""
+"""`observe`, `count` and `timer`. Single numbers without options need no numpy."""

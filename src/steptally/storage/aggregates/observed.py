@@ -1,102 +1,111 @@
-"""What one key has observed in one step."""
+"""What one key has observed in one step. Single numbers wait in an inbox, to be added in bulk."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from steptally.core.records import Row
-from steptally.storage.aggregates.moments import Moments
+from steptally.storage import rows
+from steptally.storage.aggregates.moments import combine
 from steptally.storage.aggregates.options import PLAIN, Options
 from steptally.storage.values import check_number
 
-if TYPE_CHECKING:
-    from steptally.storage.aggregates.arrays import Tally
-
-_INBOX_ITEMS = 1024  # As in core/c/observe.c.
+_INBOX_ITEMS = 2048  # As in core/c/observe.c, so that both cores round alike.
 
 
-class Observed:
-    """Single numbers wait in `inbox`, each followed by its weight, and are added up in bulk."""
+class Plain:
+    """A key with no options. `inbox` has the fields of a `Moments` for each observation."""
 
-    def __init__(self, key: str, options: Options, earlier: "Observed | None") -> None:
+    options = PLAIN
+
+    def __init__(self) -> None:
+        self.inbox: list[float] = []
+
+    def add_number(self, value: float, weight: float) -> None:
+        self._add((value * weight, weight, value, value))
+
+    def add_array(self, values: Any, weights: Any) -> None:
+        from steptally.storage.aggregates import arrays
+
+        parts = [arrays.moments_of(*part) for part in arrays.counted_parts(values, weights)]
+        self._add([field for part in parts for field in part])
+
+    def statistics(self) -> Row:
+        return combine(self.inbox).statistics()
+
+    def _add(self, fields: Sequence[float]) -> None:
+        self.inbox += fields
+        if (count := len(self.inbox)) > _INBOX_ITEMS:
+            # The core may append to it meanwhile, for another thread.
+            self.inbox[:count] = combine(self.inbox[:count])
+
+
+class Detailed:
+    """A key with options. `inbox` has each number, and then its weight."""
+
+    def __init__(self, options: Options, earlier: "Detailed | None") -> None:
         """A window goes on from the `earlier` step's."""
+        from steptally.storage.aggregates.tally import Tally
+
         self.options = options
         self.inbox: list[float] = []
-        self._key = key
-        self._moments = Moments()  # Of a plain key's single numbers, which need no numpy.
-        self._tally: Tally | None = None  # Of all else.
-        if earlier and options.window:
-            self._tally = self._new_tally()._replace(window=earlier.window())
+        self.tally: Tally = earlier.tally.carry_over(options) if earlier else Tally(options)
 
-    def add(self, value: Any, weight: Any) -> bool:
-        """Say whether any value had a weight. A refusal changes nothing."""
-        if type(value) is not float and _is_array(value):
-            return self._add_array(value, weight)
-        if type(value) is not float:
-            value = check_number(value, self._key) + 0  # Adding makes a bool a number.
-        if not (weight := self._check_weight(weight)):
-            return False
+    def add_number(self, value: float, weight: float) -> None:
         self.inbox += value, weight
         if len(self.inbox) > _INBOX_ITEMS:
             self._empty_inbox()
-        return True
+
+    def add_array(self, values: Any, weights: Any) -> None:
+        self._empty_inbox()  # A window needs the order.
+        self.tally = self.tally.add(values, weights)
 
     def statistics(self) -> Row:
         self._empty_inbox()
-        if self._tally is None:
-            return self._moments.statistics()
-        return self._tally._replace(moments=self._tally.moments.merge(*self._moments)).statistics()
-
-    def window(self) -> Any:
-        return (self._tally or self._new_tally()).window
-
-    def _add_array(self, given: Any, weight: Any) -> bool:
-        from steptally.storage.aggregates import arrays
-
-        values, unmasked = arrays.read_numbers(given, self._key)
-        if type(weight) is not int and _is_array(weight):
-            weight = arrays.read_weights(weight, values.shape, self._key).ravel()
-        elif not (weight := self._check_weight(weight)):
-            return False
-        if unmasked is not None:
-            weight = unmasked.ravel() * weight
-        if self.options.window:
-            self._empty_inbox()  # Its order matters.
-        before = self._tally or self._new_tally()
-        self._tally = before.add(values.ravel(), weight)
-        return self._tally is not before
+        return self.tally.statistics()
 
     def _empty_inbox(self) -> None:
-        """The core may append to it meanwhile, for another thread."""
-        if not (items := self.inbox.copy()):
-            return
-        values, weights, count = items[::2], items[1::2], len(items)
-        if self.options is PLAIN:
-            self._moments = self._moments.add_numbers(values, weights)
-        else:
-            import numpy as np
+        if self.inbox:
+            self.tally, self.inbox = self.tally.add(self.inbox[::2], self.inbox[1::2]), []
 
-            tally = self._tally or self._new_tally()
-            self._tally = tally.add(np.array(values), np.array(weights))
-        del self.inbox[:count]
 
-    def _new_tally(self) -> "Tally":
-        from steptally.storage.aggregates.arrays import Tally
+def read_observation(key: str, value: Any, weight: Any) -> tuple[Any, Any] | None:
+    """Return a number or a flat array, and its weight or weights; or None if nothing counts."""
+    if type(value) is float or not _is_array(value):
+        value, weight = _read_number(key, value), _read_weight(key, weight)
+        return (value, weight) if weight else None
 
-        return Tally(self.options)
+    from steptally.storage.aggregates import arrays
 
-    def _check_weight(self, weight: Any) -> float:
-        if type(weight) is int and 0 < weight < 1 << 32:
-            return weight
-        number = float(check_number(weight, f"the weight of {self._key}"))
-        if not 0 <= number < math.inf:
-            raise ValueError(
-                f"the weight of {self._key!r} must be finite and not negative: {number}"
-            )
-        return number
+    values, unmasked = arrays.read_numbers(value, key)
+    if _is_array(weight):
+        weight = arrays.read_weights(weight, values.shape, key).ravel()
+    else:
+        weight = _read_weight(key, weight)
+    weight = weight if unmasked is None else unmasked.ravel() * weight
+    has_weight = weight.any() if _is_array(weight) else weight and values.size
+    return (values.ravel(), weight) if has_weight else None
 
 
 def _is_array(value: Any) -> bool:
     if (shape := getattr(value, "shape", None)) is not None:
         return len(shape) > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def _read_number(key: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if hasattr(value, "dtype"):  # As in a row, which shows the core this type of scalar.
+        value = rows.freeze_row({key: value}, "", 1 << 10)[key]
+    number = check_number(value, key)
+    return int(number) if isinstance(number, bool) else number
+
+
+def _read_weight(key: str, weight: Any) -> float:
+    if type(weight) is int and 0 < weight < 1 << 32:
+        return weight
+    number = float(check_number(weight, f"the weight of {key}"))
+    if not 0 <= number < math.inf:
+        raise ValueError(f"the weight of {key!r} must be finite and not negative: {number}")
+    return number

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 _MAX_EXACT = 10_000
-_BITS = 8
+_IGNORED_BITS = 53 - 8
 
 
 class Sketch(NamedTuple):
@@ -49,15 +49,19 @@ class Sketch(NamedTuple):
         return [_between(at_rank(int(at)), at_rank(math.ceil(at)), at % 1) for at in places]
 
     def _with_bucketed(self, loose: Floats) -> "Sketch":
-        loose = np.sort(loose)
-        order = (lows := np.concatenate([self.lows, loose])).argsort(kind="stable")
-        lows, highs = lows[order], np.concatenate([self.highs, loose])[order]
-        counts = np.concatenate([self.counts, np.ones(len(loose), np.int64)])[order]
-        fractions, exponents = np.frexp(np.where(np.isnan(lows), np.inf, lows))  # NaN is last.
-        buckets = np.ldexp(np.trunc(fractions * 2**_BITS), exponents - _BITS)
-        starts = np.flatnonzero(np.concatenate([[True], buckets[1:] != buckets[:-1]]))
-        highs, counts = np.maximum.reduceat(highs, starts), np.add.reduceat(counts, starts)
-        return Sketch(np.empty(0), lows[starts], highs, counts)
+        loose = np.sort(loose + 0.0)  # -0.0 has other bits.
+        added = _merge_neighbours(loose, loose, np.ones(len(loose), np.int64))
+        both = [np.concatenate(pair) for pair in zip(self[1:], added[1:], strict=True)]
+        order = both[0].argsort(kind="stable")
+        return _merge_neighbours(*[column[order] for column in both])
+
+
+def _merge_neighbours(lows: Floats, highs: Floats, counts: NDArray[np.int64]) -> Sketch:
+    buckets = lows.view(np.int64) >> _IGNORED_BITS
+    starts = np.flatnonzero(np.diff(buckets, prepend=buckets[:1] - 1))
+    with np.errstate(invalid="ignore"):
+        highs = np.maximum.reduceat(highs, starts)
+    return Sketch(np.empty(0), lows[starts], highs, np.add.reduceat(counts, starts))
 
 
 def _between(low: float, high: float, share: float) -> float:

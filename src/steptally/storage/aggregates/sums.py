@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from steptally.core.records import Row
-from steptally.storage.aggregates.observed import Observed
+from steptally.storage.aggregates.observed import Detailed, Plain, read_observation
 from steptally.storage.aggregates.options import PLAIN, Options, quantile_name
 from steptally.storage.values import check_key, check_number
 
 # The pending row. Under the key None it has the step's `_Sums`, so that they leave with it.
 Pending = dict[Any, Any]
+Observed = Plain | Detailed
 
 
 class _Sums(dict[str, list[float]]):
@@ -34,22 +35,21 @@ class Aggregates:
         self._totals = dict(totals)
         self._pending = pending
         self._hold = hold
-        self._windowed: dict[str, Observed] = {}
+        self._windowed: dict[str, Detailed] = {}
         self._written_at: dict[str, float] = {}
         self._last_written_at = time.perf_counter()
 
     def observe(self, key: str, value: Any, weight: Any, options: Options) -> None:
+        observation = read_observation(key, value, weight)
         with self.lock:
-            if known := self.find(key, options):
-                known.add(value, weight)
-            elif (new := Observed(key, options, self._windowed.get(key))).add(value, weight):
-                sums = self._sums()
-                sums.observed[key] = new
-                if options is PLAIN:
-                    sums[key] = new.inbox
-                self._windowed.pop(key, None)
-                if options.window:
-                    self._windowed[key] = new
+            known = self.find(key, options)
+            if observation is None:
+                return
+            observed = known or self._begin(key, options)
+            is_number = isinstance(observation[0], int | float)
+            (observed.add_number if is_number else observed.add_array)(*observation)
+            if not known:  # Only now, so that a key of the step always has a value.
+                self._enter(key, observed)
 
     def find(self, key: str, options: Options) -> Observed | None:
         """Return what the key has observed in this step. Refuse options that it cannot take."""
@@ -112,6 +112,20 @@ class Aggregates:
             self._pending.pop(None, None)
         self.note_written(taken)
         return put, sums
+
+    def _begin(self, key: str, options: Options) -> Observed:
+        if options is PLAIN:
+            return Plain()
+        return Detailed(options, self._windowed.get(key) if options.window else None)
+
+    def _enter(self, key: str, observed: Observed) -> None:
+        sums = self._sums()
+        sums.observed[key] = observed
+        self._windowed.pop(key, None)
+        if isinstance(observed, Plain):
+            sums[key] = observed.inbox
+        elif observed.options.window:
+            self._windowed[key] = observed
 
     def _sums(self) -> _Sums:
         while None not in self._pending:

@@ -1,0 +1,78 @@
+"""`std`, `quantiles` and `window`.
+
+Nothing here changes in place, so a call that fails or is interrupted costs no earlier value.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from steptally.core.records import Row
+from steptally.storage.aggregates.arrays import Array, Weights, counted_parts, moments_of
+from steptally.storage.aggregates.moments import Moments, combine
+from steptally.storage.aggregates.options import Options, quantile_name
+from steptally.storage.aggregates.quantiles import Floats, Sketch
+
+
+class Spread(NamedTuple):
+    """Measured from the first value, so that a large mean costs no digits."""
+
+    origin: float = 0.0
+    weight: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0
+
+    def add(self, values: Floats, weights: Floats) -> "Spread":
+        origin = self.origin if self.weight else float(values[0])
+        shifted, added = values - origin, weights.sum()
+        mean = (shifted * weights).sum() / added
+        weight, gap = self.weight + added, mean - self.mean
+        squares = ((shifted - mean) ** 2 * weights).sum() + gap**2 * self.weight * (added / weight)
+        return Spread(
+            origin, float(weight), self.mean + gap * (added / weight), float(self.squares + squares)
+        )
+
+
+class Tally(NamedTuple):
+    """With a window, it keeps only that many values, and the rest is worked out from them."""
+
+    options: Options
+    moments: Moments = Moments(0, 0, math.inf, -math.inf)
+    spread: Spread = Spread()
+    sketch: Sketch = Sketch()
+    window: Floats = np.empty((2, 0))  # The values, and their weights.
+
+    def carry_over(self, options: Options) -> "Tally":
+        return Tally(options, window=self.window)
+
+    def add(self, values: Any, weights: Any) -> "Tally":
+        if isinstance(values, list):
+            values, weights = np.array(values), np.array(weights)
+        tally = self
+        for part in counted_parts(values, weights):
+            tally = tally.add_part(*part)
+        return tally
+
+    def add_part(self, values: Array, weights: Weights) -> "Tally":
+        options, moments, spread, sketch, window = self
+        if options.window:
+            added = np.array([values, np.full(len(values), weights)], float)
+            return self._replace(window=np.hstack([window, added])[:, -options.window :].copy())
+        if options.std:
+            with np.errstate(all="ignore"):
+                spread = spread.add(values.astype(float), np.full(len(values), weights, float))
+        if options.quantiles:
+            sketch = sketch.add(values.astype(float, copy=False))
+        return Tally(options, combine([*moments, *moments_of(values, weights)]), spread, sketch)
+
+    def statistics(self) -> Row:
+        if self.options.window:
+            return Tally(self.options._replace(window=None)).add(*self.window).statistics()
+        found, wanted = self.moments.statistics(), self.options.quantiles
+        if self.options.std:
+            found["std"] = math.sqrt(self.spread.squares / self.spread.weight)
+        if wanted:
+            names = map(quantile_name, wanted)
+            found.update(zip(names, self.sketch.quantiles(wanted), strict=True))
+        return found
