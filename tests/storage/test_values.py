@@ -21,28 +21,7 @@ from hypothesis import strategies as st
 import steptally
 from steptally import EventStorage, read_lined_json
 
-from support import counting, csv_rows, json_rows, logged, series, series_by_format
-
-
-class Tensor:
-    """The part of torch's interface that duck typing relies on."""
-
-    def __init__(self, *values):
-        self.values = np.array(values)
-
-    def numel(self):
-        return self.values.size
-
-    def item(self):
-        return self.values.item()
-
-    def detach(self):
-        return self
-
-    cpu = detach
-
-    def numpy(self):
-        return self.values
+from support import Tensor, counting, csv_rows, json_rows, logged, series, series_by_format
 
 
 @dataclasses.dataclass
@@ -96,7 +75,7 @@ ACCEPTED = [
     (np.ma.array([1, 2], mask=[0, 1]), [1, None]),
     (np.datetime64("2020-01-02"), "2020-01-02"),
     (Tensor(2.5), 2.5),
-    (Tensor(1, 2), [1, 2]),
+    (Tensor([1, 2]), [1, 2]),
     (PurePosixPath("a/b"), "a/b"),
     (Phase.TRAIN, "train"),
     (datetime.datetime(2020, 1, 2, 3), "2020-01-02T03:00:00"),
@@ -268,7 +247,7 @@ def test_nonfinite_values_come_back_from_strict_json(run):
 
 
 def test_the_value_is_taken_at_the_call_and_the_object_released(run):
-    tensor, array, items = Tensor(1.0), np.ones(2), [[1]]
+    tensor, array, items = Tensor([1.0]), np.ones(2), [[1]]
     references = [weakref.ref(tensor), weakref.ref(array)]
     with EventStorage(run) as storage:
         storage.log({"tensor": tensor, "array": array, "items": items})
