@@ -53,7 +53,7 @@ def test_the_public_surface():
     assert " ".join(steptally.__all__) == (
         "COMPILED EventStorage NoStorageError QueueFullError ReadError Run Stats SteptallyError "
         "SteptallyWarning StorageBusyError StorageClosedError WriteError get_event_storage "
-        "open_run read_lined_json read_stats"
+        "open_run open_runs read_lined_json read_stats"
     )
     assert " ".join(sinks.__all__) == "Csv Jsonl MindSpore Sink Span TensorBoard"
     assert " ".join(public(EventStorage(None))) == (

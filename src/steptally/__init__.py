@@ -17,7 +17,7 @@ from steptally.storage.event_storage import EventStorage, get_event_storage
 
 if TYPE_CHECKING:
     from steptally.core import COMPILED
-    from steptally.reading import Run, open_run, read_lined_json, read_stats
+    from steptally.reading import Run, open_run, open_runs, read_lined_json, read_stats
     from steptally.storage.stats import Stats
 
 __version__ = "0.1.0"
@@ -37,6 +37,7 @@ __all__ = [
     "WriteError",
     "get_event_storage",
     "open_run",
+    "open_runs",
     "read_lined_json",
     "read_stats",
 ]

@@ -11,6 +11,9 @@ from steptally import EventStorage, SteptallyWarning, open_run
 
 NAN = math.nan
 REDUCTIONS = ["auto", "mean", "sum", "min", "max"]
+repeats_steps = pytest.mark.filterwarnings(
+    "ignore:Several rows share a step", "ignore:A shard wrote several values"
+)
 
 
 def write(path, *shards, **options):
@@ -43,6 +46,7 @@ def counter(total, rate=1.0):
     return {"n/total": total, "n/per_second": rate}
 
 
+@repeats_steps
 @pytest.mark.parametrize("seed", range(8))
 def test_random_runs_against_the_raw_values(run, seed):
     random = np.random.default_rng(seed)
@@ -135,6 +139,7 @@ def test_numbers_stay_exact(run):
     assert read.series("x", reduce="auto")[1] == [pytest.approx(1.25e308)]
 
 
+@repeats_steps
 def test_totals_are_carried_forward_and_rates_are_not(run):
     read = write(
         run,
@@ -203,6 +208,7 @@ def test_text_lists_and_none(run, reduce):
         read.series("text", reduce=reduce)
 
 
+@repeats_steps
 def test_an_unsharded_run_and_bad_arguments(run):
     with EventStorage(run) as storage:
         for step, value in [(1, 1), (0, 2), (1, 3)]:

@@ -1,6 +1,5 @@
 """`steptally compare`: runs side by side."""
 
-import json
 import re
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import click
 
-from steptally.cli.output import format_value, note, print_json, print_table, print_text
+from steptally.cli.output import format_value, print_json, print_table, print_text
 from steptally.cli.selection import (
     PATH,
     Part,
@@ -21,10 +20,8 @@ from steptally.cli.selection import (
 )
 from steptally.cli.shard_report import cell, describe, source, source_header
 from steptally.cli.summary import KeySummary, is_bookkeeping, summarise
-from steptally.errors import ReadError
 from steptally.layout import TRACE_STREAM
-from steptally.reading import Run
-from steptally.sinks.cells import flatten
+from steptally.reading.runs import config_differences, flat_config, spell
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|r?mse|mae|mape|wer|cer|fid|kl|cost|regret)"
@@ -78,7 +75,7 @@ def compare(
             metric = metrics.setdefault(part.label(key), {"goal": goal, "runs": {}})
             metric["runs"][str(run.path)] = describe(summary, partial(_result, goal=goal))
     names = [str(run.path) for run in runs]
-    differences = _config_differences(dict(zip(names, map(_flat_config, runs), strict=True)))
+    differences = config_differences(dict(zip(names, map(flat_config, runs), strict=True)))
     if as_json:
         print_json({"runs": names, "metrics": metrics, "config": differences})
     else:
@@ -95,25 +92,6 @@ def _goal(part: Part, key: str, minimise: tuple[str, ...], maximise: tuple[str, 
 def _result(summary: KeySummary, goal: str) -> dict[str, Any]:
     best, step = (summary.lowest if goal == "min" else summary.highest) or (None, None)
     return {"last": summary.last, "last_step": summary.last_step, "best": best, "best_step": step}
-
-
-def _flat_config(run: Run) -> dict[str, Any]:
-    try:
-        return flatten(run.config)
-    except ReadError as error:
-        note(f"warning: {error}")
-        return {}
-
-
-def _config_differences(configs: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    differences = {}
-    for key in dict.fromkeys(key for config in configs.values() for key in config):
-        values = {name: config[key] for name, config in configs.items() if key in config}
-        # As text, NaN equals NaN, and True differs from 1.
-        spellings = {json.dumps(value, sort_keys=True) for value in values.values()}
-        if len(values) < len(configs) or len(spellings) > 1:
-            differences[key] = values
-    return differences
 
 
 def _print(
@@ -134,7 +112,7 @@ def _print(
         print_text("The configs do not differ.")
         return
     settings = [
-        (key, name, _setting(values[name]) if name in values else "(not set)")
+        (key, name, spell(values[name]) if name in values else "(not set)")
         for key, values in differences.items()
         for name in names
     ]
@@ -149,8 +127,3 @@ def _cells(result: dict[str, Any]) -> list[str]:
         cell(result, "best"),
         best_step,
     ]
-
-
-def _setting(value: Any) -> str:
-    """In full: two settings that differ must not look the same."""
-    return json.dumps(value, ensure_ascii=False)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import click
 
 from steptally.reading import Run, open_run
-from steptally.reading.run import suggest
+from steptally.reading.records import suggest
 from steptally.reading.search import find_runs
 
 PATH = click.Path(path_type=Path)

@@ -1,5 +1,6 @@
 """What every format's parser gives, and how one key is taken from it."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -33,6 +34,13 @@ class Parser(Protocol):
 
     def read(self, *, final: bool) -> Iterator[Records]:
         """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
+
+
+def suggest(name: str, names: list[str]) -> str:
+    if close := difflib.get_close_matches(str(name), names):
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    listed = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
+    return f"It has {listed or 'none'}."
 
 
 def after_restarts(steps: Sequence[Step]) -> list[int]:

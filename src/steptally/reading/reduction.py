@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple, get_args
 from steptally.errors import SteptallyWarning
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.reading import pooling
-from steptally.reading.frames import Columns, to_columns
 from steptally.reading.pooling import NoSingleValueError, Role
 from steptally.reading.records import SHARD, Row, Step, after_restarts
 
@@ -20,7 +19,7 @@ Shard = str | None
 
 step_of = itemgetter(STEP)
 # Of these a step has the latest, whatever is done with its values.
-_CLOCKS = (STEP, TIME, ROOT_STEP)
+CLOCKS = (STEP, TIME, ROOT_STEP)
 
 
 class Point(NamedTuple):
@@ -30,6 +29,8 @@ class Point(NamedTuple):
     shards: tuple[Shard, ...]
     # Why there is no value, if there is none.
     refusal: str | None = None
+    # Some shard wrote several values at this step, and only its last counts.
+    has_lost_values: bool = False
 
 
 class _Entry(NamedTuple):
@@ -45,6 +46,11 @@ def check_reduce(reduce: object) -> None:
         raise ValueError(f"reduce must be None or one of {', '.join(map(repr, names))}: {reduce!r}")
 
 
+def differs(old: Any, new: Any) -> bool:
+    """As text, NaN equals NaN, also in a list."""
+    return bool(old != new) and repr(old) != repr(new)
+
+
 def shard_of(row: Row) -> Shard:
     shard = row.get(SHARD)
     return None if shard is None else str(shard)
@@ -54,7 +60,7 @@ def reduce_steps(rows: Iterable[Row], reduce: Reduce) -> Iterator[dict[str, Poin
     """Yield each step's points. The rows come by step, and within a shard's step as written."""
     totals: dict[str, dict[Shard, _Entry]] = defaultdict(dict)
     for step, rows_of_step in groupby(rows, step_of):
-        entries = _entries(rows_of_step)
+        entries, overwritten = _entries(rows_of_step)
         points = {}
         for key, found in entries.items():
             if found[0].role is pooling.TOTAL:
@@ -65,8 +71,8 @@ def reduce_steps(rows: Iterable[Row], reduce: Reduce) -> Iterator[dict[str, Poin
             try:
                 if reduce == "auto" and found[0].role.is_optional:
                     _check_coverage(found, entries[pooling.sibling(key, "mean")])
-                value = _reduce(key, found, "max" if key in _CLOCKS else reduce)
-                points[key] = Point(step, value, shards)
+                value = _reduce(key, found, "max" if key in CLOCKS else reduce)
+                points[key] = Point(step, value, shards, None, key in overwritten)
             except (NoSingleValueError, OverflowError) as error:
                 reason = "is too large" if isinstance(error, OverflowError) else str(error)
                 points[key] = Point(step, None, shards, reason)
@@ -103,27 +109,20 @@ def reduce_series(
                 "shard(name).series(key), or every point without reduce=. Of numbers, "
                 "reduce='min' and 'max' give the range over the shards."
             )
-    return [point.step for point in points], [point.value for point in points]
-
-
-def reduce_table(rows: Iterable[Row], reduce: Reduce) -> Columns:
-    lines: list[Row] = []
-    refused: dict[str, None] = {}
-    for points in reduce_steps(sorted(rows, key=step_of), reduce):
-        lines.append({key: point.value for key, point in points.items()})
-        refused |= {key: None for key, point in points.items() if point.refusal}
-    if refused:
+    if lossy := next((point for point in points if point.has_lost_values), None):
         warnings.warn(
-            f"reduce={reduce!r} left out {', '.join(map(repr, refused))}: quantiles, a "
-            "histogram's bins, text that differs and the like have no one value for several "
-            "shards. The table without reduce= has each shard's.",
+            f"A shard wrote several values of {key!r} at one step (first at {lossy.step}), and "
+            "only its last counts. Without reduce= every point is given. If the run was "
+            "restarted, pass last_run=True.",
             SteptallyWarning,
             stacklevel=4,
         )
-    return {key: values for key, values in to_columns(lines).items() if key not in refused}
+    return [point.step for point in points], [point.value for point in points]
 
 
-def _entries(rows: Iterable[Row]) -> dict[str, list[_Entry]]:
+def _entries(rows: Iterable[Row]) -> tuple[dict[str, list[_Entry]], set[str]]:
+    """Return each key's entries in one step's rows, and the keys that lost a value."""
+    overwritten = set()
     by_shard: dict[Shard, list[Row]] = defaultdict(list)
     for row in rows:
         _add(by_shard[shard_of(row)], {k: value for k, value in row.items() if value is not None})
@@ -133,16 +132,18 @@ def _entries(rows: Iterable[Row]) -> dict[str, list[_Entry]]:
             for key, role in pooling.roles_of(tuple(row)).items():
                 found = entries[key]
                 while found and found[-1].shard == shard and not role.adds_up:
-                    found.pop()
+                    # A counter's later total holds the earlier one.
+                    if differs(found.pop().row[key], row[key]) and role is not pooling.TOTAL:
+                        overwritten.add(key)
                 found.append(_Entry(shard, role, row))
     entries.pop(SHARD, None)
-    return entries
+    return entries, overwritten.difference(CLOCKS)
 
 
 def _add(rows: list[Row], row: Row) -> None:
     """Join a row to the last if it only adds keys to its step: some tools write one a value."""
     is_same_step = rows and rows[-1][STEP] == row[STEP]
-    if is_same_step and rows[-1].keys() & row.keys() <= {SHARD, *_CLOCKS}:
+    if is_same_step and rows[-1].keys() & row.keys() <= {SHARD, *CLOCKS}:
         rows[-1] |= row
     else:
         rows.append(row)

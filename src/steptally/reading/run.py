@@ -1,9 +1,8 @@
 """The public reading interface. A `Run` holds no data: each call reads the files as they are."""
 
-import difflib
 import heapq
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,8 @@ from steptally.reading.follow import Writers, follow, poll
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.jsonl import JsonLines
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.records import SHARD, Points, Row, after_restarts
-from steptally.reading.reduction import Reduce, check_reduce, reduce_series, reduce_table
+from steptally.reading.records import SHARD, Points, Row, after_restarts, suggest
+from steptally.reading.reduction import Reduce, check_reduce, reduce_series
 from steptally.reading.search import find_runs
 
 StrPath = str | os.PathLike[str]
@@ -99,19 +98,30 @@ class Run:
         """
         return self._rows(lambda byte_count: None)
 
-    def to_pandas(self, *, reduce: Reduce | None = None) -> Any:
+    def to_pandas(
+        self,
+        *,
+        merge: bool = True,
+        columns: Sequence[str] | None = None,
+        reduce: Reduce | None = None,
+    ) -> Any:
         """Return a `pandas.DataFrame` in step order, with a line for each step and shard.
 
-        With `reduce` there is one line for each step, as in `series`.
+        Where rows of one step differ, the later value wins, with a warning. `merge=False` gives a
+        line for each row, in write order. With `reduce` there is one for each step, as in `series`.
+        `columns` names the keys to give, besides the step and the shard.
         """
-        pandas = frames.require("pandas", "to_pandas()")
-        return pandas.DataFrame(self._columns(reduce))
+        return frames.to_pandas(self._table, frames.Request(merge, columns, reduce))
 
-    def to_polars(self, *, reduce: Reduce | None = None) -> Any:
+    def to_polars(
+        self,
+        *,
+        merge: bool = True,
+        columns: Sequence[str] | None = None,
+        reduce: Reduce | None = None,
+    ) -> Any:
         """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
-        polars = frames.require("polars", "to_polars()")
-        columns = self._columns(reduce)
-        return polars.DataFrame({key: frames.with_one_type(c) for key, c in columns.items()})
+        return frames.to_polars(self._table, frames.Request(merge, columns, reduce))
 
     def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
@@ -146,9 +156,8 @@ class Run:
                         row[SHARD] = shard
                     yield row
 
-    def _columns(self, reduce: Reduce | None) -> frames.Columns:
-        check_reduce(reduce)
-        return reduce_table(self.rows(), reduce) if reduce else frames.merge_steps(self.rows())
+    def _table(self, request: frames.Request) -> frames.Table:
+        return frames.make_table(self.rows(), request)
 
     def _series(
         self, key: str, last_run: bool, reduce: Reduce | None = None
@@ -223,13 +232,6 @@ def read_lined_json(path: StrPath) -> Iterator[dict[str, Any]]:
 
 def by_time(shards: Iterable[Iterable[Row]]) -> Iterator[Row]:
     return iter(heapq.merge(*shards, key=lambda row: _seconds(row.get(TIME))))
-
-
-def suggest(name: str, names: list[str]) -> str:
-    if close := difflib.get_close_matches(str(name), names):
-        return f"Did you mean {' or '.join(map(repr, close))}?"
-    listed = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
-    return f"It has {listed or 'none'}."
 
 
 def _run_at(path: Path, step_key: str | None) -> Run:

@@ -1,0 +1,104 @@
+"""`merge=`, `columns=` and `open_runs`, judged by pandas on the rows that were logged."""
+
+import json
+import math
+import random
+import warnings
+
+import pandas as pd
+import pytest
+
+from steptally import EventStorage, ReadError, SteptallyWarning, open_run, open_runs
+
+
+def write(path, rows, **options):
+    with EventStorage(path, sinks=["jsonl"], **options) as storage:
+        for step, row in rows:
+            storage.log(row, step=step)
+    return path
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_merge_warns_once_exactly_if_it_discards_a_value(tmp_path, seed):
+    draw = random.Random(seed)
+    rows = [
+        (draw.randrange(9), {key: draw.randrange(2) for key in draw.sample("abc", 2)})
+        for _ in range(7)
+    ]
+    run = open_run(write(tmp_path / "run", rows))
+    logged = pd.DataFrame([{"iter": step, **row} for step, row in rows])
+    keys = sorted(set(logged) - {"iter"})
+    logged = logged[["iter", *keys]]
+    pd.testing.assert_frame_equal(run.to_pandas(merge=False, columns=keys), logged)
+    assert run.to_polars(merge=False).height == len(rows)
+
+    lost = {key for key in keys if logged.groupby("iter")[key].nunique().max() > 1}
+    for reduce in (None, "auto"):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            table = run.to_pandas(columns=iter(keys), reduce=reduce)
+        expected = logged.groupby("iter", as_index=False).last()
+        pd.testing.assert_frame_equal(table, expected, check_dtype=False)
+        assert len(seen) == bool(lost)
+        for warning in seen:
+            assert "merge=False" in str(warning.message) and warning.filename == __file__
+            assert {key for key in keys if repr(key) in str(warning.message)} == lost
+
+
+def test_no_warning_for_a_repeated_nan_or_a_column_that_was_not_asked_for(tmp_path):
+    rows = [(0, {"same": math.nan, "list": [math.nan], "other": n}) for n in range(2)]
+    run = open_run(write(tmp_path / "run", rows, shard="rank0"))
+    assert run.to_polars(columns=["list", "same"]).columns == ["iter", "_shard", "list", "same"]
+    with pytest.warns(SteptallyWarning, match="several values of 'other'"):
+        assert run.series("other", reduce="auto") == ([0], [1])
+    assert run.series("other", last_run=True, reduce="auto") == ([0], [1])
+
+
+def test_wrong_arguments(tmp_path):
+    write(tmp_path / "run", [(0, {"loss": 1})])
+    for source in (open_run(tmp_path), open_runs(tmp_path)):
+        with pytest.raises(KeyError, match="Did you mean 'loss'"):
+            source.to_pandas(columns=["los"])
+        with pytest.raises(TypeError, match="list of keys"):
+            source.to_polars(columns="loss")
+        with pytest.raises(ValueError, match="choose one"):
+            source.to_pandas(merge=False, reduce="auto")
+    (tmp_path / "empty").mkdir()
+    for name in ("empty", "absent"):
+        with pytest.raises(ReadError, match=name):
+            open_runs(tmp_path / name)
+
+
+def test_one_table_of_several_runs(tmp_path):
+    shared = {"env": "pong", "clip": math.nan}
+    write(tmp_path / "s2", [(0, {"a": 1, "run": 7})], config={**shared, "opt": {"lr": 0}})
+    write(tmp_path / "s10", [(0, {"b": 2}), (1, {"a": 3})], config={**shared, "opt": {"lr": 0.5}})
+    for rank in range(2):
+        write(tmp_path / "x/ranks", [(5, {"a": 4 + 2 * rank})], shard=f"r{rank}", config=shared)
+    write(tmp_path / "y", [], config=shared)
+    runs = open_runs(tmp_path)
+    assert [run.path.name for run in runs] == ["s2", "s10", "ranks", "y"]
+    s2, s10, ranks, _ = (str(run.path) for run in runs)
+    table = runs.to_polars(reduce="auto", columns=["a", "b", "run_"])
+    assert table.columns == ["run", "config/opt/lr", "iter", "a", "b", "run_"]
+    assert table.rows() == [
+        (s2, 0.0, 0, 1, None, 7),
+        (s10, 0.5, 0, None, 2, None),
+        (s10, 0.5, 1, 3, None, None),
+        (ranks, None, 5, 5, None, None),
+    ]
+    assert runs.to_pandas()["_shard"].dropna().tolist() == ["r0", "r1"]
+    assert list(runs[1:2].to_pandas(columns=["a"])) == ["run", "iter", "a"]
+    assert runs[:0].to_polars().shape == (0, 2)
+
+
+@pytest.mark.parametrize("settings", [[1, 1.0], [1, True], [1, "1"], [1, 1.0, True, "1", None]])
+def test_settings_that_only_look_alike_stay_apart(tmp_path, settings):
+    for index, setting in enumerate(settings * 2):
+        write(tmp_path / str(index), [(0, {"a": 1}), (0, {"a": 2})], config={"x": setting})
+    with pytest.warns(SteptallyWarning) as seen:
+        table = open_runs(tmp_path).to_pandas()
+    assert len(seen) == 1
+    assert table.groupby("config/x", dropna=False).size().tolist() == [2] * len(settings)
+    column = open_runs(tmp_path).to_polars(merge=False)["config/x"].drop_nulls()
+    assert set(column) == {json.dumps(setting) for setting in settings if setting is not None}
