@@ -7,9 +7,16 @@ FORMAT_VERSION = 1
 
 PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
+ATTEMPTS = f"{PRIVATE_DIR}/attempts.jsonl"
+PULSE = f"{PRIVATE_DIR}/pulse"
+EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
 TRACE_STREAM = "_trace"
+SUMMARY_STREAM = f"{PRIVATE_DIR}-summary"
+CONFIG_STREAM = f"{PRIVATE_DIR}-config"
+MAPPING_STREAMS = (SUMMARY_STREAM, CONFIG_STREAM)  # Their rows are changes to a mapping.
+INTERNAL_STREAMS = frozenset({HEALTH_STREAM, TRACE_STREAM, *MAPPING_STREAMS})
 MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
 
 # For each sink that can be asked for by name: its file, or the name of its family of files.
@@ -19,6 +26,7 @@ BUILT_IN_SINKS = {
     "tensorboard": "tensorboard",
     "mindspore": "mindspore",
 }
+CHANGES_FILE = BUILT_IN_SINKS["jsonl"]  # In each of the mapping streams.
 
 STEP = "iter"
 TIME = "_time"

@@ -9,7 +9,7 @@ from steptally.errors import ReadError
 from steptally.layout import FORMAT_VERSION, MANIFEST, Kind
 
 
-class _Path(Protocol):
+class Readable(Protocol):
     def __truediv__(self, name: str, /) -> Self: ...
     def read_bytes(self) -> bytes: ...
 
@@ -29,7 +29,7 @@ class Manifest:
         return orjson.dumps(asdict(self), option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
 
-def read_manifest(directory: _Path) -> Manifest | None:
+def read_manifest(directory: Readable) -> Manifest | None:
     """Return the directory's manifest, or None if it has none. Refuse a newer format."""
     path = directory / MANIFEST
     try:

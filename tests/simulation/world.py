@@ -17,6 +17,7 @@ from unittest.mock import patch
 import numpy as np
 
 from steptally import WriteError, core
+from steptally.attempts import new_attempt
 from steptally.core import records
 from steptally.core.memory import SharedMemory
 from steptally.link import protocol
@@ -25,7 +26,7 @@ from steptally.rundir import disk
 from steptally.rundir.files import csv, events
 from steptally.storage.overload import Overload
 from steptally.storage.stream import Destination, Stream
-from steptally.writer import task, threads
+from steptally.writer import status, task, threads
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request
@@ -100,6 +101,7 @@ class World:
             (disk, "fcntl"): self.system,
             (threads, "_threads"): SimpleNamespace(start=self._start_job),
             (events, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
+            (status, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
             (task, "_BATCH_BYTES"): chance.choice([200, 1000, 1 << 19]),
             (csv, "_FREE_BYTES"): chance.choice([0, 1 << 20]),
             (csv, "_REWRITES"): chance.choice([0.2, 1]),
@@ -238,6 +240,7 @@ class World:
         """Return the answer, or raise WriteError."""
         number, position = next(self._numbers), position or self._queue.accepted()[0]
         arguments = {"position": position, "durable": durable, "artifacts": [], "totals": {}}
+        arguments["ending"] = {"status": "finished"}
         await self._wait(
             lambda: number in self._answers or self._life.done(),
             ask=lambda: self._hosted.submit(Request(verb, number, arguments)),
@@ -297,7 +300,10 @@ class World:
             self._maybe_abandoned = abandoned
         period_s = self.chance.choice([0.01, 1])
         self._options = protocol.RunOptions(
-            self.home.encode(), "run", period_s, 60, 0, {"lr": 1}, resume, [], [], False
+            *(self.home.encode(), "run", period_s, 60, 0, {"lr": 1}, resume, [], [], False),
+            attempt=new_attempt(str(next(self._numbers)), 1e9),
+            process=None,
+            working_directory=None,
         )
         self._memory.declare((0, "", SINKS, []))
         self._arm()

@@ -12,6 +12,7 @@ from steptally.cli.export import export
 from steptally.cli.ls import ls
 from steptally.cli.output import note
 from steptally.cli.plot import plot
+from steptally.cli.status import status
 from steptally.cli.tail import tail
 from steptally.core import COMPILED
 from steptally.errors import SteptallyError, SteptallyWarning
@@ -23,7 +24,7 @@ _CORE = "compiled core" if COMPILED else "pure Python"
 
 
 @click.group(
-    commands=[ls, tail, plot, compare, export],
+    commands=[ls, status, tail, plot, compare, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
@@ -33,6 +34,7 @@ def steptally() -> None:
     \b
     Examples:
       steptally ls runs
+      steptally status runs
       steptally tail runs/cartpole -f
       steptally plot runs/a runs/b --key loss --smooth 0.9
       steptally compare runs

@@ -6,15 +6,13 @@ from typing import Any
 
 import click
 
-from steptally.cli.output import format_value, note, print_json, print_table, print_text
+from steptally.cli.output import format_age, format_value, note, print_json, print_table, print_text
 from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_option
 from steptally.cli.shard_report import cell, describe, source, source_header
 from steptally.cli.summary import KeySummary, summarise
 from steptally.errors import ReadError
 from steptally.reading import Run, open_run
 from steptally.reading.search import find_runs
-
-_AGE_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 @click.command()
@@ -94,7 +92,4 @@ def _print(listing: dict[str, Any], *, is_first: bool) -> None:
 
 
 def _age(seconds: float | None) -> str:
-    if seconds is None:
-        return "nothing written yet"
-    unit, size = next(((u, size) for u, size in _AGE_UNITS if seconds >= 2 * size), ("s", 1))
-    return f"written {seconds // size:.0f} {unit} ago"
+    return "nothing written yet" if seconds is None else f"written {format_age(seconds)} ago"

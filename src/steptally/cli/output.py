@@ -17,6 +17,7 @@ from rich.text import Text
 _UNSAFE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _MAX_VALUE_CHARS = 60
 _UNLIMITED_WIDTH = 100_000
+_AGE_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
 def printable(text: str) -> str:
@@ -30,6 +31,11 @@ def format_value(value: Any) -> str:
     return text if len(text) <= _MAX_VALUE_CHARS else text[: _MAX_VALUE_CHARS - 3] + "..."
 
 
+def format_age(seconds: float) -> str:
+    unit, size = next(((u, size) for u, size in _AGE_UNITS if seconds >= 2 * size), ("s", 1))
+    return f"{seconds // size:.0f} {unit}"
+
+
 def note(message: str) -> None:
     click.echo(f"steptally: {printable(message)}", err=True)
 
@@ -41,13 +47,21 @@ def print_text(text: Text | str = "", style: str = "") -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:
     """The first `labels` columns are aligned left, and the rest right."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = new_table()
     for index, name in enumerate(header):
         title = Text(printable(name))
         table.add_column(title, justify="left" if index < labels else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    # In a pipe, a row stays on one line for grep.
+    print_wide(table)
+
+
+def new_table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def print_wide(table: Table) -> None:
+    """In a pipe, a row stays on one line for grep."""
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 

@@ -9,9 +9,13 @@ class ParsedRows(Protocol):
 
     stream: int
     highest_step: int
+    latest_time: float
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows as sinks take them."""
+
+    def first_nonfinite(self) -> list[dict[str, Any]]:
+        """Return the first row that has a NaN or an infinity, or no row."""
 
     def flat_keys(self) -> list[str]:
         """Return the keys, stamps included and nested ones joined, in the order they first came."""

@@ -1,5 +1,6 @@
 """Becoming the one live storage of a directory. What is refused here leaves it untouched."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from steptally.background import in_background
 from steptally.errors import ReadError, StorageBusyError, WriteError
-from steptally.layout import PRIVATE_DIR
+from steptally.layout import EXIT_CODE, PRIVATE_DIR
 from steptally.manifest import read_manifest
 from steptally.notices import warn
 from steptally.rundir.disk import Anchor
@@ -56,6 +57,11 @@ class Claim:
                 "move that run away, or go on in a new storage."
             )
         return path
+
+    def open_exit_file(self, attempt_id: str) -> int:
+        """Return a descriptor, which outlasts the claim."""
+        with (self.anchor.top / EXIT_CODE.format(attempt_id)).open(create=True) as file:
+            return os.dup(file.fileno())
 
     def renew(self) -> None:
         """Follow the writer into the directory that it has made in place of a deleted one."""

@@ -38,6 +38,9 @@ class RunOptions:
     sink_classes: list[str]  # Those that the caller has imported.
     import_path: list[bytes]
     want_latest: bool
+    attempt: dict[str, Any]  # As it begins.
+    process: list[Any] | None  # The caller's, as `liveness` names it.
+    working_directory: bytes | None  # Where to ask git, if at all.
 
 
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:

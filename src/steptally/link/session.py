@@ -70,7 +70,7 @@ class Session:
             found: dict[str, Any] = self._request(protocol.OPEN).result()
         except BaseException:
             self.claim.release()  # Now, so that the caller can try again at once.
-            self.close({})
+            self.close({}, {"status": "interrupted"})
             raise
         return found
 
@@ -100,12 +100,12 @@ class Session:
         """Flush up to the mark that ends at `position`, and give how far each file then reached."""
         return self._request(protocol.CHECKPOINT, position=position)
 
-    def close(self, totals: dict[str, dict[str, float]]) -> None:
+    def close(self, totals: dict[str, dict[str, float]], ending: dict[str, Any]) -> None:
         """Ask for what `closed` promises. Asking again does no harm."""
         answer: Promise[Any] = Promise()
         answer.then(self.claim.release)
         answer.then(lambda: self.closed.settle(error=answer.error))
-        self._request(protocol.CLOSE, answer, totals=totals)
+        self._request(protocol.CLOSE, answer, totals=totals, ending=ending)
 
     def flush_backlog(self) -> Promise[Any]:
         """Like `flush`, but all who wait for room share one request."""

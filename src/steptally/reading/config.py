@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.layout import CONFIG
+from steptally.layout import CONFIG, CONFIG_STREAM
+from steptally.reading.changes import read_changes
 from steptally.reading.cursor import unreadable
 from steptally.reading.events.parser import Events, is_event_file_name
 from steptally.reading.folders import Place
@@ -19,6 +20,10 @@ _MAX_YAML_VALUES = 1_000_000
 
 
 def read_config(place: Place) -> Row:
+    return _first_config(place) | read_changes(place.directory, CONFIG_STREAM)
+
+
+def _first_config(place: Place) -> Row:
     for name in _NAMES:
         if (path := place.directory / name).is_file():
             return _load(path)

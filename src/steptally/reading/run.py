@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.layout import RESERVED_KEYS, TIME
+from steptally.layout import MAPPING_STREAMS, RESERVED_KEYS, TIME
 from steptally.reading import frames
+from steptally.reading.changes import read_summary
 from steptally.reading.config import read_config
 from steptally.reading.folders import Place, SeveralLogsError
 from steptally.reading.follow import Writers, follow, poll
@@ -19,6 +20,7 @@ from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.records import SHARD, Points, Row, after_restarts, suggest
 from steptally.reading.reduction import Reduce, check_reduce, reduce_series
 from steptally.reading.search import find_runs
+from steptally.reading.status import attempts_of, status_of
 
 StrPath = str | os.PathLike[str]
 NOT_METRICS = RESERVED_KEYS | {SHARD}
@@ -39,13 +41,29 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The configuration that the run was started with, or an empty dict."""
+        """The configuration that the run was started with, and its updates; or an empty dict."""
         return next(filter(None, map(read_config, self._find_writers().values())), {})
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run's final results. A key on which shards disagree is given as `shard/key`."""
+        return read_summary(self._find_writers())
+
+    @property
+    def status(self) -> str:
+        """One of running, finished, failed, interrupted, killed and unknown; the shards' worst."""
+        return status_of(self._find_writers()).status
+
+    @property
+    def attempts(self) -> list[dict[str, Any]]:
+        """For each open of the run, oldest first: what began it, and how it ended."""
+        return attempts_of(self._find_writers())
 
     @property
     def streams(self) -> list[str]:
         """The names that `stream()` takes."""
-        return sorted({name for place in self._find_writers().values() for name in place.streams()})
+        names = {name for place in self._find_writers().values() for name in place.streams()}
+        return sorted(names.difference(MAPPING_STREAMS))
 
     @property
     def shards(self) -> list[str]:

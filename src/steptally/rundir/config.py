@@ -1,25 +1,29 @@
-"""`config.json` keeps a run's first config; a different one goes beside it."""
+"""`config.json` is the config of a run's first rows; a different one goes beside it."""
 
 import json
-from collections.abc import Callable
+import re
+import zlib
+from collections.abc import Callable, Iterable
 from itertools import count
+from typing import Any
 
 import orjson
 
-from steptally.layout import CONFIG
+from steptally.attempts import read_attempts
+from steptally.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR
 from steptally.rundir.disk import HeldPath
+from steptally.rundir.files.base import LogFile
 from steptally.sinks.base import Row
 from steptally.sinks.cells import flatten, restore_nonfinite
 from steptally.sinks.jsonl import name_nonfinite, parse_line
 
 _MAX_CHANGES_SHOWN = 20
+_LATER_CONFIG = re.compile(r"config\.\d+\.json")
 
 
 def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -> Row:
     """Store `config` unless it is there already, and return the run's own."""
-    options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    content = orjson.dumps(name_nonfinite(config), option=options)
-    path = directory / CONFIG
+    content, path = _encode(config), directory / CONFIG
     if not path.exists():
         path.write_whole([content])
         return config
@@ -30,6 +34,33 @@ def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -
         other.write_whole([content])
         warn(f"The config differs from {path}, which is kept: {changes}. The new one is {other}.")
     return first
+
+
+def config_checksum(config: Row) -> int:
+    """Each attempt notes this, which tells our `config.json` from, say, a saved model's."""
+    return zlib.crc32(_encode(config))
+
+
+def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[Any]]) -> None:
+    """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
+    if not (path := directory / CONFIG).exists():
+        return
+    old, attempts = zlib.crc32(path.read_bytes()), read_attempts(directory).values()
+    if old == config_checksum(new) or not any(old == each.get("config") for each in attempts):
+        return
+    folders = (directory / f"{PRIVATE_DIR}/replaced/{number:04d}" for number in count(1))
+    aside = next(folder for folder in folders if not (folder / CONFIG).exists())
+    for events in event_files:
+        events.path.move(aside / events.name_when_aside)
+    (updates := directory / CONFIG_STREAM / CHANGES_FILE).move(aside / "updates.jsonl")
+    updates.parent.sync()
+    for name in [*filter(_LATER_CONFIG.fullmatch, directory.names()), CONFIG]:  # That one last.
+        (directory / name).move(aside / name)
+
+
+def _encode(config: Row) -> bytes:
+    options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
+    return orjson.dumps(name_nonfinite(config), option=options)
 
 
 def _describe_changes(old: Row, new: Row) -> str:

@@ -9,11 +9,11 @@ from pathlib import PurePath
 from typing import Any
 
 from steptally.errors import ReadError, SteptallyError
-from steptally.layout import MANIFEST, Kind
+from steptally.layout import CHANGES_FILE, INTERNAL_STREAMS, MANIFEST, SUMMARY_STREAM, Kind
 from steptally.manifest import Manifest, read_manifest
 from steptally.paths import check_relative_path
 from steptally.rundir import media
-from steptally.rundir.config import save_config
+from steptally.rundir.config import retire_config, save_config
 from steptally.rundir.context import Context
 from steptally.rundir.directory import Directory
 from steptally.rundir.disk import Anchor, HeldPath
@@ -22,6 +22,7 @@ from steptally.rundir.files.base import Extent, LogFile
 from steptally.rundir.rewind import finish_rewind, rewind
 from steptally.sinks import Sink
 from steptally.sinks.base import Row
+from steptally.sinks.changes import replay
 
 # For each directory and family of files: the newest one's path in the run, and how far it reaches.
 Reach = dict[tuple[str, str], tuple[str, Extent]]
@@ -66,6 +67,9 @@ class RunDirectory:
         for directory in rewound:
             highest = directory.highest_step
             directory.restart_step = 0 if highest is None else highest + 1
+        if self._given_config is not None and not self._may_have_rows():
+            events = [log for log in self.root.logs() if not log.is_continued]
+            retire_config(self.root.path, self._given_config, events)
         self._finish_opening()
         found = self.directories.items()
         return {
@@ -73,6 +77,7 @@ class RunDirectory:
             "highest_steps": {name: directory.highest_step for name, directory in found},
             "totals": {name: directory.totals for name, directory in found},
             "taken_names": self._taken_names(),
+            "summary": replay(self._summary_lines()),
         }
 
     def reopen(self, run_id: str) -> None:
@@ -209,11 +214,32 @@ class RunDirectory:
                     if directory.is_inspected:
                         directory.note_whole(log.path.name, found.st_ino, found.st_size)
 
+    def _may_have_rows(self) -> bool:
+        """A summary counts."""
+        return any(
+            directory.highest_step is not None or any(map(_has_unknown_rows, directory.logs()))
+            for name, directory in self.directories.items()
+            if name == SUMMARY_STREAM or name not in INTERNAL_STREAMS
+        )
+
+    def _summary_lines(self) -> Iterator[bytes]:
+        path = self.root.path / SUMMARY_STREAM / CHANGES_FILE
+        if SUMMARY_STREAM in self.directories and path.exists():
+            with path.reader() as lines:
+                for line in lines:
+                    self.context.progress()
+                    yield line
+
     def _taken_names(self) -> list[str]:
         """Return the files and other runs here, which a stream or a media key cannot be named."""
         top = self.root.path
         names = [name for name in top.names() if name not in self.directories]
         return [name for name in names if not (top / name).is_dir() or _is_other_run(top / name)]
+
+
+def _has_unknown_rows(log: LogFile[Any]) -> bool:
+    """A user's sink need not tell its steps."""
+    return type(log) is LogFile and log.path.size() > log.header_size()
 
 
 def _find_streams(directory: HeldPath) -> Iterator[str]:

@@ -6,7 +6,7 @@ What it imports is what `import steptally` costs. The rest is loaded by the firs
 import contextvars
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -74,6 +74,7 @@ class EventStorage:
         total_steps: int | None = None,
         monitor: bool = False,
         trace: bool = False,
+        provenance: bool = True,
         stall_timeout: float = 60.0,
     ) -> None:
         checks.check_interpreter()
@@ -100,6 +101,7 @@ class EventStorage:
             ),
             monitor=checks.check_choice(monitor, "monitor", True, False),
             trace=checks.check_choice(trace, "trace", True, False),
+            provenance=checks.check_choice(provenance, "provenance", True, False),
             stall_timeout=checks.check_seconds(stall_timeout, "stall_timeout"),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
@@ -202,6 +204,8 @@ class EventStorage:
     @contextmanager
     def _leaving(self, users_error: BaseException | None) -> Iterator[None]:
         _entered.set(tuple(entry for entry in _entered.get() if entry.storage is not self))
+        if self._run_and_stream and self._own_stream is self._open_run.root:
+            self._open_run.attempt.end_by(users_error)
         try:
             yield
         except SteptallyError as error:
@@ -397,6 +401,19 @@ class EventStorage:
 
     def _new_member(self) -> "EventStorage":
         return object.__new__(EventStorage)
+
+    # The run's record.
+
+    @property
+    def summary(self) -> MutableMapping[str, Any]:
+        """The run's final results, such as a test score. Its streams have the same mapping."""
+        return self._open_run.summary
+
+    def update_config(self, values: Any) -> None:
+        """Add to the run's config, or replace entries of it, as `dict.update` would."""
+        self._own_stream.check_open()
+        if changed := check_config(values):
+            self._open_run.update_config(changed)
 
     # Aggregates.
 

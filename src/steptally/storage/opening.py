@@ -1,4 +1,4 @@
-"""One attempt to open a run. It has a thread, since it imports modules and waits for a disk.
+"""One try at opening a run. It has a thread, since it imports modules and waits for a disk.
 
 Nothing can stop that thread. If all who wait for it are cancelled or interrupted, it closes what it
 has opened, and an attempt that finds the directory busy meanwhile waits for that.
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from steptally.background import Promise, done, in_background, running_loop
 from steptally.errors import StorageBusyError, StorageClosedError
+from steptally.storage.attempt import Attempt
 from steptally.storage.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Opening:
         self._directory = directory
         self._inside = inside
         self._loop = running_loop()
+        self._attempt = Attempt()
         self._ticket = _thread.allocate_lock()  # Whoever takes it settles `_opened`.
         self._opened: Promise[OpenRun] = Promise()
         self._undone: Promise[None] = Promise()
@@ -72,7 +74,9 @@ class Opening:
         directory, in_the_way = self._find_directory(), _abandoned - {self._undone}
         while True:
             try:
-                return OpenRun(self._settings, directory, self._loop, self._check_wanted)
+                return OpenRun(
+                    self._settings, directory, self._attempt, self._loop, self._check_wanted
+                )
             except StorageBusyError:
                 if not in_the_way:
                     raise
@@ -99,5 +103,6 @@ class Opening:
             self._undone.settle()
         else:
             run = self._opened.result()
+            self._attempt.end_as("interrupted")
             run.closed.then(self._undone.settle)
             run.start_closing()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from steptally.background import Promise
 from steptally.notices import warn
+from steptally.storage.attempt import Attempt
 
 if TYPE_CHECKING:
     from steptally.link.link import Link
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 class OpenRun(Protocol):
     closed: Promise[None]
+    attempt: Attempt
 
     def start_closing(self) -> None: ...
     def take_close_error(self) -> BaseException | None: ...
@@ -73,6 +75,8 @@ def _close_after_other_threads() -> None:
             threads[0].join()
         close_everything()
 
+    for run in runs.copy():
+        run.attempt.look_for_exception()  # Only this thread can see it.
     if others():
         threading.Thread(target=wait_and_close, name="steptally-exit", daemon=False).start()
     else:

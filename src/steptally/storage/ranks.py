@@ -6,6 +6,7 @@ from pathlib import Path
 from steptally.errors import SteptallyError
 from steptally.layout import MANIFEST, MAX_STEP
 from steptally.notices import warn
+from steptally.storage.attempt import Attempt
 from steptally.storage.run import OpenRun
 from steptally.storage.settings import Settings
 
@@ -23,7 +24,7 @@ def rewind_departed(settings: Settings, own_shard: Path) -> None:
         try:
             if rank and int(rank[1]) >= settings.ranks and (shard / MANIFEST).exists():
                 its_settings = quiet._replace(shard=shard.name, mark=None, resume_step=step)
-                run = OpenRun(its_settings, shard, None, lambda: None)
+                run = OpenRun(its_settings, shard, Attempt(), None, lambda: None)
                 run.start_closing()
                 run.closed.result()
         except (SteptallyError, ValueError, OSError) as error:

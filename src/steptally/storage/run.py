@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,26 @@ from steptally import core
 from steptally.background import Promise, Schedule, done, in_background
 from steptally.core import records
 from steptally.errors import StorageClosedError
-from steptally.layout import HEALTH_STREAM, MAX_ROW_BYTES, MAX_STEP, MAX_STREAMS, TRACE_STREAM
+from steptally.layout import (
+    CONFIG_STREAM,
+    HEALTH_STREAM,
+    MAX_ROW_BYTES,
+    MAX_STEP,
+    MAX_STREAMS,
+    SUMMARY_STREAM,
+    TRACE_STREAM,
+)
 from steptally.link.claim import claim
 from steptally.link.launch import import_path
 from steptally.link.protocol import RunOptions
 from steptally.link.session import Session, reserve_memory
+from steptally.liveness import name_this_process
 from steptally.notices import warn
 from steptally.paths import check_relative_path
-from steptally.storage import process
+from steptally.storage import process, rows
 from steptally.storage.aggregates.spans import Spans
 from steptally.storage.artifacts import Artifact
+from steptally.storage.attempt import Attempt, Ending
 from steptally.storage.devices import Arrivals, start_logging, wait_for_arrival
 from steptally.storage.marks import Mark, make_mark
 from steptally.storage.monitor import Monitor
@@ -30,6 +41,7 @@ from steptally.storage.overload import Overload
 from steptally.storage.settings import DeclaredSink, Settings, check_sinks
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Destination, Stream
+from steptally.storage.summary import Summary
 
 _CONFIG_NAME = re.compile(r"config(\.\d+)?\.json")
 _HIGH_BACKLOG = 0.5
@@ -44,12 +56,14 @@ class OpenRun:
         self,
         settings: Settings,
         directory: Path | None,
+        attempt: Attempt,
         loop: Schedule | None,
         check_wanted: Callable[[], None],
     ) -> None:
         """It blocks. `check_wanted` may raise: the directory is then claimed, and unchanged."""
         self.settings = settings
         self.directory = directory  # As given.
+        self.attempt = attempt
         self.closed: Promise[None] = Promise()
         self.spans: Spans | None = None
         self._arrivals = Arrivals(settings.stall_timeout)
@@ -65,7 +79,7 @@ class OpenRun:
         if directory is None:
             self._queue = core.Queue(None, cap, min(cap, MAX_ROW_BYTES), cap, None)
         else:
-            session = _start_session(settings, directory.absolute(), check_wanted)
+            session = _start_session(settings, directory.absolute(), attempt, check_wanted)
             found, self._queue = session.open(*_declared(settings.sinks)), session.queue
         self._session = session
         self._overload = Overload(f"{directory}: the queue", cap, settings.on_full)
@@ -73,6 +87,7 @@ class OpenRun:
         self._taken_names = set(found.get("taken_names", ()))
         self._counters, self._totals = _starting_point(settings, found)
         self.root = self._named[""] = self.add_stream("", settings.sinks, None)
+        self.summary = Summary(found.get("summary", {}), partial(self._change, SUMMARY_STREAM))
 
         process.runs[self] = None
         if session:
@@ -145,6 +160,16 @@ class OpenRun:
     def alog(self, stream: Stream, values: Any, step: Any) -> Coroutine[Any, Any, None]:
         return wait_for_arrival(start_logging(stream, self._arrivals, self.root, values, step))
 
+    def update_config(self, values: records.Row) -> None:
+        self._change(CONFIG_STREAM, {"set": values})
+
+    def _change(self, name: str, change: records.Row) -> None:
+        stream = self._own_stream(name)
+        stream.write([rows.pack(change, None, 1, stream.max_row_bytes)])
+
+    def _own_stream(self, name: str) -> Stream:
+        return self.stream(self.root, name, check_sinks("jsonl", self.settings.writer))
+
     # Waiting.
 
     def arrivals(self) -> Promise[None] | None:
@@ -206,6 +231,7 @@ class OpenRun:
         """In a forked child. A run that writes nothing can go on accepting rows there."""
         self._guard = threading.RLock()  # Another thread may have held these at the fork.
         self._arrivals = Arrivals(self.settings.stall_timeout)
+        self.summary.lock = threading.RLock()
         for stream in self._members:
             stream.aggregates.lock = threading.RLock()
         if self._session:
@@ -225,11 +251,14 @@ class OpenRun:
         for stream in self._members:
             if stream.appender.pending:
                 stream.write_pending(urgency="closing")
-        self._arrivals.end(self._close_session)
-
-    def _close_session(self) -> None:
+        ending: Promise[Ending] = done({})
         if self._session:
-            self._session.close(self._snapshot()[1])
+            ending = self.attempt.ending(self._session.claim.open_exit_file)
+        self._arrivals.end(lambda: ending.then(partial(self._close_session, ending)))
+
+    def _close_session(self, ending: Promise[Ending]) -> None:
+        if self._session:
+            self._session.close(self._snapshot()[1], ending.result())
         else:
             process.runs.pop(self, None)
             self.closed.settle()
@@ -254,8 +283,7 @@ class OpenRun:
             health = self.stream(self.root, HEALTH_STREAM, None)
             self._stop_helpers.append(Monitor(loop, settings.flush_period, health, self.stats).stop)
         if settings.trace:
-            spans = self.stream(self.root, TRACE_STREAM, check_sinks("jsonl", settings.writer))
-            self.spans = Spans(spans.appender.log, self._overload)
+            self.spans = Spans(self._own_stream(TRACE_STREAM).appender.log, self._overload)
         if settings.console:
             from steptally.storage.console import Console  # It loads the sinks.
 
@@ -263,7 +291,7 @@ class OpenRun:
 
 
 def _start_session(
-    settings: Settings, directory: Path, check_wanted: Callable[[], None]
+    settings: Settings, directory: Path, attempt: Attempt, check_wanted: Callable[[], None]
 ) -> Session:
     base = sys.modules.get("steptally.sinks.base")
     sink_classes: list[str] = base.imported_classes() if base else []
@@ -279,6 +307,9 @@ def _start_session(
         sink_classes=sink_classes,
         import_path=[os.fsencode(entry) for entry in import_path() if has_own_sinks],
         want_latest=bool(settings.console),
+        attempt=attempt.beginning(provenance=settings.provenance),
+        process=name_this_process(),
+        working_directory=_working_directory() if settings.provenance else None,
     )
     held, cap = claim(directory, settings.mark, settings.stall_timeout), settings.max_pending_bytes
     try:
@@ -288,6 +319,12 @@ def _start_session(
     except BaseException:
         held.close()
         raise
+
+
+def _working_directory() -> bytes | None:
+    with suppress(OSError):  # It may have been deleted.
+        return os.getcwdb()
+    return None
 
 
 def _declared(sinks: tuple[DeclaredSink, ...]) -> tuple[list[tuple[str, bytes | str]], bool]:

@@ -44,6 +44,7 @@ class Settings(NamedTuple):
     total_steps: int | None
     monitor: bool
     trace: bool
+    provenance: bool
     stall_timeout: float
 
 

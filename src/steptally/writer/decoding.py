@@ -1,21 +1,40 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, reduce
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
-from steptally.layout import PRIVATE_DIR, STEP, TIME
+from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.sinks.base import Row
 from steptally.sinks.media import Image, SerializedEvent, Tensor, Text
 
 Files = dict[str, bytes]
 Part = ParsedRows | list[Row]
+
+_MAX_PATH_CHARS = 1024
+
+
+class Digest(NamedTuple):
+    """What the writer must know of some rows of one stream, whatever their sinks."""
+
+    highest_step: int
+    latest_time: float
+    nonfinite: dict[str, Any] | None  # The first NaN or infinity: key, step, root_step and time.
+
+    def joined(self, later: "Digest") -> "Digest":
+        return Digest(
+            max(self.highest_step, later.highest_step),
+            max(self.latest_time, later.latest_time),
+            self.nonfinite or later.nonfinite,
+        )
 
 
 class Decoded:
@@ -29,8 +48,8 @@ class Decoded:
     def rows(self) -> list[Row]:
         return list(chain.from_iterable(map(rows_of, self.parts)))
 
-    def highest_step(self) -> int:
-        return max(map(_highest_step, self.parts))
+    def digest(self) -> Digest:
+        return reduce(Digest.joined, map(_digest, self.parts))
 
     def add(self, row: Row) -> None:
         if self.parts and isinstance(last := self.parts[-1], list):
@@ -39,8 +58,35 @@ class Decoded:
             self.parts.append([row])
 
 
-def _highest_step(part: Part) -> int:
-    return max(row[STEP] for row in part) if isinstance(part, list) else part.highest_step
+def _digest(part: Part) -> Digest:
+    if not isinstance(part, list):
+        return Digest(part.highest_step, part.latest_time, _first_nonfinite(part.first_nonfinite()))
+    steps, times = [row[STEP] for row in part], [row[TIME] for row in part]
+    return Digest(max(steps), max(times), _first_nonfinite(part))
+
+
+def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:
+    for row in rows:
+        if (path := _nonfinite_path(row)) is not None:
+            return {
+                "key": path[:_MAX_PATH_CHARS],
+                "step": row[STEP],
+                "root_step": row.get(ROOT_STEP, row[STEP]),
+                "time": row[TIME],
+            }
+    return None
+
+
+def _nonfinite_path(container: Row | list[Any]) -> str | None:
+    with suppress(TypeError):  # Numbers alone are cleared at the speed of C.
+        if math.isfinite(sum(container.values() if isinstance(container, dict) else container)):
+            return None
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        if type(value) is float and not math.isfinite(value):
+            return str(key)
+        if type(value) in (dict, list) and (inner := _nonfinite_path(value)) is not None:
+            return f"{key}/{inner}"
+    return None
 
 
 def rows_of(part: Part) -> list[Row]:

@@ -19,7 +19,7 @@ from steptally.sinks.base import Row, Table, is_custom
 from steptally.sinks.cells import flatten
 from steptally.sinks.media import SerializedEvent
 from steptally.sinks.named import BY_NAME
-from steptally.writer.decoding import Decoded, Files, Part, decode, decode_some
+from steptally.writer.decoding import Decoded, Digest, Files, Part, decode, decode_some
 
 OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
@@ -54,7 +54,7 @@ class Chunk:
 @dataclass
 class Encoded:
     chunks: dict[OutputKey, Chunk] = field(default_factory=dict)
-    highest_steps: dict[int, int] = field(default_factory=dict)  # Of every stream with a row.
+    digests: dict[int, Digest] = field(default_factory=dict)  # Of every stream with a row.
     latest: dict[int, Row] = field(default_factory=dict)
 
 
@@ -82,7 +82,7 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()
     for stream, decoded in streams.items():
-        encoded.highest_steps[stream] = decoded.highest_step()
+        encoded.digests[stream] = decoded.digest()
         if job.want_latest:
             encoded.latest[stream] = _latest_values(decoded.rows)
     for key, source in job.sinks.items():
@@ -94,8 +94,8 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
 
 def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
     """Put together two parts of a batch. `rest` was encoded for the tables that `first` left."""
-    for stream, step in rest.highest_steps.items():
-        first.highest_steps[stream] = max(step, first.highest_steps.get(stream, step))
+    for stream, digest in rest.digests.items():
+        first.digests[stream] = first.digests.get(stream, digest).joined(digest)
     for stream, values in rest.latest.items():
         first.latest[stream] = first.latest.get(stream, {}) | values
     for key, later in rest.chunks.items():

@@ -21,6 +21,7 @@ from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import extend_import_path, load_sink
 from steptally.writer.output import describe
+from steptally.writer.status import Status
 from steptally.writer.task import RunTask
 from steptally.writer.threads import in_thread
 
@@ -48,6 +49,7 @@ class HostedRun:
         self._early: list[Request] | None = []
         self._quick_flushes: deque[Request] = deque()
         self._totals: dict[str, dict[str, float]] | None = None
+        self._ending: dict[str, Any] = {"status": "killed"}  # Unless a close says otherwise.
         self._is_complete = False
         self._problem: str | None = None
         context = Context(
@@ -59,6 +61,7 @@ class HostedRun:
         self._directory = RunDirectory(
             anchor, options.kind, options.config, options.stall_timeout_s, context
         )
+        self._status = Status(memory, options, self._directory)
 
     async def live(
         self, request: int, earlier_id: str | None, encoders: Encoders, allowance: Allowance
@@ -72,6 +75,7 @@ class HostedRun:
                 *(self._memory, self._options, self._directory, self._tasks, encoders, allowance),
                 notify=self._notify,
                 on_progress=self._answer_quick_flushes,
+                on_rows=self._status.note_rows,
             )
             self._tasks.start_soon(self._drain_when_orphaned)
             if earlier_id is not None:
@@ -84,17 +88,22 @@ class HostedRun:
                     self._tasks.cancel_scope.cancel()
             if refusal is None:
                 self._tasks.start_soon(self._task.run)
+                self._tasks.start_soon(self._status.keep)
                 early, self._early = self._early or [], None
                 for waiting in early:
                     self.submit(waiting)
         for output in self._task.streams.all_outputs:
             output.leave()
+        self._note_ending(None if self._is_complete else self._task.failure or "the disk stalled")
+        await self._status.wait_for_git()
         await self._while_it_progresses(asyncio.ensure_future(in_thread(self._close)))
         self._task.queue.close()
         if refusal is not None:
             self._refuse(request, refusal)
 
     def submit(self, request: Request) -> None:
+        if request.verb == protocol.CLOSE:
+            self._ending = request.arguments["ending"]
         if self._early is not None:
             self._early.append(request)
         elif not self._tasks.cancel_scope.cancel_called:
@@ -113,6 +122,7 @@ class HostedRun:
         found = await in_thread(self._directory.open, streams.root_sinks, self._options.resume)
         for output in streams.outputs[0]:
             await output.open()
+        await in_thread(self._status.begin, is_restart=False)
         return found
 
     async def _reopen(self, run_id: str) -> None:
@@ -120,6 +130,7 @@ class HostedRun:
             try:
                 await in_thread(self._directory.reopen, run_id)
                 await self._task.streams.refresh()
+                await in_thread(self._status.begin, is_restart=True)
             except Exception as error:
                 problem = self._describe(error)
                 if problem != self._problem:
@@ -135,9 +146,17 @@ class HostedRun:
                     self._notify(protocol.FAILING, None)
                 return
 
+    def _note_ending(self, problem: str | None) -> None:
+        """A run whose rows are not all written has not finished."""
+        error = {"type": WriteError.__name__, "message": problem, "traceback": ""}
+        is_spoilt = problem and self._ending["status"] == "finished"
+        spoilt = {"status": "failed", "error": error} if is_spoilt else {}
+        self._status.note_ending({"error": None} | self._ending | spoilt)
+
     def _close(self) -> None:
         for output in self._task.streams.all_outputs:
             output.close(is_complete=self._is_complete)
+        self._status.finish()
         self._directory.close(self._totals)
         self._anchor.close()
 
@@ -195,6 +214,8 @@ class HostedRun:
                 is_mark = verb == protocol.CHECKPOINT
                 self._answer(number, await self._mark_at(position) if is_mark else None)
         except (WriteError, OSError) as error:
+            if verb == protocol.CLOSE:  # Its rows may wait for long, and its caller will not.
+                self._note_ending(str(error))
             self._refuse(number, error)
         if verb == protocol.CHECKPOINT:
             self._task.marks.pop(position, None)

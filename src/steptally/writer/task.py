@@ -21,6 +21,7 @@ from steptally.link import protocol
 from steptally.link.protocol import RunOptions
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.writer.allowance import Allowance
+from steptally.writer.decoding import Digest
 from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import Chunk, Encoded, encode
 from steptally.writer.output import Output
@@ -57,6 +58,7 @@ class RunTask:
         allowance: Allowance,
         notify: Callable[[str, Any], None],
         on_progress: Callable[[], None],
+        on_rows: Callable[[str, Digest], None],
     ) -> None:
         self.memory = memory
         self.run_directory = run_directory
@@ -72,6 +74,7 @@ class RunTask:
         self._encoders = encoders
         self._notify = notify
         self._on_progress = on_progress
+        self._on_rows = on_rows
         self._is_behind = False
         self._woken = asyncio.Event()
         self._changed = asyncio.Event()
@@ -189,9 +192,10 @@ class RunTask:
             self._deliver(self._in_flight.popleft().batch, done)
 
     def _deliver(self, batch: Batch, encoded: Encoded) -> None:
-        present, names, outputs = encoded.highest_steps, self.streams.directory_names, []
-        for stream, step in present.items():
-            self.run_directory.directory(names[stream]).note_step(step)
+        present, names, outputs = encoded.digests, self.streams.directory_names, []
+        for stream, digest in present.items():
+            self.run_directory.directory(names[stream]).note_step(digest.highest_step)
+            self._on_rows(names[stream], digest)
             outputs += self.streams.outputs[stream]
         for stream, values in encoded.latest.items():
             self._notify(protocol.LATEST, (names[stream], values))

@@ -335,6 +335,8 @@ typedef struct {
     Buffer cells, keys, leaves;
     uint32_t last_key;
     long long highest_step;
+    double latest_time;
+    size_t first_nonfinite; /* A cell's index. 0 is a row's own, and so means none. */
     int stream;
     bool has_digits;
 } Rows;

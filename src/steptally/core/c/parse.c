@@ -1,6 +1,8 @@
 /* Records to cells. Nothing in the bytes is trusted here, so the encoders can trust the cells. */
 #include "core.h"
 
+#include <math.h>
+
 #define MAX_DEPTH 72 /* A little past the deepest row that is accepted. */
 #define TEXT(literal) ((Text){literal, sizeof(literal) - 1})
 
@@ -162,6 +164,8 @@ static inline bool finish_cell(Rows *rows, Cell *cell, bool is_flat)
         if (rows->leaves.has_failed)
             return PyErr_NoMemory();
     }
+    if (cell->type == REAL && !isfinite(cell->number.real) && !rows->first_nonfinite)
+        rows->first_nonfinite = COUNT(Cell, rows->cells) - 1;
     return cell->type != STRING || check_utf8((Text){cell->text, cell->size});
 }
 
@@ -215,6 +219,8 @@ static bool begin_row(Rows *rows, const Head *head, int64_t step)
     row->size = head->has_root ? 3 : 2;
     if (step > rows->highest_step)
         rows->highest_step = step;
+    if (head->time > rows->latest_time)
+        rows->latest_time = head->time;
     return add_number(rows, TEXT("iter"), SIGNED, (Number){.whole = step}) &&
            add_number(rows, TEXT("_time"), REAL, (Number){.real = head->time}) &&
            (!head->has_root ||

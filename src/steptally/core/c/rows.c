@@ -70,6 +70,18 @@ static PyObject *rows_rows(Rows *rows, PyObject *unused)
     return list;
 }
 
+static PyObject *rows_nonfinite(Rows *rows, PyObject *unused)
+{
+    (void)unused;
+    if (rows->first_nonfinite) {
+        FOR_EACH_ROW(row, rows) {
+            if (row + row->span > ITEMS(Cell, rows->cells) + rows->first_nonfinite)
+                return Py_BuildValue("[N]", cell_object(rows, row));
+        }
+    }
+    return PyList_New(0);
+}
+
 static PyObject *rows_keys(Rows *rows, PyObject *unused)
 {
     (void)unused;
@@ -92,6 +104,7 @@ static void rows_dealloc(Rows *rows)
 
 static PyMethodDef methods[] = {
     {"rows", METHOD(rows_rows), METH_NOARGS, NULL},
+    {"first_nonfinite", METHOD(rows_nonfinite), METH_NOARGS, NULL},
     {"flat_keys", METHOD(rows_keys), METH_NOARGS, NULL},
     {"jsonl", METHOD(rows_jsonl), METH_O, NULL},
     {"csv", METHOD(rows_csv), METH_VARARGS, NULL},
@@ -102,6 +115,7 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"stream", T_INT, offsetof(Rows, stream), READONLY, NULL},
     {"highest_step", T_LONGLONG, offsetof(Rows, highest_step), READONLY, NULL},
+    {"latest_time", T_DOUBLE, offsetof(Rows, latest_time), READONLY, NULL},
     {0},
 };
 

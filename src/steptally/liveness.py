@@ -1,0 +1,43 @@
+"""Naming a process so that another can later ask whether it lives. Only Linux can tell."""
+
+import os
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+
+def name_this_process() -> list[Any] | None:
+    """A pid alone would not do: it is used again, and means another process on each machine."""
+    with suppress(OSError):
+        return [_machine(), os.getpid(), _state_and_start(os.getpid())[1]]
+    return None
+
+
+def is_alive(process: list[Any]) -> bool | None:
+    """Return None if that cannot be told from here."""
+    machine, pid, start = process
+    with suppress(OSError):
+        if machine == _machine():
+            try:
+                with suppress(PermissionError):
+                    os.kill(pid, 0)  # It sends nothing. /proc may hide other users' processes.
+            except ProcessLookupError:
+                return False
+            state, found_start = _state_and_start(pid)
+            return found_start == start and state not in (b"Z", b"X")
+    return None
+
+
+def _machine() -> str:
+    """Name the set of processes that our pids stand for: one boot of one container."""
+    if os.readlink("/proc/self") != str(os.getpid()):
+        raise OSError("/proc shows another set of processes")
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    container = os.readlink("/proc/self/ns/pid") + os.uname().nodename
+    return f"{boot}-{zlib.crc32(os.fsencode(container)):08x}"
+
+
+def _state_and_start(pid: int) -> tuple[bytes, int]:
+    after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return after_name[0], int(after_name[19])

@@ -1,0 +1,160 @@
+"""Whether a run lives, and how it ended. No row is read, and nothing is written or locked."""
+
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from steptally.attempts import STATUSES, Attempt, new_attempt, read_attempts
+from steptally.errors import ReadError
+from steptally.layout import EXIT_CODE, MANIFEST, PULSE
+from steptally.liveness import is_alive
+from steptally.manifest import read_manifest
+from steptally.pulse import IDLE_BEAT_S, Pulse, read_pulse
+from steptally.reading.cursor import unreadable
+from steptally.reading.folders import Folder, Place
+
+# Where its process cannot be asked, a run counts as killed once its pulse is this old.
+SILENCE_S = 6 * IDLE_BEAT_S
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """One run's line. None stands for what is not known."""
+
+    path: Path
+    status: str = "unknown"
+    step: int | None = None
+    steps_per_second: float | None = None
+    last_row_time: float | None = None
+    nonfinite: dict[str, Any] | None = None  # stream, key, step and time.
+    error: dict[str, str] | None = None
+    shard: str | None = None  # The one that `status` and `error` are of.
+    problem: str | None = None  # Why the record could not be read.
+
+
+def read_status(path: Path) -> RunStatus:
+    """Never raises. `path` is a run, as `find_runs` gives it."""
+    try:
+        place = Place(path)
+        return replace(status_of({None: place} | place.shards()), path=path)
+    except (ReadError, OSError) as error:
+        return RunStatus(path, problem=str(error))
+
+
+def status_of(writers: Mapping[str | None, Place]) -> RunStatus:
+    """A sharded run has the worst status, the furthest step and the first NaN of its shards."""
+    lines = [_line(shard, place) for shard, place in _recorders(writers).items()]
+    if not lines:
+        return RunStatus(Path())
+    worst = min(lines, key=lambda line: STATUSES.index(line.status))
+    ahead = max(lines, key=lambda line: (line.step is not None, line.step or 0))
+    nonfinite = [line.nonfinite for line in lines if line.nonfinite]
+    return replace(
+        worst,
+        step=ahead.step,
+        steps_per_second=ahead.steps_per_second,
+        last_row_time=max(filter(None, [line.last_row_time for line in lines]), default=None),
+        nonfinite=min(nonfinite, key=lambda found: found["time"], default=None),
+        shard=worst.shard if any(line.status != worst.status for line in lines) else None,
+    )
+
+
+def attempts_of(writers: Mapping[str | None, Place]) -> list[Attempt]:
+    found = []
+    for shard, place in _recorders(writers).items():
+        for attempt in _read(place)[0]:
+            shown = {key: value for key, value in attempt.items() if key not in ("id", "config")}
+            found.append(shown if shard is None else shown | {"shard": shard})
+    # One writer's are in order already, whatever the clocks of its machines said.
+    return sorted(found, key=lambda attempt: attempt["started"] or 0) if len(writers) > 1 else found
+
+
+def run_directory(place: Place) -> Path | None:
+    """Return the directory with the record: a stream, or one of a run's logs, has the run's."""
+    directory = place.directory
+    if directory != place.path and place.path not in [f.path for f in Folder(directory).own_logs()]:
+        return None
+    for above in (directory, *directory.absolute().parents):
+        manifest = read_manifest(above)
+        if above is directory and (manifest is None or manifest.kind != "stream"):
+            return directory
+        if manifest and manifest.kind != "stream":
+            name = directory.absolute().relative_to(above).as_posix()
+            return above if name in manifest.streams else directory
+    return directory
+
+
+def _recorders(writers: Mapping[str | None, Place]) -> dict[str | None, Place]:
+    """Leave out a folder that only holds shards."""
+    return {
+        shard: place
+        for shard, place in writers.items()
+        if shard is not None or len(writers) == 1 or (place.path / MANIFEST).exists()
+    }
+
+
+def _line(shard: str | None, place: Place) -> RunStatus:
+    attempts, pulse = _read(place)
+    line = RunStatus(place.path, shard=shard)
+    if attempts:
+        line = replace(line, status=attempts[-1]["status"], error=attempts[-1]["error"])
+    if pulse is None:
+        return line
+    first = pulse.nonfinite
+    return replace(
+        line,
+        step=pulse.step,
+        steps_per_second=pulse.rate,
+        last_row_time=pulse.last_row_time,
+        nonfinite=first
+        and {"stream": first["stream"] or None} | {k: first[k] for k in ("key", "step", "time")},
+    )
+
+
+def _read(place: Place) -> tuple[list[Attempt], Pulse | None]:
+    """Return the attempts, each with its true status, and the pulse if it is the last one's."""
+    try:
+        if (directory := run_directory(place)) is None:
+            return [], None
+        pulse = read_pulse(directory)
+        lives = pulse is not None and _lives(directory, pulse)
+        attempts = read_attempts(directory)  # After that: it may have ended well meanwhile.
+        if pulse:  # A full disk takes no new line.
+            attempts.setdefault(pulse.attempt, new_attempt(pulse.attempt, None))
+        last = next(reversed(attempts), None)
+        for name, attempt in attempts.items():
+            has_pulse = pulse is not None and pulse.attempt == name
+            if pulse and has_pulse and attempt["status"] == "running":
+                attempt["status"] = pulse.status
+            if attempt["status"] == "unknown":
+                attempt |= _by_exit_code(directory, name) or _if_running(has_pulse and lives)
+            elif attempt["status"] == "running" and (name != last or (has_pulse and not lives)):
+                attempt["status"] = "killed"
+            elif attempt["status"] == "running" and not has_pulse:
+                attempt |= _if_running(time.time() - (attempt["started"] or 0) < IDLE_BEAT_S)
+    except OSError as error:
+        raise unreadable(place.path, error) from error
+    return list(attempts.values()), pulse if pulse and pulse.attempt == last else None
+
+
+def _if_running(is_running: bool) -> dict[str, str]:
+    return {"status": "running" if is_running else "unknown"}
+
+
+def _lives(directory: Path, pulse: Pulse) -> bool:
+    is_original = (directory / PULSE).stat().st_ino == pulse.inode
+    answer = is_alive(pulse.process) if pulse.process and is_original else None
+    if answer is None:
+        return pulse.status == "running" and time.time() - pulse.time < SILENCE_S
+    return answer
+
+
+def _by_exit_code(directory: Path, attempt_id: str) -> dict[str, Any] | None:
+    with suppress(FileNotFoundError, ValueError):
+        (code,) = (directory / EXIT_CODE.format(attempt_id)).read_bytes()
+        error = {"type": "SystemExit", "message": str(code), "traceback": ""}
+        return {"status": "failed", "error": error} if code else {"status": "finished"}
+    return None

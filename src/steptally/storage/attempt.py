@@ -1,0 +1,157 @@
+"""One open of a run, as its caller knows it: what began it, and what ended it.
+
+Nothing is hooked. The ending is the exception that leaves the `with` block; else one that is being
+handled when the storage closes; else, at exit, what ended the program's outermost frame.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from opcode import opname
+from types import FrameType, TracebackType
+from typing import Any
+
+from steptally.background import Promise, done, in_background
+
+Ending = dict[str, Any]
+
+_MAX_MESSAGE_CHARS = 2000
+_MAX_TRACEBACK_CHARS = 20_000
+_EXIT_FILE_WAIT_S = 5.0
+_CHILD_FRAME = "BaseProcess._bootstrap"
+
+
+class Attempt:
+    """It is made on the thread that opens the storage."""
+
+    def __init__(self) -> None:
+        self.id = os.urandom(8).hex()
+        self._started = time.time()
+        self._handled_before = _identity(sys.exception())
+        self._frame = _program_frame()
+        self._ending: Promise[Ending] | None = None
+
+    def beginning(self, *, provenance: bool) -> dict[str, Any]:
+        import socket
+
+        from steptally.attempts import new_attempt
+        from steptally.masking import mask_argv
+
+        attempt = new_attempt(self.id, self._started)
+        if not provenance:
+            return attempt
+        return attempt | {
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "argv": mask_argv([str(argument) for argument in getattr(sys, "argv", ())]),
+            "python": sys.version.split()[0],
+            "git_commit": None,
+            "git_dirty": None,
+        }
+
+    def end_by(self, error: BaseException | None) -> None:
+        """Only the first ending counts."""
+        if error is None or (status := _status(error)) == "finished":
+            self.end_as("finished")
+        elif self._ending is None:  # On a thread, since a traceback is made by reading files.
+            self._ending = in_background(partial(_describe, status, error, error.__traceback__))
+
+    def end_as(self, status: str) -> None:
+        self._ending = self._ending or done({"status": status})
+
+    def look_for_exception(self) -> None:
+        """One that was being handled at the open, as in a retry, is not this attempt's."""
+        error = sys.exception()
+        if error is not None and _identity(error) != self._handled_before:
+            self.end_by(error)
+
+    def ending(self, open_exit_file: Callable[[str], int]) -> Promise[Ending]:
+        """`open_exit_file` blocks, and returns a descriptor to give the process's exit code to."""
+        self.look_for_exception()
+        if self._ending is None and self._frame is not None:
+            self._end_as_the_program(self._frame, open_exit_file)
+        self.end_as("finished")
+        self._frame = None
+        assert self._ending
+        return self._ending
+
+    def _end_as_the_program(self, frame: FrameType, open_exit_file: Callable[[str], int]) -> None:
+        if frame.f_code.co_qualname == _CHILD_FRAME:  # From Python 3.12.4, only this is left.
+            self.end_by(SystemExit(frame.f_locals.get("exitcode")))
+        elif _has_raised(frame):
+            # A notebook or pytest leaves a `last_value` too, but from a frame further in.
+            uncaught = getattr(sys, "last_value", None)
+            if (
+                traceback := getattr(uncaught, "__traceback__", None)
+            ) and traceback.tb_frame is frame:
+                self.end_by(uncaught)
+            else:
+                self.end_as("unknown")
+                in_background(lambda: _leave_exit_code(open_exit_file(self.id))).wait(
+                    _EXIT_FILE_WAIT_S
+                )
+
+
+def _identity(error: BaseException | None) -> tuple[int, int] | None:
+    """Holding the exception itself would keep its frames' tensors alive."""
+    return None if error is None else (id(error), id(error.__traceback__))
+
+
+def _status(error: BaseException | None) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return min(map(_status, error.exceptions), key=("failed", "interrupted", "finished").index)
+    if isinstance(error, SystemExit):
+        is_zero = error.code is None or (isinstance(error.code, int) and not error.code)
+        return "finished" if is_zero else "failed"
+    if error is None or isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration):
+        return "finished"
+    cancellations = [
+        getattr(sys.modules.get(module), name, KeyboardInterrupt)
+        for module, name in (("asyncio", "CancelledError"), ("trio", "Cancelled"))
+    ]
+    return "interrupted" if isinstance(error, (KeyboardInterrupt, *cancellations)) else "failed"
+
+
+def _describe(status: str, error: BaseException, traceback: TracebackType | None) -> Ending:
+    """A group is named for the first of its exceptions that gave it its status."""
+    cause, message, text = error, "", ""
+    while isinstance(cause, BaseExceptionGroup):
+        cause = next(inner for inner in cause.exceptions if _status(inner) == status)
+    with suppress(Exception):
+        message = str(cause)[:_MAX_MESSAGE_CHARS]
+    with suppress(Exception):
+        from traceback import format_exception
+
+        text = "".join(format_exception(type(error), error, traceback))
+    if len(text) > _MAX_TRACEBACK_CHARS:
+        text = f"{text[: _MAX_TRACEBACK_CHARS // 2]}\n...\n{text[-_MAX_TRACEBACK_CHARS // 2 :]}"
+    described = {"type": type(cause).__name__, "message": message, "traceback": text}
+    return {"status": status, "error": described}
+
+
+def _program_frame() -> FrameType | None:
+    """Return the main thread's outermost frame or, in a multiprocessing child, the child's."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
+    while frame and frame.f_back and frame.f_code.co_qualname != _CHILD_FRAME:
+        frame = frame.f_back
+    return frame
+
+
+def _has_raised(frame: FrameType) -> bool:
+    last_instruction = opname[frame.f_code.co_code[frame.f_lasti]]
+    return frame is not _program_frame() and not last_instruction.startswith("RETURN")
+
+
+def _leave_exit_code(descriptor: int) -> None:
+    """Python forgets a SystemExit before it runs atexit. glibc knows the code, and can write it."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    on_exit = libc.on_exit  # Where there is none, the ending stays unknown.
+    libc.fdopen.restype = ctypes.c_void_p
+    if file := libc.fdopen(descriptor, b"w"):
+        on_exit(libc.fputc, ctypes.c_void_p(file))  # At exit, it calls fputc(code, file).
