@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import copy
 import dataclasses
 import datetime
 import decimal
@@ -269,3 +270,19 @@ def test_no_number_is_lost_and_a_stored_config_stays_as_it_is(value):
     config = check_config({"v": value, "clip": math.inf})
     assert leaves(config["v"]) == leaves(value)
     assert check_config(config) == json.loads(json.dumps(config)) == config
+
+
+def test_reopening_a_run_with_secrets_in_clear_shows_none(run, warned):
+    login = collections.namedtuple("Login", "user password")("me", "made-up")
+    config = {"api_key": "made-up", "login": login, "all": [login], "opt": Plain(token="made-up")}
+    old = {"api_key": "made-up", "login": login, "all": [login], "opt": "<Optimizer object>"}
+    EventStorage(run, config={}).open().close()
+    (run / "config.json").write_text(json.dumps(old))
+    EventStorage(run, config=config).open().close()
+    assert len(warned) == 1 and "made-up" not in warned[0] and "api_key" not in warned[0]
+
+
+def test_a_deep_copy_of_a_model_logs_to_the_same_storage(run):
+    with EventStorage(run) as storage:
+        model = Plain(log=storage, stream=storage.stream("side"))
+        assert vars(copy.deepcopy(model)) == vars(model)

@@ -11,6 +11,7 @@ import orjson
 
 from steptally.attempts import read_attempts
 from steptally.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR
+from steptally.masking import MASK, mask_config
 from steptally.rundir.disk import HeldPath
 from steptally.rundir.files.base import LogFile
 from steptally.sinks.base import Row
@@ -27,7 +28,8 @@ def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -
     if not path.exists():
         path.write_whole([content])
         return config
-    first = restore_nonfinite(parse_line(path.read_bytes()) or {})
+    # An earlier version may have left secrets in it.
+    first: Row = mask_config(restore_nonfinite(parse_line(path.read_bytes()) or {}))
     if changes := _describe_changes(first, config):
         others = (directory / f"config.{number}.json" for number in count(1))
         other = next(new for new in others if not new.exists() or new.read_bytes() == content)
@@ -65,6 +67,11 @@ def _encode(config: Row) -> bytes:
 
 def _describe_changes(old: Row, new: Row) -> str:
     before, after = ({k: json.dumps(v) for k, v in flatten(side).items()} for side in (old, new))
+    # Stored as a list or as text, an entry may have had its secret with no name beside it.
+    with_secrets = [f"{key}/" for key, text in after.items() if MASK in text]
+    for key, text in before.items():
+        if text != after.get(key) and any(other.startswith(f"{key}/") for other in with_secrets):
+            before[key] = "not shown"
     changes = [
         f"{key!r}: {before.get(key, 'not set')[:80]} -> {after.get(key, 'not set')[:80]}"
         for key in before | after

@@ -156,6 +156,10 @@ class EventStorage:
         state = "open" if self._is_open else "not open"
         return f"<EventStorage {path!r}, iter={self.iter}, {state}>"
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds this storage logs to the same run."""
+        return self
+
     def __reduce__(self) -> Any:
         raise TypeError(
             "An EventStorage cannot be copied or sent to another process. Open one there, with a "
