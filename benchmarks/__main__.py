@@ -24,6 +24,7 @@ from benchmarks.sections import (
     memory,
     recovery,
     survey,
+    tables,
     throughput,
     twin,
 )
@@ -42,6 +43,7 @@ SECTIONS = {
     "footprint": footprint.run,
     "growth": growth.run,
     "recovery": recovery.run,
+    "tables": tables.run,
     "memory": memory.run,
 }
 _SLOW = "memory"

@@ -18,6 +18,7 @@ from benchmarks.sections import (
     memory,
     recovery,
     survey,
+    tables,
     throughput,
 )
 from benchmarks.workloads import IMAGES
@@ -45,6 +46,8 @@ BOUNDS = {
     throughput.CPU: {throughput.THREE_FORMATS.name: 1, throughput.JSONL_ALONE.name: 0.7},
     throughput.RATES: {throughput.THREE_FORMATS.name: 1.3},
     flush.PAIRED: {flush.ONE_ROW.name: 6},
+    tables.SERIES: {tables.ONE_SERIES: 1},
+    tables.TABLES: {tables.TO_POLARS: 2, tables.TO_PANDAS: 2},
     imports.IMPORTS: {imports.IMPORT: 0.5},
 }
 _SUBJECTS = {
@@ -55,6 +58,8 @@ _SUBJECTS = {
     throughput.CPU: "CPU for a row, over orjson's",
     throughput.RATES: "Rows a second, over orjson's",
     flush.PAIRED: "One row and a flush, over a `to_thread` write",
+    tables.SERIES: "Reading, CPU over polars'",
+    tables.TABLES: "Reading, time over polars'",
     imports.IMPORTS: f"Time, over that at {imports.RELEASE}",
 }
 
@@ -83,6 +88,7 @@ def judge(results: Results) -> Iterator[Verdict]:
     for table, verdicts in (
         (memory.MEMORY, _memory),
         (aggregates.MEMORY, _quantiles),
+        (tables.MEMORY, _tables),
         (loop.BUSY, _busy),
         (loop.STALLED, _stalled),
         (survey.POOL, _media),
@@ -114,6 +120,12 @@ def _memory(results: Results) -> Iterator[Verdict]:
 def _quantiles(results: Results) -> Iterator[Verdict]:
     peak_mb = max(results.column(aggregates.MEMORY, aggregates.PEAK).values())
     yield Verdict("Ten million values with quantiles: peak memory", peak_mb, 10, True, " MB")
+
+
+def _tables(results: Results) -> Iterator[Verdict]:
+    multiples = results.column(tables.MEMORY, tables.MULTIPLE)
+    for way in (tables.TO_POLARS, tables.TO_PANDAS):
+        yield Verdict(f"Reading, peak memory over the table's: {way}", multiples[way], 3, True)
 
 
 def _busy(results: Results) -> Iterator[Verdict]:

@@ -33,7 +33,7 @@ class NoShortcuts:
 
 
 def use_core(core, monkeypatch):
-    for name in ("Appender", "Queue", "learn_scalar", "measure", "split"):
+    for name in ("Appender", "Queue", "learn_scalar", "measure", "split", "transpose"):
         monkeypatch.setattr(steptally.core, name, getattr(core, name))
     monkeypatch.setattr(rows, "_scalar_types_shown", set())
 

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "rundir": {"sinks"},
     "link": {"core", "rundir"},
     "sinks": {"core"},
-    "reading": {"sinks"},
+    "reading": {"core", "sinks"},
     "writer": {"core", "link", "rundir", "sinks"},
     "storage": {"core", "link", "sinks"},
     "cli": {"core", "reading", "sinks"},

@@ -50,7 +50,10 @@ def write_csv(read: ReadRows, path: Path) -> int:
 def write_parquet(read: ReadRows, path: Path) -> int:
     pyarrow = frames.require("pyarrow", "Exporting to Parquet")
     parquet = frames.require("pyarrow.parquet", "Exporting to Parquet")
-    columns = frames.to_columns(read("Reading"))
+    from steptally.reading.columns import from_rows  # It loads numpy.
+
+    found = from_rows(read("Reading"))
+    columns = {key: column.as_list(found.height) for key, column in found.columns.items()}
     table = pyarrow.table({key: frames.with_one_type(values) for key, values in columns.items()})
     with path.open("xb") as file:
         parquet.write_table(table, file)

@@ -285,3 +285,13 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
 def split(data: bytes | memoryview) -> list[Any]:
     """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
     return [bytes(data)]
+
+
+def transpose(
+    lines: bytes, wanted: frozenset[str] | None
+) -> tuple[int, list[tuple[str, bytes, str, Any]]] | None:
+    """Return None: the reader parses the lines. Where it can, the C gives their count and columns.
+
+    A column is its key as JSON spells it, nested ones joined; the rows that have a value, as
+    uint32; and a struct code with packed numbers, or "" with a list.
+    """

@@ -1,28 +1,27 @@
-"""Make tables of rows, for pandas, polars and Parquet, and say what a table lost."""
+"""Hand a table to pandas, polars or Arrow, and say what it lost."""
 
 import importlib
 import json
+import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steptally.errors import SteptallyWarning
 from steptally.layout import STEP
-from steptally.reading.records import SHARD, Row, suggest
+from steptally.reading.records import SHARD, suggest
 from steptally.reading.reduction import (
-    CLOCKS,
     Reduce,
     check_reduce,
-    differs,
-    reduce_steps,
-    step_of,
 )
 
-Columns = dict[str, list[Any]]
+if TYPE_CHECKING:
+    from steptally.reading.columns import Column, Table
 
 _MAX_NAMED_KEYS = 10
+_EXACT_IN_A_FLOAT = 2**53
 
 
 @dataclass(frozen=True)
@@ -44,21 +43,6 @@ class Request:
             object.__setattr__(self, "columns", keys)  # An iterator could be read only once.
 
 
-@dataclass
-class Table:
-    columns: Columns
-    # Keys that lost a value to a later one at the same step.
-    overwritten: set[str] = field(default_factory=set)
-    # Keys that have no one value for several shards.
-    refused: set[str] = field(default_factory=set)
-    # The columns that tell the lines apart, and so are always given.
-    labels: Sequence[str] = ()
-
-    @property
-    def height(self) -> int:
-        return len(self.columns[STEP])
-
-
 def require(module: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
@@ -67,56 +51,50 @@ def require(module: str, purpose: str) -> ModuleType:
         raise ImportError(f"{purpose} needs {package}: pip install {package}") from error
 
 
-def to_pandas(read: Callable[[Request], Table], request: Request) -> Any:
+def to_pandas(read: Callable[[Request], "Table"], request: Request) -> Any:
     pandas = require("pandas", "to_pandas()")
-    return pandas.DataFrame(_deliver(read(request), request))
+    height, columns = _deliver(read, request)
+    converted = {key: _for_pandas(pandas, columns.pop(key), height) for key in list(columns)}
+    return pandas.DataFrame(converted, copy=False)
 
 
-def to_polars(read: Callable[[Request], Table], request: Request) -> Any:
+def to_polars(read: Callable[[Request], "Table"], request: Request) -> Any:
     polars = require("polars", "to_polars()")
-    columns = _deliver(read(request), request)
-    return polars.DataFrame({key: with_one_type(values) for key, values in columns.items()})
+    height, columns = _deliver(read, request)
+    return polars.DataFrame({key: _for_polars(polars, c, height) for key, c in columns.items()})
 
 
-def make_table(rows: Iterable[Row], request: Request) -> Table:
-    if request.reduce:
-        return _reduce_steps(rows, request.reduce)
-    return _merge_steps(rows) if request.merge else Table(to_columns(rows))
+def _for_pandas(pandas: Any, column: "Column", height: int) -> Any:
+    """pandas fills a gap with NaN, which makes floats of integers: not of those it would round."""
+    values, is_whole = column.values, column.lines is None
+    if values.dtype == object:
+        listed = column.as_list(height)
+        has_large = any(type(value) is int and abs(value) > _EXACT_IN_A_FLOAT for value in listed)
+        is_mixed = has_large and set(map(type, listed)) != {int}
+        return pandas.Series(listed, dtype=object) if is_mixed else listed
+    if is_whole:
+        return values
+    if values.dtype == float or max(-int(values.min()), int(values.max())) <= _EXACT_IN_A_FLOAT:
+        return column.filled(height, math.nan, float)
+    return pandas.array(column.as_list(height), "Int64")
 
 
-def stack(tables: list[Table], labels: list[str]) -> Table:
-    keys = dict.fromkeys([*labels, STEP, *(key for table in tables for key in table.columns)])
-    whole = Table({key: [] for key in keys}, labels=labels)
-    for table in tables:
-        for key, values in whole.columns.items():
-            values += table.columns.get(key) or [None] * table.height
-        whole.overwritten |= table.overwritten
-        whole.refused |= table.refused
-    return whole
+def _for_polars(polars: Any, column: "Column", height: int) -> Any:
+    if column.values.dtype == object:
+        return with_one_type(column.as_list(height))
+    series = polars.Series(column.values)
+    if column.lines is None:
+        return series
+    return polars.Series(dtype=series.dtype).clear(height).scatter(column.lines, series)
 
 
-def _merge_steps(rows: Iterable[Row]) -> Table:
-    merged: dict[tuple[Any, Any], Row] = {}
-    overwritten = set()
-    for row in rows:
-        line = merged.setdefault((row[STEP], str(row.get(SHARD, ""))), {})
-        values = {key: value for key, value in row.items() if value is not None}
-        overwritten |= {key for key in line.keys() & values if differs(line[key], values[key])}
-        line.update(values)
-    return Table(to_columns(merged[place] for place in sorted(merged)), overwritten - {*CLOCKS})
-
-
-def _reduce_steps(rows: Iterable[Row], reduce: Reduce) -> Table:
-    lines, overwritten, refused = [], set(), set()
-    for points in reduce_steps(sorted(rows, key=step_of), reduce):
-        lines.append({key: point.value for key, point in points.items()})
-        overwritten |= {key for key, point in points.items() if point.has_lost_values}
-        refused |= {key for key, point in points.items() if point.refusal}
-    return Table(to_columns(lines), overwritten, refused)
-
-
-def _deliver(table: Table, request: Request) -> Columns:
+def _deliver(
+    read: Callable[[Request], "Table"], request: Request
+) -> tuple[int, dict[str, "Column"]]:
     """Return the columns that were asked for, with one warning for each kind of loss in them."""
+    table = read(request)
+    if not table.columns.keys() >= set(request.columns or ()):
+        table = read(replace(request, columns=None))  # For the near matches.
     keys = list(table.columns)
     if request.columns is not None:
         for key in request.columns:
@@ -141,17 +119,7 @@ def _deliver(table: Table, request: Request) -> Columns:
             SteptallyWarning,
             stacklevel=4,
         )
-    return {key: table.columns[key] for key in keys}
-
-
-def to_columns(rows: Iterable[Row]) -> Columns:
-    columns: Columns = {STEP: []}
-    for count, row in enumerate(rows):
-        if not row.keys() <= columns.keys():
-            columns |= {key: [None] * count for key in row if key not in columns}
-        for key, values in columns.items():
-            values.append(row.get(key))
-    return columns
+    return table.height, {key: table.columns[key] for key in keys}
 
 
 def with_one_type(values: list[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import gc
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
@@ -61,9 +61,14 @@ class JsonLines:
         self._cursor = cursor
         self._lines = Lines(cursor, only_utf8=only_utf8)
         self._next_line = 1
+        # It is offered each block first, and returns how many lines it took: all or none.
+        self.take_block: Callable[[bytes], int] = lambda block: 0
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
+            if taken := self.take_block(block):
+                self._next_line += taken
+                continue
             # On bytes neither splits at a raw U+2028. The second is several times faster.
             lines = block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]
             numbers = range(self._next_line, self._next_line + len(lines))

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import compress, takewhile
+from itertools import chain, compress, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ from steptally.reading.records import Parser, Points, Records, Row, column
 from steptally.reading.steps import Batch, StepFinder, step_rank
 from steptally.reading.tables.parser import Table
 from steptally.reading.text import decode_document
+from steptally.reading.transposed import Transposed, transpose
 
 Format = Literal["jsonl", "json", "csv", "events"]
 
@@ -99,11 +100,42 @@ class FileReader:
             if isinstance(self.parser, Events) and is_plain and key not in RESERVED_KEYS:
                 yield from self.parser.read_points(key)
                 return
-            for steps, rows, _ in self._batches(final=True):
+            for block in self._blocks(frozenset({key})):
+                if isinstance(block, Transposed):
+                    yield block.points(key, with_times=with_times)
+                    continue
+                steps, rows, _ = block
                 values = column(rows, key)
                 is_logged = [value is not None for value in values]
                 parts = (steps, values, column(rows, TIME) if with_times else [])
                 yield Points(*(list(compress(part, is_logged)) for part in parts))
+
+    def blocks(self, keys: frozenset[str] | None) -> Iterator[Batch | Transposed]:
+        """Yield the rows, and where that is quicker only the columns of `keys`, or all columns."""
+        with self.cursor.opened():
+            self.parser = self._choose_parser(final=True)
+            yield from self._blocks(keys)
+
+    def _blocks(self, keys: frozenset[str] | None) -> Iterator[Batch | Transposed]:
+        taken: list[Transposed] = []
+
+        def take(lines: bytes) -> int:
+            # The first rows always go to the step finder, which learns the file's kind from them.
+            if self._steps is None or (block := transpose(lines, keys)) is None:
+                return 0
+            self._steps.count_others(block.height)
+            taken.append(block)
+            return block.height
+
+        is_plain = self._step_key is None and self._log.before is None
+        if isinstance(self.parser, JsonLines) and is_plain:
+            self.parser.take_block = take
+        for last in chain(self._batches(final=True), [None]):
+            taken.reverse()
+            while taken:
+                yield taken.pop()
+            if last:
+                yield last
 
     def _batches(self, *, final: bool) -> Iterator[Batch]:
         for records in self._records(final=final):

@@ -5,10 +5,10 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steptally.errors import ReadError
-from steptally.layout import MAPPING_STREAMS, RESERVED_KEYS, TIME
+from steptally.layout import MAPPING_STREAMS, RESERVED_KEYS, STEP, TIME
 from steptally.reading import frames
 from steptally.reading.changes import read_summary
 from steptally.reading.config import read_config
@@ -21,6 +21,9 @@ from steptally.reading.records import SHARD, Points, Row, after_restarts, sugges
 from steptally.reading.reduction import Reduce, check_reduce, reduce_series
 from steptally.reading.search import find_runs
 from steptally.reading.status import attempts_of, status_of
+
+if TYPE_CHECKING:
+    from steptally.reading.columns import Table
 
 StrPath = str | os.PathLike[str]
 NOT_METRICS = RESERVED_KEYS | {SHARD}
@@ -174,8 +177,21 @@ class Run:
                         row[SHARD] = shard
                     yield row
 
-    def _table(self, request: frames.Request) -> frames.Table:
-        return frames.make_table(self.rows(), request)
+    def _table(self, request: frames.Request) -> "Table":
+        from steptally.reading import columns  # It loads numpy.
+
+        if request.reduce:
+            return columns.reduce_shards(self.rows(), request.reduce)
+        keys = None if request.columns is None else frozenset({STEP, TIME, SHARD, *request.columns})
+        shards = []
+        for shard, place in self._find_writers().items():
+            readers = (FileReader(log, self._step_key) for log in _checked_logs(place))
+            blocks = (block for reader in readers for block in reader.blocks(keys))
+            shards.append(table := columns.stack(columns.from_block(b, keys) for b in blocks))
+            if shard is not None and table.height:
+                table.columns[SHARD] = table.constant(shard)
+        table = columns.interleave(shards)
+        return columns.merge_steps(table) if request.merge else table
 
     def _series(
         self, key: str, last_run: bool, reduce: Reduce | None = None

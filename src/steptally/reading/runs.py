@@ -5,7 +5,7 @@ import warnings
 from collections import UserList
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.reading import frames
@@ -13,6 +13,9 @@ from steptally.reading.reduction import Reduce
 from steptally.reading.run import Run, StrPath, open_run
 from steptally.reading.search import find_runs
 from steptally.sinks.cells import flatten
+
+if TYPE_CHECKING:
+    from steptally.reading.columns import Table
 
 _RUN = "run"
 
@@ -43,7 +46,9 @@ class Runs(UserList[Run]):
         """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
         return frames.to_polars(self._table, frames.Request(merge, columns, reduce))
 
-    def _table(self, request: frames.Request) -> frames.Table:
+    def _table(self, request: frames.Request) -> "Table":
+        from steptally.reading.columns import stack  # It loads numpy.
+
         configs = {index: flat_config(run) for index, run in enumerate(self)}
         settings = {
             f"config/{key}": _told_apart([values.get(index) for index in configs])
@@ -51,11 +56,11 @@ class Runs(UserList[Run]):
         }
         tables = [run._table(request) for run in self]
         for index, (run, table) in enumerate(zip(self, tables, strict=True)):
-            labels = {name: [values[index]] * table.height for name, values in settings.items()}
+            labels = {name: table.constant(values[index]) for name, values in settings.items()}
             # Ray Tune logs its config in each row, where a schedule may change it: that one stays.
             logged = {f"{_RUN}_" if key == _RUN else key: c for key, c in table.columns.items()}
-            table.columns = {_RUN: [str(run.path)] * table.height, **labels, **logged}
-        return frames.stack(tables, labels=[_RUN, *settings])
+            table.columns = {_RUN: table.constant(str(run.path)), **labels, **logged}
+        return stack(tables, labels=(_RUN, *settings))
 
 
 def open_runs(path: StrPath, step_key: str | None = None) -> Runs:

@@ -89,6 +89,11 @@ class StepFinder:
         self._rows_kept += len(rows)
         return Batch(steps, rows, self._column)
 
+    def count_others(self, count: int) -> None:
+        """Take note of rows that had an `iter`, and did not come here."""
+        self._rows_seen += count
+        self._rows_kept += count
+
     def report(self, *, final: bool) -> None:
         count, self._stepless = self._stepless, 0
         if count and final and not self._rows_kept:

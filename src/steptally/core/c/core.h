@@ -2,6 +2,7 @@
  *
  * The caller's side:  shortcuts.c, columns.c, observe.c, pack.c, numbers.c -> appender.c -> queue.c
  * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
+ * The reader's side:  transpose.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
  * call Python, make a container or raise: any of those can run a finalizer that logs.
@@ -143,6 +144,9 @@ static inline void buffer_add_byte(Buffer *buffer, int byte)
 extern PyTypeObject *QueueType, *AppenderType, *RowsType;
 PyObject *call_library(PyObject **cached, const char *module, const char *name, PyObject *argument);
 void free_instance(PyObject *self);
+
+/* transpose.c */
+PyObject *transpose(PyObject *module, PyObject *arguments);
 
 /* numbers.c */
 

@@ -77,6 +77,7 @@ static PyMethodDef functions[] = {
     {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"split", split, METH_O, NULL},
+    {"transpose", transpose, METH_VARARGS, NULL},
     {0},
 };
 
