@@ -23,6 +23,7 @@ from benchmarks.sections import (
     loop,
     memory,
     recovery,
+    status,
     survey,
     tables,
     throughput,
@@ -44,6 +45,7 @@ SECTIONS = {
     "growth": growth.run,
     "recovery": recovery.run,
     "tables": tables.run,
+    "status": status.run,
     "memory": memory.run,
 }
 _SLOW = "memory"

@@ -17,6 +17,7 @@ from benchmarks.sections import (
     loop,
     memory,
     recovery,
+    status,
     survey,
     tables,
     throughput,
@@ -49,6 +50,8 @@ BOUNDS = {
     tables.SERIES: {tables.ONE_SERIES: 1},
     tables.TABLES: {tables.TO_POLARS: 2, tables.TO_PANDAS: 2},
     imports.IMPORTS: {imports.IMPORT: 0.5},
+    status.STATUS: {status.RUNS: 1.1},
+    status.OPENS: {status.LATER_OPEN: 1.1},
 }
 _SUBJECTS = {
     calls.CALLS: "The call, times cheaper than orjson",
@@ -61,6 +64,8 @@ _SUBJECTS = {
     tables.SERIES: "Reading, CPU over polars'",
     tables.TABLES: "Reading, time over polars'",
     imports.IMPORTS: f"Time, over that at {imports.RELEASE}",
+    status.STATUS: "`status` of 100,000 rows a run, over 1,000",
+    status.OPENS: f"An open, over one at {imports.RELEASE}",
 }
 
 _OURS = Steptally.name

@@ -76,6 +76,7 @@ def decode_and_encode(data):
             for sink in SINKS:
                 encoding._encode_parts(sink, [run], None)
             assert run.rows()
+            assert len(run.first_nonfinite()) <= 1
 
 
 def outcome_of(measure, data):

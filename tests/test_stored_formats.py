@@ -9,15 +9,14 @@ import pytest
 
 from steptally import EventStorage, open_run
 from steptally.layout import FORMAT_VERSION
+from steptally.reading.status import read_status
 
 from support import TESTS, series
 
-pytestmark = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
-
-@pytest.fixture
-def stored(version, tmp_path):
-    return shutil.copytree(TESTS / f"fixtures/format-{version}", tmp_path / "stored")
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def stored(request, tmp_path):
+    return shutil.copytree(TESTS / f"fixtures/format-{request.param}", tmp_path / "stored")
 
 
 def test_it_reads_whole(stored):
@@ -48,3 +47,28 @@ def test_it_is_continued_and_rewound(stored, resume, step, frames):
         storage.count("frames", 5)
     kept = [(n, 5 * n + 5) for n in range(frames)]
     assert series(stored / "run", "frames/total") == [*kept, (step, 5 * frames + 5)]
+
+
+def test_a_run_without_a_record_gains_one(stored):
+    run = open_run(stored / "run")
+    assert (run.status, run.attempts, run.summary) == ("unknown", [], {})
+    EventStorage(stored / "run").open().close()
+    assert [attempt["status"] for attempt in run.attempts] == ["finished"]
+    assert (run.status, run.shard("rank1").status) == ("unknown", "unknown")
+
+
+def test_a_record_reads_whole_and_is_continued(tmp_path):
+    path = shutil.copytree(TESTS / "fixtures/format-1-record", tmp_path / "run")
+    run, line = open_run(path), read_status(path)
+    endings = [
+        (each["status"], each["error"] and each["error"]["message"]) for each in run.attempts
+    ]
+    assert endings == [("failed", "out of memory"), ("killed", None), ("failed", "3")]
+    assert (run.attempts[0]["host"], run.attempts[0]["argv"]) == ("node1", ["-c", "raise"])
+    assert (line.step, line.nonfinite["key"], line.nonfinite["step"]) == (3, "loss", 1)
+    assert (run.config, run.streams) == ({"lr": 0.5, "parameters": 1000}, [])
+    with EventStorage(path) as storage:
+        assert storage.summary == run.summary == {"accuracy": 0.5, "worst": math.inf}
+    assert (run.status, read_status(path).nonfinite) == ("finished", line.nonfinite)
+    EventStorage(path, config={"lr": 1}, resume=0).open().close()
+    assert (run.config, run.summary) == ({"lr": 1}, {})

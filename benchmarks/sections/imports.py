@@ -21,7 +21,7 @@ _PROBE = ROOT / "benchmarks" / "probes" / "imports.py"
 
 async def run(bench: Bench) -> None:
     current = Path(steptally.__file__).parents[1]
-    if (release := _extract_release(bench.scratch)) is None:
+    if (release := extract_release(bench.scratch)) is None:
         bench.results.omissions.append(f"The import was not timed: it needs git and {RELEASE}.")
         return
     for source in (current, release):
@@ -34,7 +34,7 @@ async def run(bench: Bench) -> None:
             bench.results.add_pair(IMPORTS, row, now_ms, then_ms, now_ms / then_ms)
 
 
-def _extract_release(scratch: Path) -> Path | None:
+def extract_release(scratch: Path) -> Path | None:
     command = ["git", "archive", RELEASE, "src"]
     try:
         archive = subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)

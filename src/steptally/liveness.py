@@ -3,6 +3,7 @@
 import os
 import zlib
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from typing import Any
 def name_this_process() -> list[Any] | None:
     """A pid alone would not do: it is used again, and means another process on each machine."""
     with suppress(OSError):
-        return [_machine(), os.getpid(), _state_and_start(os.getpid())[1]]
+        return [_machine(os.getpid()), os.getpid(), _state_and_start(os.getpid())[1]]
     return None
 
 
@@ -18,7 +19,7 @@ def is_alive(process: list[Any]) -> bool | None:
     """Return None if that cannot be told from here."""
     machine, pid, start = process
     with suppress(OSError):
-        if machine == _machine():
+        if machine == _machine(os.getpid()):
             try:
                 with suppress(PermissionError):
                     os.kill(pid, 0)  # It sends nothing. /proc may hide other users' processes.
@@ -29,9 +30,10 @@ def is_alive(process: list[Any]) -> bool | None:
     return None
 
 
-def _machine() -> str:
+@cache
+def _machine(own_pid: int) -> str:
     """Name the set of processes that our pids stand for: one boot of one container."""
-    if os.readlink("/proc/self") != str(os.getpid()):
+    if os.readlink("/proc/self") != str(own_pid):
         raise OSError("/proc shows another set of processes")
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     container = os.readlink("/proc/self/ns/pid") + os.uname().nodename

@@ -139,7 +139,7 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
     for number, plain in decoding.decode(data).items():
         assert any(not isinstance(part, list) for part in parsed[number].parts)
         assert repr(parsed[number].rows) == repr(plain.rows)
-        assert parsed[number].highest_step() == plain.highest_step()
+        assert parsed[number].digest() == plain.digest()
         for sink in SINKS:
             expected = encoding._encode_rows(sink, plain.rows, None)
             assert encoding._encode_parts(sink, parsed[number].parts, None) == expected

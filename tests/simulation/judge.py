@@ -116,6 +116,16 @@ class Judge:
                         self._check_row(directory, number, row)
         self.check_strangers()
 
+    def check_ending(self, home, attempt, status):
+        """Whatever came before, an end that nothing harmed is recorded, unless the run is gone."""
+        if self._system.find(f"{home}/.steptally/run.json") and self._system.find(
+            f"{home}/history.json"
+        ):
+            last = json.loads(
+                self._system.find(f"{home}/.steptally/attempts.jsonl").data.splitlines()[-1]
+            )
+            assert (last["id"], last["status"]) == (attempt, status)
+
     def check_strangers(self):
         for node, before in self.strangers:
             assert snapshot(node) == before, "another run has been changed"

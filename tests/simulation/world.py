@@ -414,6 +414,7 @@ class World:
         if is_orphaned := self.chance.random() < 0.3:
             self.claim.release()
             self._hosted.orphaned.set()
+        faults_left, was_full = self._faults_left, self.system.is_full
         while not self._life.done():
             if not is_orphaned:
                 with suppress(WriteError):
@@ -421,6 +422,9 @@ class World:
             await self._wait(self._life.done, 2)
             self.meddler.clear_the_way()
         self._keep_promise(durable=True)
+        if faults_left == self._faults_left and not was_full:
+            attempt = self._options.attempt["id"]
+            self.judge.check_ending(self.home, attempt, "killed" if is_orphaned else "finished")
 
     def _keep_promise(self, *, durable):
         judge = self.judge

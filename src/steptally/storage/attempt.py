@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from opcode import opname
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -142,8 +141,11 @@ def _program_frame() -> FrameType | None:
 
 
 def _has_raised(frame: FrameType) -> bool:
-    last_instruction = opname[frame.f_code.co_code[frame.f_lasti]]
-    return frame is not _program_frame() and not last_instruction.startswith("RETURN")
+    if frame is _program_frame():  # It is still running.
+        return False
+    from opcode import opname
+
+    return not opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def _leave_exit_code(descriptor: int) -> None:

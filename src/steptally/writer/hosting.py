@@ -119,11 +119,17 @@ class HostedRun:
     async def _open(self) -> dict[str, Any]:
         streams = self._task.streams
         await streams.refresh()
-        found = await in_thread(self._directory.open, streams.root_sinks, self._options.resume)
         for output in streams.outputs[0]:
-            await output.open()
-        await in_thread(self._status.begin, is_restart=False)
-        return found
+            output.may_stay_open()
+
+        def open_files() -> dict[str, Any]:
+            found = self._directory.open(streams.root_sinks, self._options.resume)
+            for output in streams.outputs[0]:
+                output.open()
+            self._status.begin(is_restart=False)
+            return found
+
+        return await in_thread(open_files)
 
     async def _reopen(self, run_id: str) -> None:
         while True:

@@ -124,11 +124,19 @@ class Output:
         self._wake()
         return self._waits[-1].failure
 
-    async def open(self) -> None:
-        """Make the file now, with the run, and not at its first row."""
-        await self._open()
-        if not self._may_stay_open():
-            await in_thread(self._file.close)
+    def open(self) -> None:
+        """Make the file now, with the run, and not at its first row. It blocks."""
+        self._file.open()
+        self._note_table()
+        if not self._stays_open:
+            self._file.close()
+
+    def may_stay_open(self) -> bool:
+        """Take a share of the allowance, if one is left."""
+        if not self._stays_open and self._host.allowance.files_to_keep:
+            self._host.allowance.files_to_keep -= 1
+            self._stays_open = True
+        return self._stays_open
 
     def leave(self) -> None:
         """Give back its share of the allowance, once its task has ended."""
@@ -155,7 +163,7 @@ class Output:
                 has_work.clear()
                 await has_work.wait()
             asked = len(self._waits)
-            if self._stays_open or self._may_stay_open():
+            if self._stays_open or self.may_stay_open():
                 failure = await self._attempt()
             else:
                 async with self._host.allowance.turns:
@@ -175,12 +183,6 @@ class Output:
                     await has_work.wait()
             delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
-    def _may_stay_open(self) -> bool:
-        if not self._stays_open and self._host.allowance.files_to_keep:
-            self._host.allowance.files_to_keep -= 1
-            self._stays_open = True
-        return self._stays_open
-
     def _end_waits(self, failed: int) -> None:
         """The first `failed` of them came before the attempt that failed."""
         waits, self._waits = self._waits, []
@@ -197,7 +199,8 @@ class Output:
             for tries_left in reversed(range(_TRIES)):
                 try:
                     if not self._file.is_open:
-                        await self._open()
+                        await in_thread(self._file.open)
+                        self._note_table()
                     await (
                         in_thread(self._file.sync)
                         if self._waits and self._is_due_to_sync()
@@ -217,10 +220,6 @@ class Output:
     def _is_due_to_sync(self) -> bool:
         written = [w for w in self._waits if not self.is_behind(w.position, durable=False)]
         return not self._file.is_synced and any(wait.durable for wait in written)
-
-    async def _open(self) -> None:
-        await in_thread(self._file.open)
-        self._note_table()
 
     def _note_table(self) -> None:
         self.table = self._file.table
