@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.layout import CONFIG, CONFIG_STREAM
+from steptally.layout import CONFIG, CONFIG_STREAM, MANIFEST
 from steptally.reading.changes import read_changes
 from steptally.reading.cursor import unreadable
 from steptally.reading.events.parser import Events, is_event_file_name
@@ -12,7 +12,7 @@ from steptally.reading.folders import Place
 from steptally.reading.jsonl import is_too_deep, parse_json
 from steptally.reading.logfile import FileReader
 from steptally.reading.records import Row
-from steptally.reading.text import decode_document
+from steptally.reading.text import BOM, decode
 from steptally.sinks.cells import restore_nonfinite
 
 _NAMES = (CONFIG, "params.json", "hparams.yaml", "args.yaml", "config.yaml")
@@ -40,7 +40,8 @@ def _first_config(place: Place) -> Row:
 
 def _load(path: Path) -> Row:
     try:
-        text = decode_document(path.read_bytes())
+        data, is_own = path.read_bytes(), path.name == CONFIG and (path.parent / MANIFEST).exists()
+        text = data.decode().removeprefix(BOM) if is_own else decode(data, path)
         config = parse_json(text) if path.suffix == ".json" else _parse_yaml(text)
         if not isinstance(config, dict) or is_too_deep(config):
             raise ValueError("it is not a mapping, or is nested too deeply")

@@ -87,5 +87,22 @@ class Cursor:
         )
 
 
+def stamp(path: Path) -> tuple[int, int]:
+    """Return a file's size and the time of its last change, or zeros if it is not there."""
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
+
+
+def read_head(path: Path, count: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
 def unreadable(path: Path, error: OSError) -> ReadError:
     return ReadError(f"{path} cannot be read: {error.strerror or error}.")

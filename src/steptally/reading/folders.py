@@ -9,7 +9,7 @@ from pathlib import Path
 from steptally.errors import ReadError
 from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.manifest import Manifest, read_manifest
-from steptally.reading.cursor import unreadable
+from steptally.reading.cursor import read_head, stamp, unreadable
 from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.logfile import LogFile
 from steptally.reading.steps import step_rank
@@ -47,6 +47,10 @@ class Place:
     @property
     def directory(self) -> Path:
         return self.path.parent if self.path.is_file() else self.path
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.only_monitors and self.path.is_dir()
 
     def as_file(self) -> LogFile:
         return _log_file(self.path, _manifest(self.path.parent))
@@ -86,7 +90,7 @@ class Folder:
         if drytorch := self._drytorch():
             return drytorch
         named = self._named()
-        filled = [log for log in named if _size(log.path)]
+        filled = [log for log in named if stamp(log.path)[0]]
         if not filled and self._events():
             with suppress(SeveralLogsError):
                 filled = self._renamed()
@@ -240,6 +244,7 @@ def _is_sound(manifest: Manifest) -> bool:
     return (
         isinstance(manifest.streams, list)
         and isinstance(manifest.files, dict)
+        and isinstance(manifest.whole, dict)
         and all(map(is_inside, manifest.streams))
         and all(map(is_entry, manifest.files.values()))
     )
@@ -254,27 +259,12 @@ def _log_file(path: Path, manifest: Manifest | None) -> LogFile:
     )
 
 
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
-
-
-def _head(path: Path, count: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.readline(count)
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
 def _is_summary(log: LogFile) -> bool:
-    return _head(log.path, 8).strip() == b"{" and log.first_counters() is None
+    return read_head(log.path, 8).split(b"\n")[0].strip() == b"{" and log.first_counters() is None
 
 
 def _was_continued(log: LogFile) -> bool:
-    return TIME.encode() in _head(log.path, 1 << 20)
+    return TIME.encode() in read_head(log.path, 1 << 20).split(b"\n", 1)[0]
 
 
 def _has_steps(log: LogFile) -> bool:

@@ -12,8 +12,10 @@ from contextlib import closing
 import orjson
 
 from steptally.errors import ReadError
+from steptally.layout import MANIFEST
+from steptally.reading.cursor import stamp
 from steptally.reading.folders import Place
-from steptally.reading.gaps import GapWatch
+from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.records import SHARD, Row
 
@@ -56,14 +58,15 @@ class _Follower:
         self._place = place
         self._step_key = step_key
         self._readers: dict[LogFile, FileReader] = {}
-        self._gaps = GapWatch(place)
+        self._manifest_stamp: tuple[int, int] | None = None
+        self._has_warned = False
         self._given = array("q")
         self._to_skip: Counter[int] = Counter()
 
     def new_rows(self) -> Generator[list[Row], None, None]:
         try:
             logs = self._place.logs()
-            self._gaps.check(logs)
+            self._look_for_gaps(logs)
             has_changed = any(reader.cursor.stale for reader in self._readers.values())
             if has_changed or not self._readers.keys() <= set(logs):
                 self._start_again()
@@ -78,6 +81,12 @@ class _Follower:
             # A rewind can move a file between our listing it and opening it.
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
+
+    def _look_for_gaps(self, logs: list[LogFile]) -> None:
+        """Only when a session has begun or ended."""
+        before, self._manifest_stamp = self._manifest_stamp, stamp(self._place.path / MANIFEST)
+        if before != self._manifest_stamp and not self._has_warned:
+            self._has_warned = warn_of_gaps(self._place, logs)
 
     def _start_again(self) -> None:
         self._readers = {}

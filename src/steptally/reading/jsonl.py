@@ -12,7 +12,7 @@ from steptally.errors import ReadError
 from steptally.layout import NONFINITE
 from steptally.reading.cursor import MAX_RECORD_BYTES, Cursor
 from steptally.reading.records import Records, Row
-from steptally.reading.text import BOM, Lines, decode_document
+from steptally.reading.text import BOM, Lines, decode
 from steptally.sinks.cells import restore_nonfinite
 
 MAX_DEPTH = 128
@@ -21,7 +21,7 @@ MAX_DEPTH = 128
 LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 # An object that opens a row, unlike a nested one, follows no colon, comma or bracket.
-_ROW_START = re.compile(r'(?<![:,\[ ])\{"')
+_ROW_START = re.compile(rb'(?<![:,\[ ])(?=\{")')
 
 
 def parse_json(text: str) -> Any:
@@ -57,9 +57,9 @@ def _too_deep(cursor: Cursor, line_number: int) -> ReadError:
 class JsonLines:
     place_unit = "line"
 
-    def __init__(self, cursor: Cursor, *, only_utf8: bool = False) -> None:
+    def __init__(self, cursor: Cursor, *, is_own: bool = False) -> None:
         self._cursor = cursor
-        self._lines = Lines(cursor, only_utf8=only_utf8)
+        self._lines = Lines(cursor, is_own=is_own)
         self._next_line = 1
         # It is offered each block first, and returns how many lines it took: all or none.
         self.take_block: Callable[[bytes], int] = lambda block: 0
@@ -79,7 +79,7 @@ class JsonLines:
             yield records
         if final:
             tail = self._lines.tail.strip()
-            row = self._parse_line(self._lines.decode(tail) or "", self._next_line)
+            row = self._parse_line(tail, self._next_line)
             if (tail and row is None) or self._lines.tail_is_zero_filled:
                 self._cursor.warn_of_tail(f"line {self._next_line}")
             if row is not None:
@@ -96,41 +96,40 @@ class JsonLines:
         # The collector tracks every dict that holds a container: a free test for nesting.
         if any(map(gc.is_tracked, rows)) and max(map(len, lines)) > 2 * MAX_DEPTH:
             for line, row, number in zip(lines, rows, numbers, strict=True):
-                if line.count(b"{") + line.count(b"[") > MAX_DEPTH and is_too_deep(row):
-                    raise _too_deep(self._cursor, number)
+                self._check_depth(line, row, number)
         return Records(rows, numbers)
 
     def _parse_each(self, lines: list[bytes], numbers: range) -> Records:
         rows, places = [], []
         for line, number in zip(lines, numbers, strict=True):
-            text = self._lines.decode(line)
-            if text is not None and not text.strip():
-                continue
-            if (row := self._parse_line(text or "", number)) is not None:
+            if (row := self._parse_line(line, number)) is not None:
                 found = [row]
-            else:
+            elif line.strip():
                 self._cursor.warn(f"line {number}", "what is not a whole JSON object was left out")
-                found = self._salvage(text or "", number)
+                found = self._salvage(line, number)
+            else:
+                continue
             rows += found
             places += [number] * len(found)
         return Records(rows, places)
 
-    def _parse_line(self, text: str, number: int) -> Row | None:
+    def _parse_line(self, line: bytes, number: int) -> Row | None:
         try:
-            row = parse_json(text.lstrip(BOM))
+            row = parse_json(line.decode().lstrip(BOM))
         except ValueError:
             return None
         except RecursionError:
             raise _too_deep(self._cursor, number) from None
-        if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(row):
-            raise _too_deep(self._cursor, number)
+        self._check_depth(line, row, number)
         return row if isinstance(row, dict) else None
 
-    def _salvage(self, text: str, number: int) -> list[Row]:
+    def _check_depth(self, line: bytes, row: Any, number: int) -> None:
+        if line.count(b"{") + line.count(b"[") > MAX_DEPTH and is_too_deep(row):
+            raise _too_deep(self._cursor, number)
+
+    def _salvage(self, line: bytes, number: int) -> list[Row]:
         """Find whole rows in a line that a restarted logger glued to a torn or zero-filled one."""
-        starts = [0, *(match.start() for match in _ROW_START.finditer(text, 1))]
-        pieces = (text[a:b] for a, b in zip(starts, [*starts[1:], None], strict=True))
-        rows = (self._parse_line(piece.strip("\0"), number) for piece in pieces)
+        rows = (self._parse_line(piece.strip(b"\0"), number) for piece in _ROW_START.split(line))
         return [row for row in rows if row]
 
 
@@ -151,7 +150,7 @@ class JsonDocument:
             raise cursor.too_big("byte 0")
         data = cursor.peek(cursor.size)
         cursor.consume(data)
-        text = decode_document(data).rstrip()
+        text = decode(data, cursor.path).rstrip()
         opening = re.match(r"\s*\[", text) or LOG_HISTORY.search(text)
         rows, position = self._parse_rows(text, opening.end() if opening else 0)
         is_whole = text.startswith("]", position) if opening else position == len(text)

@@ -1,9 +1,8 @@
 """Tell a file's format by its content, and read it as batches of rows with their steps."""
 
-import os
 import re
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, compress, takewhile
@@ -12,18 +11,19 @@ from typing import Any, Literal
 
 from steptally.errors import ReadError
 from steptally.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
-from steptally.reading.cursor import BLOCK_BYTES, Cursor
+from steptally.reading.cursor import BLOCK_BYTES, Cursor, read_head, stamp
 from steptally.reading.events.parser import Events, is_event_file_name, starts_with_record
 from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
 from steptally.reading.records import Parser, Points, Records, Row, column
 from steptally.reading.steps import Batch, StepFinder, step_rank
 from steptally.reading.tables.parser import Table
-from steptally.reading.text import decode_document
+from steptally.reading.text import decode
 from steptally.reading.transposed import Transposed, transpose
 
 Format = Literal["jsonl", "json", "csv", "events"]
 
 _HEAD_BYTES = 16 << 10
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
@@ -44,15 +44,12 @@ class LogFile:
 
     def first_counters(self) -> Row | None:
         """Return the first row's steps and time, or None if there is no row or no reading it."""
-        try:
-            with self.path.open("rb") as file:
-                status, head = os.fstat(file.fileno()), file.read(_HEAD_BYTES)
-        except OSError:
-            return None
-        # A follower asks on every poll, and appending to a long file does not change its start.
-        is_long = status.st_size > BLOCK_BYTES and head.count(b"\n") > 1
-        version = status.st_ino, hash(head), is_long or (status.st_size, status.st_mtime_ns)
-        return _first_counters(self, version)
+        with suppress(ReadError):
+            head, (size, changed) = read_head(self.path, _HEAD_BYTES), stamp(self.path)
+            # A follower asks on every poll, and appending to a long file does not change its start.
+            is_long = size > BLOCK_BYTES and head.count(b"\n") > 1
+            return _first_counters(self, (hash(head), is_long or (size, changed)))
+        return None
 
 
 @lru_cache(maxsize=1024)
@@ -166,7 +163,7 @@ class FileReader:
             case "csv":
                 return Table(cursor, settings, self._wanted)
             case _:
-                return JsonLines(cursor, only_utf8=bool(settings))
+                return JsonLines(cursor, is_own=bool(settings))
 
 
 def detect_format(path: Path, head: bytes) -> Format:
@@ -175,10 +172,9 @@ def detect_format(path: Path, head: bytes) -> Format:
     for magic, description in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise ReadError(f"{path} is {description}.")
-    text = decode_document(head).replace("\0", "").strip()
-    is_binary = len(re.findall(r"[\x01-\x08\x0e-\x19]", text)) > len(text) / 20
-    if is_event_file_name(path.name) and (is_binary or not text or b"\0\0\0\0" in head):
+    if is_event_file_name(path.name) and (not head or bytes(4) in head):
         return "events"
+    text = decode(head, path).replace("\0", "").strip()
     lines = [line for line in map(str.strip, re.split(r"[\r\n]+", text)) if line]
     objects = sum(bool(re.match(r'\{\s*"[^"].*\}$', line)) for line in lines)
     if re.match(r"\[\s*(\{|\]$|$)", text) or re.match(r"\{[ \t]*[\r\n]", text):
@@ -189,7 +185,7 @@ def detect_format(path: Path, head: bytes) -> Format:
         return "json"
     if 2 * objects >= len(lines):
         return "jsonl"
-    if is_binary and STEP not in lines[0]:
+    if len(_CONTROL.findall(text)) > len(text) / 20 and STEP not in lines[0]:
         raise ReadError(f"{path} is not a log: it is neither text nor an event file.")
     return "csv"
 

@@ -2,91 +2,79 @@
 
 import codecs
 from collections.abc import Iterator
+from pathlib import Path
 
+from steptally.errors import ReadError
 from steptally.reading.cursor import BLOCK_BYTES, MAX_RECORD_BYTES, Cursor
 
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 BOM = "\ufeff"
+_UTF8 = "utf_8"
+# Of those that fit, the first is taken: a few short lines of anything also pass for UTF-16.
+_ENCODINGS = [_UTF8, "utf_32_le", "utf_32_be", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """Name the UTF-16 or UTF-32 form, by its mark or else by the zero bytes of ASCII text."""
-    for encoding in _WIDE_ENCODINGS:
-        if head.startswith(BOM.encode(encoding)):
-            return encoding
-    if b"\0" in head[:16]:
-        for encoding in _WIDE_ENCODINGS:
-            start = head[:64].decode(encoding, "replace")
-            if sum(" " <= char <= "~" or char in "\t\r\n" for char in start) > len(start) * 0.6:
-                return encoding
-    return None
+def decode(data: bytes, path: Path) -> str:
+    """Decode another tool's file, or its beginning."""
+    return data.decode(_encoding_of(_up_to_line_end(data), path), "replace").removeprefix(BOM)
 
 
-def to_utf8(data: bytes, encoding: str | None) -> bytes:
-    if encoding is None:
-        return data
-    # Bytes that are invalid in UTF-8 too keep a damaged line recognisable.
-    return data.decode(encoding, "replace").encode().replace("\ufffd".encode(), b"\x81")
+def _encoding_of(data: bytes, path: Path) -> str:
+    from charset_normalizer import from_bytes  # Our own runs need not wait for the import.
+
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0)
+    if not matches:
+        raise ReadError(f"{path} is not text in UTF-8, UTF-16, UTF-32, Windows-1252 or Latin-1.")
+    return min((match.encoding for match in matches), key=_ENCODINGS.index)
 
 
-def decode_document(data: bytes) -> str:
-    """Decode a whole file, or its beginning."""
-    data = to_utf8(data, wide_encoding(data)).removeprefix(codecs.BOM_UTF8)
-    try:
-        return codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+def _up_to_line_end(data: bytes) -> bytes:
+    """Drop a last line that may be cut within a character. An even length suits every encoding."""
+    end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    return data[: end - end % 2] or data
 
 
 class Lines:
     """Reads on from the cursor. Only lines that have their line end are consumed."""
 
-    def __init__(self, cursor: Cursor, *, only_utf8: bool = False) -> None:
+    def __init__(self, cursor: Cursor, *, is_own: bool) -> None:
         self.cursor = cursor
         self.tail = b""
         self.tail_is_zero_filled = False
-        self._encoding: str | None = None
-        self._only_utf8 = only_utf8
+        self._encoding = _UTF8
+        self._is_settled = is_own
 
     def blocks(self) -> Iterator[bytes]:
         """Yield whole lines, many at a time. What follows the last line end is left in `tail`."""
         cursor = self.cursor
         self.tail, self.tail_is_zero_filled = b"", False
         while data := cursor.peek(BLOCK_BYTES):
-            if is_first := cursor.offset == 0:
-                self._encoding = wide_encoding(data)
-            end = self._last_line_end(data)
-            if not end:
+            if not (end := self._whole_lines(data)):
                 data = cursor.peek(self._measure_long_line())
-                end = self._last_line_end(data)
-            block = to_utf8(data[: end or None], self._encoding)
-            if is_first:
-                block = block.removeprefix(codecs.BOM_UTF8)
+                end = self._whole_lines(data)
+            block = data[: end or None]
+            if self._encoding != _UTF8:
+                block = block.decode(self._encoding, "replace").encode()
+            block = block.removeprefix(codecs.BOM_UTF8)
             if not end:
-                # A lone Ctrl-Z is how DOS programs end a file.
-                self.tail = block.rstrip(b"\0\x1a")
+                self.tail = block.rstrip(b"\0\x1a")  # Ctrl-Z is how DOS programs end a file.
                 return
             cursor.consume(data[:end])
             self.tail_is_zero_filled = False
             yield block
 
-    def decode(self, line: bytes) -> str | None:
-        """Return the line's text, or None if it is damaged."""
-        try:
-            text = line.decode()
-        except UnicodeDecodeError:
-            try:
-                return None if self._only_utf8 else line.decode("cp1252")
-            except UnicodeDecodeError:
-                return None
-        # Valid UTF-8 beyond ASCII is no accident, so invalid bytes after it are damage.
-        self._only_utf8 |= not text.isascii()
-        return text
+    def _whole_lines(self, data: bytes) -> int:
+        """Count their bytes. The encoding stays open for as long as the text is plain ASCII."""
+        if not self._is_settled:
+            lines = _up_to_line_end(data)
+            if not (self.cursor.offset and lines.isascii()):
+                self._encoding = _encoding_of(lines, self.cursor.path)
+                is_plain = self._encoding == _UTF8 and lines.isascii()
+                self._is_settled = not is_plain and self._last_line_end(data) > 0
+        return self._last_line_end(data)
 
     def _last_line_end(self, data: bytes) -> int:
         for char in "\n\r":
-            mark = char.encode(self._encoding or "ascii")
+            mark = char.encode(self._encoding)
             index = data.rfind(mark)
             while index > 0 and index % len(mark):
                 index = data.rfind(mark, 0, index + len(mark) - 1)
@@ -107,6 +95,6 @@ class Lines:
             if end:
                 return length
             scanned += len(data)
-        length += -length % len(" ".encode(self._encoding or "ascii"))
+        length += -length % len(" ".encode(self._encoding))
         self.tail_is_zero_filled = length < scanned
         return length

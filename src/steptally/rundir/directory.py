@@ -42,6 +42,7 @@ class Directory:
         self.totals: dict[str, float] = {}
         self.restart_step: int | None = None  # Set by a rewind.
         self.is_inspected = False
+        self.sink_names: set[str] = set()  # Of this open.
         self._context = context
         self._root = root
         self._has_manifest = False
@@ -174,8 +175,11 @@ class Directory:
             self._sinks |= {sink.name: sink for sink in named}
 
     def record_in_use(self) -> None:
-        """Tell readers that a half-written last row is no damage."""
-        self._change(closed=None)
+        """Tell readers that a half-written last row is no damage, and which files have all rows."""
+        with self._guard:
+            known, names = self.manifest.whole, sorted(self.sink_names)
+            is_first = not known and not any(log.path.size() for log in self.logs())
+            self._change(closed=None, whole={name: known.get(name, is_first) for name in names})
 
     def record_clean_close(self, totals: dict[str, float]) -> None:
         logs = self.logs()

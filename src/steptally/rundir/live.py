@@ -48,6 +48,7 @@ class LiveFile:
         self._run = run
         self._directory_name = directory_name
         self._directory = run.directory(directory_name)
+        self._directory.sink_names.add(sink.name)
         self._sink = sink
         self._note = note
         self._log: LogFile[Any]

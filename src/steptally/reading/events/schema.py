@@ -56,18 +56,16 @@ class EventSchema:
         if not self.parse(payload) or not (usual := _match_usual(payload)):
             return None
         start, end = usual
-        found = self.summaries.slots(payload[start.end() : end.start()])
-        if not found:
+        if not (known := self.summaries.recognise(payload[start.end() : end.start()])):
             return None
-        slots = [(tag, start.end() + offset, code) for tag, offset, code in found]
+        slots = {tag: (start.end() + offset, code) for tag, (offset, code) in known[0].items()}
         mask = bytearray(b"\xff" * len(payload))
-        for _, offset, code in [(TIME, start.start(1), "d"), *slots]:
+        for offset, code in [(start.start(1), "d"), *slots.values()]:
             size = struct.calcsize("<" + code)
             mask[offset : offset + size] = bytes(size)
         for first, last in (start.span(2), end.span(1)):
             mask[first:last] = b"\x80" * (last - first)  # Only a varint's length must match.
-        places = {tag: (offset, code) for tag, offset, code in slots}
-        return Stencil(bytes(mask), start.start(1), slice(*start.span(2)), places)
+        return Stencil(bytes(mask), start.start(1), slice(*start.span(2)), slots)
 
     def _parse_any(self, payload: bytes) -> Row | None:
         row: Row = {STEP: 0}

@@ -4,7 +4,6 @@ A run repeats a few summaries with other numbers in them. Each is parsed field b
 later copies are recognised by the bytes around the numbers, and unpacked in one call.
 """
 
-import re
 import struct
 from typing import Any, NamedTuple
 
@@ -45,25 +44,23 @@ class _Packed(NamedTuple):
         return struct.unpack("<" + self.code, self.raw)[0]
 
 
+# A learned summary's tags, and the offset and struct code of each one's number.
+_Pattern = dict[str, tuple[int, str]]
+
+
 class Summaries:
     def __init__(self, *, is_mindspore: bool) -> None:
         self.hparams: Row = {}
         self._is_mindspore = is_mindspore
-        # By the summary's length: each layout, and the tags for each set of surrounding bytes.
-        self._layouts: dict[int, dict[str, tuple[struct.Struct, dict[Any, list[str]]]]] = {}
+        # By the summary's length: each layout, and the pattern for each set of surrounding bytes.
+        self._layouts: dict[int, dict[str, tuple[struct.Struct, dict[Any, _Pattern]]]] = {}
         self._patterns_left = _MAX_PATTERNS
 
     def add_values(self, summary: bytes, row: Row) -> bool:
         """Add the summary's values to the row, and say whether there were any."""
-        if layouts := self._layouts.get(len(summary)):
-            for layout, patterns in layouts.values():
-                parts = layout.unpack(summary)
-                if tags := patterns.get(parts[::2]):
-                    if len(tags) == 1:
-                        row[tags[0]] = parts[1]
-                    else:
-                        row.update(zip(tags, parts[1::2], strict=True))
-                    return True
+        if known := self.recognise(summary):
+            row.update(zip(*known, strict=True))
+            return True
         found = self._parse(summary)
         for _, tag, value in found:
             row[tag] = value.value() if isinstance(value, _Packed) else value
@@ -72,24 +69,22 @@ class Summaries:
             self._learn(summary, found)
         return bool(found)
 
-    def slots(self, summary: bytes) -> list[tuple[str, int, str]]:
-        """Return each number's tag, offset and struct code, if the summary has been learned."""
-        for codes, (layout, patterns) in self._layouts.get(len(summary), {}).items():
-            if tags := patterns.get(layout.unpack(summary)[::2]):
-                slots, offset = [], 0
-                for tag, (gap, code) in zip(tags, re.findall(r"(\d+)s(\D)", codes), strict=True):
-                    slots.append((tag, offset + int(gap), code))
-                    offset += int(gap) + struct.calcsize("<" + code)
-                return slots
-        return []
+    def recognise(self, summary: bytes) -> tuple[_Pattern, tuple[Any, ...]] | None:
+        """Return the pattern and the numbers of a summary like one that has been added."""
+        for layout, patterns in self._layouts.get(len(summary), {}).values():
+            parts = layout.unpack(summary)
+            if pattern := patterns.get(parts[::2]):
+                return pattern, parts[1::2]
+        return None
 
     def _learn(self, summary: bytes, found: list[tuple[bytes, str, _Packed]]) -> None:
         codes, probe, position = "<", bytearray(summary), 0
-        expected = []
+        expected, pattern = [], {}
         for entry, tag, packed in found:
             start = summary.find(entry, position) + entry.rfind(packed.raw)
-            if start < position:
+            if start < position or tag in pattern:
                 return
+            pattern[tag] = start, packed.code
             codes += f"{start - position}s{packed.code}"
             position = start + len(packed.raw)
             probe[start:position] = inverted = bytes(byte ^ 0xFF for byte in packed.raw)
@@ -104,7 +99,7 @@ class Summaries:
         layouts = self._layouts.setdefault(len(summary), {})
         if codes in layouts or len(layouts) < _MAX_LAYOUTS_PER_LENGTH:
             layout, patterns = layouts.setdefault(codes, (struct.Struct(codes), {}))
-            patterns[layout.unpack(summary)[::2]] = [tag for tag, _ in expected]
+            patterns[layout.unpack(summary)[::2]] = pattern
 
     def _parse(self, summary: bytes) -> list[tuple[bytes, str, Any]]:
         found = []

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from steptally.errors import ReadError
 from steptally.layout import RESERVED_KEYS, STEP, TIME
+from steptally.reading.cursor import read_head
 from steptally.reading.records import Row
 from steptally.reading.tables.split import Line
-from steptally.reading.text import decode_document
+from steptally.reading.text import decode
 
 Layout = Callable[[Row, list[str]], Row]
 
@@ -30,7 +32,7 @@ def is_drytorch_file(path: Path) -> bool:
 
 def with_borrowed_header(path: Path, sample: list[Line]) -> list[Line]:
     """drytorch gives a source's header only to the first model that has that source."""
-    if _lacks_drytorch_header(path, sample[0].text or ""):
+    if _lacks_drytorch_header(path, sample[0].text):
         siblings = (model / path.name for model in path.absolute().parent.parent.iterdir())
         headers = {line for line in map(_first_line, siblings) if _DRYTORCH_HEADER.match(line)}
         if len(headers) == 1:
@@ -44,9 +46,8 @@ def _lacks_drytorch_header(path: Path, first_line: str) -> bool:
 
 def _first_line(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return "".join(decode_document(file.read(1 << 16)).splitlines()[:1])
-    except OSError:
+        return "".join(decode(read_head(path, 1 << 16), path).splitlines()[:1])
+    except ReadError:
         return ""
 
 

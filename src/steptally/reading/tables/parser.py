@@ -30,7 +30,7 @@ class Table:
         self._cursor = cursor
         self._settings = settings
         self._wanted = wanted
-        self._lines = Lines(cursor)
+        self._lines = Lines(cursor, is_own=bool(settings))
         self._next_line = 1
         self._sample: list[Line] = []
         self._rows: RowMaker | None = None
@@ -50,7 +50,7 @@ class Table:
             yield self._parse(final=False)
 
     def _number(self, block: bytes) -> list[Line]:
-        texts = map(self._lines.decode, block.splitlines(keepends=True))
+        texts = (line.decode(errors="replace") for line in block.splitlines(keepends=True))
         lines = list(map(Line._make, enumerate(texts, self._next_line)))
         self._next_line += len(lines)
         return lines
@@ -70,7 +70,7 @@ class Table:
         return records
 
     def _find_shape(self, sample: list[Line], *, final: bool) -> Shape | None:
-        if all(line.text is not None and not line.text.strip() for line in sample):
+        if not any(line.text.strip() for line in sample):
             return None
         path, settings = self._cursor.path, self._settings
         sample = layouts.with_borrowed_header(path, sample)

@@ -69,7 +69,7 @@ class RowMaker:
         rows, places = [], []
         for number, cells in records:
             if cells is None:
-                self._cursor.warn(f"line {number}", "a line with bad quotes or bytes was left out")
+                self._cursor.warn(f"line {number}", "a line with bad quotes was left out")
             elif number == unended_line and self._is_cut(cells):
                 self._cursor.warn_of_tail(f"line {number}")
             elif self._is_row(cells, number):
@@ -140,8 +140,8 @@ class RowMaker:
                 return False
             if type(cells[0]) is str and cells[0].startswith("#") and len(cells) != self._width:
                 return False
-        if any("\0" in cell for cell in cells if type(cell) is str):
-            problem = "a line with zero bytes was left out"
+        if any("\0" in cell or "\ufffd" in cell for cell in cells if type(cell) is str):
+            problem = "a line with zero or invalid bytes was left out"
         elif len(cells) >= self._width and filled_width(cells) <= len(self._header):
             return True
         elif len(cells) < self._width and self.shape.is_ragged:

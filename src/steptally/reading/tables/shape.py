@@ -36,7 +36,7 @@ class Shape:
 
 def find_shape(sample: list[Line], delimiter: str | None, quote: str) -> Shape | None:
     """Try each separator. Return None if none of them gives a header."""
-    if delimiter is None and (own := _OWN_HEADER.match(sample[0].text or "")):
+    if delimiter is None and (own := _OWN_HEADER.match(sample[0].text)):
         delimiter, quote = own[2], own[1] or quote
     shapes = [_shape_with(sample, candidate, quote) for candidate in delimiter or _DELIMITERS]
     return max(filter(_is_plausible, filter(None, shapes)), key=_merit, default=None)

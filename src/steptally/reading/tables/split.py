@@ -9,7 +9,7 @@ from steptally.reading.tables.cells import Quoted
 
 class Line(NamedTuple):
     number: int
-    text: str | None  # With its line end. None if it could not be decoded.
+    text: str  # With its line end.
 
 
 class Splitter:
@@ -32,12 +32,10 @@ class Splitter:
             number, text = line
             if self.unfinished:
                 self.unfinished.append(line)
-                self.unfinished_chars += len(text or "")
-                if text is None or text.count(self.quote) % 2:
+                self.unfinished_chars += len(text)
+                if text.count(self.quote) % 2:
                     yield from self._finish()
-            elif text is None:
-                yield number, None
-            elif (cells := self.split(text)) is None and text.count(self.quote) % 2:
+            elif (cells := self.split(text)) is None and self.split(text + self.quote):
                 self.unfinished, self.unfinished_chars = [line], len(text)
             else:
                 yield number, cells
@@ -66,8 +64,7 @@ class Splitter:
         return None
 
     def _finish(self) -> Iterator[tuple[int, list[str] | None]]:
-        texts = [line.text for line in self.unfinished if line.text is not None]
-        cells = self.split("".join(texts)) if len(texts) == len(self.unfinished) else None
+        cells = self.split("".join(line.text for line in self.unfinished))
         if cells is None:
             yield from self.abandon()
         else:
