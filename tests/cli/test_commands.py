@@ -35,7 +35,9 @@ def runs(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("command", [[], ["ls"], ["tail"], ["plot"], ["compare"], ["export"]])
+@pytest.mark.parametrize(
+    "command", [[], ["ls"], ["tail"], ["rows"], ["plot"], ["compare"], ["export"]]
+)
 def test_help_has_examples(cli, command):
     assert "Examples:" in cli(*command, "--help").out
 
@@ -103,7 +105,7 @@ def test_tail_follows_until_interrupted(run):
             assert not tail.stderr.read().strip()
 
 
-@pytest.mark.parametrize("command", ["ls", "tail"])
+@pytest.mark.parametrize("command", ["ls", "tail", "rows"])
 def test_quiet_on_a_closed_pipe(runs, command):
     reading_end, writing_end = os.pipe()
     os.close(reading_end)

@@ -58,7 +58,7 @@ def test_ls(cli, uneven):
     }.items()
     assert keys["loss"]["ahead"] == {"step": 3, "last": 6, "shards": ["rank0"]}
     assert keys["r/p50"]["by_shard"]["rank1"] == {"count": 3, "step": 2, "last": 6}
-    table = cells(cli("ls", uneven).out)
+    table = cells(cli("ls", uneven, "--all").out)
     assert table["loss"] == ["4", "2", "8", "2 shards; rank0 ahead at step 3 with 6"]
     assert table["lr"] == ["4", "3", "0.5", "rank0"]
     assert (table["r/p50"][2], table["host"][2]) == ("3 to 6 by shard", "differs by shard")
@@ -76,7 +76,7 @@ def test_compare(cli, uneven):
     assert [loss[name] for name in ("last", "last_step", "best", "best_step")] == [8, 2, 8, 2]
     assert (median["last"], median["best"], median["by_shard"]["rank0"]["best"]) == (None, None, 3)
     table = cells(cli("compare", uneven, uneven / "rank1", "-k", "r/p50").out)
-    assert table["r/p50 (max)"][1:] == ["6", "2", "6", "2"]
+    assert table["r/p50 (min or max)"][1:] == ["6", "2", "4 or 6", "0 or 2"]
     assert cli("compare", uneven, "-k", "r/p50").out.count("3 to 6 by shard") == 2
 
 

@@ -12,6 +12,7 @@ from steptally.cli.export import export
 from steptally.cli.ls import ls
 from steptally.cli.output import note
 from steptally.cli.plot import plot
+from steptally.cli.rows import rows
 from steptally.cli.status import status
 from steptally.cli.tail import tail
 from steptally.core import COMPILED
@@ -24,7 +25,7 @@ _CORE = "compiled core" if COMPILED else "pure Python"
 
 
 @click.group(
-    commands=[ls, status, tail, plot, compare, export],
+    commands=[ls, status, tail, rows, plot, compare, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
@@ -37,7 +38,8 @@ def steptally() -> None:
       steptally status runs
       steptally tail runs/cartpole -f
       steptally plot runs/a runs/b --key loss --smooth 0.9
-      steptally compare runs
+      steptally compare runs --group-by lr --last 10
+      steptally rows runs/grpo --stream rollouts --sort reward -n 10
       steptally export runs/a --to parquet -o a.parquet
     """
 

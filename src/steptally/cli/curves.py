@@ -23,6 +23,13 @@ class Curve:
     raw: Floats
     smoothed: Floats
     not_drawn: int
+    # The low and high ends of an interval at each step.
+    band: tuple[Floats, Floats] | None = None
+
+    def extent(self, *, log: bool) -> Floats:
+        """The values that the axis must cover. On a log scale, a band may run off its foot."""
+        values = np.concatenate([self.smoothed, *(self.band or ())])
+        return values.clip(min=self.smoothed.min(initial=math.inf) / 2) if log else values
 
     @property
     def legend(self) -> str:
@@ -32,7 +39,7 @@ class Curve:
 def make_curve(
     name: str, colour_index: int, series: tuple[list[Any], list[Any]], weight: float, *, log: bool
 ) -> Curve:
-    steps, values = (np.array(list(map(_as_float, part)), dtype=float) for part in series)
+    steps, values = map(as_floats, series)
     is_drawn = (abs(values) < _MAX_MAGNITUDE) & (abs(steps) < _MAX_MAGNITUDE)
     if log:
         is_drawn &= values > 0
@@ -55,13 +62,32 @@ def thin(steps: Floats, values: Floats, buckets: int) -> tuple[Floats, Floats]:
     """Keep the first, lowest, highest and last point in each slice of the ordered steps."""
     if len(steps) <= 4 * buckets:
         return steps, values
-    starts = np.searchsorted(steps, np.linspace(steps[0], steps[-1], buckets, endpoint=False))
     kept = set()
-    for start, end in pairwise([*np.unique(starts).tolist(), len(steps)]):
+    for start, end in pairwise([*_slice_starts(steps, buckets).tolist(), len(steps)]):
         part = values[start:end]
         kept |= {start, start + int(part.argmin()), start + int(part.argmax()), end - 1}
     indexes = sorted(kept)
     return steps[indexes], values[indexes]
+
+
+def thin_band(steps: Floats, band: tuple[Floats, Floats], buckets: int) -> tuple[Floats, ...]:
+    """Return steps, lows and highs that enclose the band, with two points for each slice."""
+    if len(steps) <= 2 * buckets:
+        return steps, *band
+    starts = _slice_starts(steps, buckets)
+    ends = np.column_stack([starts, [*starts[1:] - 1, len(steps) - 1]]).ravel()
+    lows, highs = np.minimum.reduceat(band[0], starts), np.maximum.reduceat(band[1], starts)
+    return steps[ends], lows.repeat(2), highs.repeat(2)
+
+
+def _slice_starts(steps: Floats, buckets: int) -> NDArray[np.intp]:
+    edges = np.linspace(steps[0], steps[-1], buckets, endpoint=False)
+    return np.unique(np.searchsorted(steps, edges))
+
+
+def as_floats(values: list[Any]) -> Floats:
+    """What is not a finite number becomes NaN."""
+    return np.array(list(map(_as_float, values)), dtype=float)
 
 
 def _as_float(value: Any) -> float:

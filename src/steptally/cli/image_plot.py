@@ -1,17 +1,23 @@
-"""Draw curves to a PNG or SVG file, a panel for each key."""
+"""Draw curves to a PNG, SVG or PDF file, a panel for each key."""
 
 import math
 from pathlib import Path
 from typing import Any
 
-from steptally.cli.curves import Curve, thin
+import numpy as np
+
+from steptally.cli.curves import Curve, thin, thin_band
 from steptally.cli.output import printable
 from steptally.reading.frames import require
 
 _BUCKETS = 1500
 _PANEL_INCHES = (6.4, 3.6)
 _LINE_STYLES = ("-", "--", ":", "-.")
+# Okabe and Ito's colours, less the yellow, can be told apart with any colour vision.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _SETTINGS = {
+    # Publishers refuse the default, Type 3 fonts.
+    "pdf.fonttype": 42,
     # A key such as "$loss$" is text, not a formula.
     "text.parse_math": False,
     "text.usetex": False,
@@ -23,7 +29,14 @@ _SETTINGS = {
 }
 
 
-def save(panels: dict[str, list[Curve]], path: Path, *, log: bool) -> None:
+def save(
+    panels: dict[str, list[Curve]],
+    path: Path,
+    *,
+    log: bool,
+    step_name: str = "step",
+    caption: str = "",
+) -> None:
     matplotlib = require("matplotlib", "Plotting to a file")
     from matplotlib.figure import Figure
 
@@ -31,29 +44,41 @@ def save(panels: dict[str, list[Curve]], path: Path, *, log: bool) -> None:
     rows = math.ceil(len(panels) / columns)
     with matplotlib.rc_context(_SETTINGS):
         size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
-        figure = Figure(figsize=size, dpi=150, layout="constrained")
+        figure = Figure(figsize=size, dpi=300 if columns == 1 else 150, layout="constrained")
         for index, (title, curves) in enumerate(panels.items(), start=1):
-            _draw(figure.add_subplot(rows, columns, index), title, curves, log=log)
+            axes = figure.add_subplot(rows, columns, index, xlabel=printable(step_name))
+            _draw(axes, title, curves, log=log)
+        if caption:
+            figure.supxlabel(caption, fontsize="small", color="0.3")
         figure.savefig(path, format=path.suffix[1:].lower())
 
 
 def _draw(axes: Any, title: str, curves: list[Curve], *, log: bool) -> None:
-    from matplotlib.ticker import FuncFormatter, LogFormatter, MaxNLocator
+    from matplotlib.ticker import EngFormatter, FuncFormatter, LogFormatter, MaxNLocator
 
     lines = []
     for curve in curves:
-        colour = f"C{curve.colour_index % 10}"
+        style, hue = divmod(curve.colour_index, len(_COLOURS))
+        colour = _COLOURS[hue]
+        if curve.band and len(curve.steps) == 1:
+            axes.vlines(curve.steps, *curve.band, color=colour, alpha=0.4, linewidth=4)
+        elif curve.band:
+            outline = thin_band(curve.steps, curve.band, _BUCKETS)
+            axes.fill_between(*outline, color=colour, alpha=0.2, linewidth=0)
         if curve.smoothed is not curve.raw:
             axes.plot(*thin(curve.steps, curve.raw, _BUCKETS), color=colour, alpha=0.2, lw=0.8)
         lines += axes.plot(
             *thin(curve.steps, curve.smoothed, _BUCKETS),
             color=colour,
-            linestyle=_LINE_STYLES[curve.colour_index // 10 % len(_LINE_STYLES)],
+            linestyle=_LINE_STYLES[style % len(_LINE_STYLES)],
             linewidth=1.4,
             marker="." if len(curve.steps) < 30 else "",
         )
     if log and any(len(curve.steps) for curve in curves):
         axes.set_yscale("log")
+        if any(curve.band for curve in curves):
+            extent = np.concatenate([curve.extent(log=True) for curve in curves])
+            axes.set_ylim(extent.min() / 1.1, extent.max() * 1.1)
         # The default labels are formulas, which are turned off.
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         sparse = LogFormatter()  # It knows which minor ticks have room for a label.
@@ -61,8 +86,10 @@ def _draw(axes: Any, title: str, curves: list[Curve], *, log: bool) -> None:
         sparse.set_locs()
         axes.yaxis.set_minor_formatter(FuncFormatter(lambda at, _: sparse(at) and f"{at:g}"))
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    first, last = axes.get_xlim()
+    if last > max(10_000, 2 * first):  # As "50k", which has too few digits for a narrow range.
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_title(printable(title), loc="left", fontweight="bold")
-    axes.set_xlabel("step")
     legend = axes.legend(lines, ["-"] * len(lines), fontsize="small", frameon=False, loc="best")
     # Set afterwards, since matplotlib may hide a label that starts with an underscore.
     for text, curve in zip(legend.get_texts(), curves, strict=True):

@@ -1,11 +1,14 @@
 """`steptally ls`: the runs below a path, and what each holds."""
 
 import time
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import click
 
+from steptally.cli.folding import all_option, fold, histogram_range
 from steptally.cli.output import format_age, format_value, note, print_json, print_table, print_text
 from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_option
 from steptally.cli.shard_report import cell, describe, source, source_header
@@ -17,9 +20,10 @@ from steptally.reading.search import find_runs
 
 @click.command()
 @click.argument("path", type=PATH)
+@all_option
 @step_key_option
 @json_option
-def ls(path: Path, step_key: str | None, as_json: bool) -> None:
+def ls(path: Path, show_all: bool, step_key: str | None, as_json: bool) -> None:
     """List runs, with their keys, counts and last values.
 
     PATH is a log file, a run, or a folder with runs below it.
@@ -39,7 +43,7 @@ def ls(path: Path, step_key: str | None, as_json: bool) -> None:
             has_failed = True
             continue
         if not as_json:
-            _print(listing, is_first=not listings)
+            _print(listing, is_first=not listings, show_all=show_all)
         listings.append(listing)
     if as_json:
         print_json(listings)
@@ -70,7 +74,7 @@ def _fields(summary: KeySummary) -> dict[str, Any]:
     return {"count": summary.count, "step": summary.last_step, "last": summary.last}
 
 
-def _print(listing: dict[str, Any], *, is_first: bool) -> None:
+def _print(listing: dict[str, Any], *, is_first: bool, show_all: bool) -> None:
     if not is_first:
         print_text()
     facts = [_age(listing["age_seconds"])]
@@ -78,17 +82,28 @@ def _print(listing: dict[str, Any], *, is_first: bool) -> None:
         facts.append(f"shards: {', '.join(listing['shards'])}")
     print_text(f"{listing['path']}  ({'; '.join(facts)})", "bold")
     rows = [
-        (
-            entry["key"] if entry["stream"] is None else f"{entry['stream']}:{entry['key']}",
-            f"{entry['count']:,}",
-            format_value(entry["step"]),
-            cell(entry, "last"),
-            *source(entry),
-        )
-        for entry in listing["keys"]
+        row
+        for stream, entries in groupby(listing["keys"], lambda entry: entry["stream"])
+        for row in _rows(stream, {entry["key"]: entry for entry in entries}, show_all=show_all)
     ]
     if rows:
         print_table(("key", "count", "step", "last", *source_header(listing["keys"])), rows)
+
+
+def _rows(
+    stream: str | None, entries: dict[str, dict[str, Any]], *, show_all: bool
+) -> Iterator[tuple[str, ...]]:
+    folds = fold(() if show_all else entries)
+    for key, entry in entries.items():
+        if key in folds.hidden:
+            continue
+        label, last = key, cell(entry, "last")
+        if name := folds.histograms.get(key):
+            label, last = f"{name} (histogram)", histogram_range(name, entries)
+        elif others := folds.aggregates.get(key):
+            label = f"{key} (+{', '.join(others)})"
+        label = label if stream is None else f"{stream}:{label}"
+        yield label, f"{entry['count']:,}", format_value(entry["step"]), last, *source(entry)
 
 
 def _age(seconds: float | None) -> str:

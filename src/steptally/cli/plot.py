@@ -1,23 +1,24 @@
-"""`steptally plot`: a panel for each key, with a curve for each run."""
+"""`steptally plot`: a panel for each key, with a curve for each run or group of runs."""
 
-from collections.abc import Callable, Container, Iterator
-from functools import partial
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from steptally.cli.groups import METHODS, group_option, group_runs, require_grouping, stat_option
 from steptally.cli.output import note, print_text
 from steptally.cli.selection import (
     PATH,
     Part,
     key_option,
+    last_run_option,
     no_such_key,
     open_runs,
     parts_of,
     step_key_option,
 )
-from steptally.cli.series import Series, named_series
+from steptally.cli.series import named_series, whole_series
 from steptally.cli.summary import is_bookkeeping, summarise
 from steptally.layout import HEALTH_STREAM, TRACE_STREAM
 from steptally.reading import Run
@@ -33,15 +34,17 @@ _COUNTERS = frozenset(
     | {"train/n_updates", "epoch", "train/epoch"}
 )
 
-# For each panel's title: the run's name, the part that holds the key, and the key.
-Choice = dict[str, list[tuple[str, Part, str]]]
-ReadSeries = Callable[[str, Run, str], Iterator[tuple[str, Series]]]
+# For each run's name: the part that holds the key, and the key.
+Members = list[tuple[str, Part, str]]
+# By the panel's title.
+Choice = dict[str, Members]
+MakeCurves = Callable[[str, Members], list["Curve"]]
 
 
 @click.command()
 @click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 @key_option
-@click.option("--output", "-o", type=PATH, metavar="FILE", help="Write a .png or .svg file.")
+@click.option("--output", "-o", type=PATH, metavar="FILE", help="Write a .png, .svg or .pdf file.")
 @click.option(
     "--smooth",
     metavar="WEIGHT",
@@ -50,8 +53,10 @@ ReadSeries = Callable[[str, Run, str], Iterator[tuple[str, Series]]]
     help="A moving average, from 0 (none) to just under 1. Try 0.9.",
 )
 @click.option("--log", is_flag=True, help="Use a log scale for the values.")
-@click.option("--last-run", is_flag=True, help="Drop the points that a restart went back over.")
+@last_run_option
 @click.option("--by-shard", is_flag=True, help="Draw each shard, instead of reducing them.")
+@group_option
+@stat_option
 @step_key_option
 def plot(
     paths: tuple[Path, ...],
@@ -61,9 +66,11 @@ def plot(
     log: bool,
     last_run: bool,
     by_shard: bool,
+    group_by: tuple[str, ...],
+    stat: str,
     step_key: str | None,
 ) -> None:
-    """Plot runs in the terminal, or to a PNG or SVG file.
+    """Plot runs in the terminal, or to a PNG, SVG or PDF file.
 
     Each key gets a panel, in which the runs are overlaid. A key is looked for in a run and in its
     streams; 'episodes:return' names one stream's.
@@ -73,52 +80,76 @@ def plot(
       steptally plot runs/cartpole
       steptally plot runs/a runs/b --key loss --smooth 0.9 --log
       steptally plot runs --key 'eval/*' -o eval.png
+      steptally plot runs --key return --group-by algo -o seeds.pdf
     """
     if not 0 <= smooth < 1:
         raise click.UsageError(f"--smooth must be from 0 to just under 1, not {smooth:g}.")
-    if output and output.suffix.lower() not in (".png", ".svg"):
-        raise click.UsageError(f"{output} must end in .png or .svg.")
+    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise click.UsageError(f"{output} must end in .pdf, .png or .svg.")
+    if group_by and by_shard:
+        raise click.UsageError("--by-shard and --group-by exclude each other.")
+    require_grouping("stat")
     # Imported here, so that the other commands start without numpy.
-    from steptally.cli import image_plot, terminal_plot
+    from steptally.cli import image_plot, seeds, terminal_plot
+    from steptally.cli.curves import make_curve
 
     runs = open_runs(paths, step_key)
-    read = partial(named_series, last_run=last_run, by_shard=by_shard)
-    panels = _load(runs, patterns, read, smooth, log=log)
+    groups = group_runs(runs, group_by) if group_by else []
+    colours: dict[str, int] = {}
+
+    def of_runs(title: str, members: Members) -> list["Curve"]:
+        return [
+            make_curve(name, colours.setdefault(name, len(colours)), series, smooth, log=log)
+            for run, part, key in members
+            for name, series in named_series(
+                run, part.run, key, last_run=last_run, by_shard=by_shard
+            )
+        ]
+
+    def of_groups(title: str, members: Members) -> list["Curve"]:
+        tracks = {
+            run: seeds.as_track(series, run)
+            for run, part, key in members
+            for series in whole_series(part.run, [key], last_run=last_run).values()
+        }
+        return [
+            seeds.group_curve(
+                group, title, group.own(tracks), index, stat=stat, weight=smooth, log=log
+            )
+            for index, group in enumerate(groups if tracks else ())
+        ]
+
+    suffix = f" (smoothed {smooth:g})" if smooth else ""
+    found = _load(runs, patterns, of_groups if groups else of_runs)
+    panels = {title + suffix: curves for title, curves in found.items()}
+    caption = METHODS[stat] if any(c.band for curves in found.values() for c in curves) else ""
     if output:
-        image_plot.save(panels, output, log=log)
+        image_plot.save(panels, output, log=log, step_name=step_key or "step", caption=caption)
         return
     for index, (title, curves) in enumerate(panels.items()):
         if index:
             print_text()
         terminal_plot.draw(title, curves, log=log)
+    if caption:
+        print_text(caption, "dim")
 
 
 def _load(
-    runs: list[Run], patterns: tuple[str, ...], read: ReadSeries, smooth: float, *, log: bool
+    runs: list[Run], patterns: tuple[str, ...], make_curves: MakeCurves
 ) -> dict[str, list["Curve"]]:
-    from steptally.cli.curves import make_curve
-
     parts = [
         (str(run.path), part)
         for run in runs
         for part in parts_of(run)
         if patterns or part.stream != TRACE_STREAM
     ]
-    suffix = f" (smoothed {smooth:g})" if smooth else ""
-    colours: dict[str, int] = {}
     panels: dict[str, list[Curve]] = {}
     for pattern in patterns or [None]:
-        is_found = False
-        for title, members in _choose(parts, pattern).items():
-            curves = [
-                make_curve(name, colours.setdefault(name, len(colours)), series, smooth, log=log)
-                for run_name, part, key in members
-                for name, series in read(run_name, part.run, key)
-            ]
-            if curves:
-                panels[title + suffix], is_found = curves, True
-        if not is_found:
+        choice = _choose(parts, pattern).items()
+        found = {title: curves for title, each in choice if (curves := make_curves(title, each))}
+        if not found:
             raise no_such_key(pattern or "*", _numeric_keys(parts)[0])
+        panels |= found
     return panels
 
 

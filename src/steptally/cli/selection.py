@@ -18,6 +18,9 @@ step_key_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 stream_option = click.option("--stream", metavar="NAME", help="Read this stream of the run.")
+last_run_option = click.option(
+    "--last-run", is_flag=True, help="Drop the points that a restart went back over."
+)
 key_option = click.option(
     "--key",
     "-k",

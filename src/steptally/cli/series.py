@@ -1,29 +1,70 @@
-"""The series that `plot` draws for a key of a run, each named for the shards that it covers."""
+"""A key's series in a run whose shards are reduced, named for the shards that it covers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from steptally.cli.output import warn
 from steptally.cli.shards import Progress, is_ahead, is_sharded, name_shards, shard_name
 from steptally.layout import STEP
 from steptally.reading import Run
 from steptally.reading.records import Row, after_restarts
-from steptally.reading.reduction import Point, Shard, reduce_key, shard_of
+from steptally.reading.reduction import Shard, reduce_key, shard_of
 
 Series = tuple[list[Any], list[Any]]
+
+
+class _Sharded(NamedTuple):
+    by_shard: dict[str, Series]
+    # None where the shards have no one value, as with quantiles.
+    whole: Series | None
+    label: str = ""
+    # The steps that some shard has yet to reach.
+    ahead: Series = ([], [])
 
 
 def named_series(
     name: str, run: Run, key: str, *, last_run: bool, by_shard: bool
 ) -> Iterator[tuple[str, Series]]:
     if _has_shards(run):
-        found = _of_shards(run, key, last_run=last_run, by_shard=by_shard)
+        shards = _of_shards(run, run.rows(), key, last_run=last_run)
+        found = shards.by_shard
+        if shards.whole and not by_shard:
+            found = {shards.label: shards.whole, "only the shards ahead": shards.ahead}
         named = {f"{name} [{label}]": series for label, series in found.items()}
     else:
         named = {name: run._series(key, last_run)}
-    for label, (steps, values) in named.items():
-        if any(isinstance(value, int | float) for value in values):
-            yield label, (steps, values)
+    return ((label, series) for label, series in named.items() if _has_numbers(series))
+
+
+def whole_series(run: Run, keys: Sequence[str], *, last_run: bool) -> dict[str, Series]:
+    """Return one series for each of the keys that has numbers, from one reading of the run."""
+    found: dict[str, Series] = {key: ([], []) for key in keys}
+    if _has_shards(run):
+        rows = list(run.rows()) if keys[1:] else run.rows()
+        for key in keys:
+            if whole := _of_shards(run, rows, key, last_run=last_run).whole:
+                found[key] = whole
+            else:
+                warn(f"{key} has no one value for the shards of {run.path}.")
+    elif keys[1:]:
+        for row in run.rows():
+            for key in row.keys() & found.keys():
+                _add_point(found[key], row, key)
+        found = {key: _last_run(series) if last_run else series for key, series in found.items()}
+    else:
+        found = {key: run._series(key, last_run) for key in keys}
+    return {key: series for key, series in found.items() if _has_numbers(series)}
+
+
+def _has_numbers(series: Series) -> bool:
+    return any(isinstance(value, int | float) for value in series[1])
+
+
+def _add_point(series: Series, row: Row, key: str) -> None:
+    if row.get(key) is not None:
+        series[0].append(row[STEP])
+        series[1].append(row[key])
 
 
 @lru_cache(maxsize=1024)  # Asked for each key, and it reads the start of a file.
@@ -31,30 +72,34 @@ def _has_shards(run: Run) -> bool:
     return is_sharded(run, next(run.rows(), {}))
 
 
-def _of_shards(run: Run, key: str, *, last_run: bool, by_shard: bool) -> dict[str, Series]:
+def _of_shards(run: Run, rows: Iterable[Row], key: str, *, last_run: bool) -> _Sharded:
     progress = Progress(last_run=last_run)
     own: dict[Shard, Series] = {shard: ([], []) for shard in run.shards}
 
     def note_points(rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            if row.get(key) is not None:
-                steps, values = own.setdefault(shard_of(row), ([], []))
-                steps.append(row[STEP])
-                values.append(row[key])
+            _add_point(own.setdefault(shard_of(row), ([], [])), row, key)
             yield row
 
-    points = reduce_key(note_points(progress.watch(run.rows())), key, "auto", last_run=last_run)
-    shards = [shard for shard, (steps, _) in own.items() if steps]
-    if by_shard or len(shards) < 2 or any(point.refusal for point in points):
-        return {shard_name(s): _last_run(own[s]) if last_run else own[s] for s in shards}
-    awaited = progress.awaited(shards)
-    label = name_shards(list(map(shard_name, shards)), len(progress.shards))
-    return {
-        label: _as_series([point for point in points if not is_ahead(point, awaited)]),
-        "only the shards ahead": _as_series(
-            [point for point in points if is_ahead(point, awaited)]
-        ),
-    }
+    points = reduce_key(note_points(progress.watch(rows)), key, "auto", last_run=last_run)
+    own = {shard: series for shard, series in own.items() if series[0]}
+    by_shard = {shard_name(s): _last_run(own[s]) if last_run else own[s] for s in own}
+    label = name_shards(by_shard, len(progress.shards))
+    if len(own) < 2:
+        return _Sharded(by_shard, next(iter(by_shard.values()), ([], [])), label)
+    if any(point.refusal for point in points):
+        return _Sharded(by_shard, None)
+    awaited = progress.awaited(own)
+    ahead = {point.step for point in points if is_ahead(point, awaited)}
+    pairs = [(point.step, point.value) for point in points]
+    if any(point.has_lost_values for point in points):
+        # Records that share a step, such as rollouts, all count, as they do without shards.
+        pairs = [pair for series in by_shard.values() for pair in zip(*series, strict=True)]
+        # Steps that go back stay so, for the reader to see that it may be a restart.
+        if all(series[0] == sorted(series[0]) for series in by_shard.values()):
+            pairs.sort(key=lambda pair: pair[0])
+    whole = _as_series([pair for pair in pairs if pair[0] not in ahead])
+    return _Sharded(by_shard, whole, label, _as_series([p for p in pairs if p[0] in ahead]))
 
 
 def _last_run(series: Series) -> Series:
@@ -63,5 +108,5 @@ def _last_run(series: Series) -> Series:
     return [steps[index] for index in kept], [values[index] for index in kept]
 
 
-def _as_series(points: list[Point]) -> Series:
-    return [point.step for point in points], [point.value for point in points]
+def _as_series(pairs: list[tuple[Any, Any]]) -> Series:
+    return [step for step, _ in pairs], [value for _, value in pairs]

@@ -23,6 +23,7 @@ def describe(summary: KeySummary, fields: Callable[[KeySummary], Fields]) -> Fie
         "shards": summary.shards,
         "shard_count": summary.shard_count,
         "ahead": ahead,
+        "repeats_steps": summary.has_lost_values,
         "by_shard": {name: fields(own) for name, own in summary.by_shard.items()},
     }
 
@@ -52,6 +53,8 @@ def source(described: Fields) -> list[str]:
     if "shards" not in described:
         return []
     text = name_shards(described["shards"], described["shard_count"])
+    if described["repeats_steps"]:
+        text += ", by each one's last row of a step"
     if ahead := described["ahead"]:
         who = name_shards(ahead["shards"], described["shard_count"])
         value = "" if ahead["last"] is None else f" with {format_value(ahead['last'])}"

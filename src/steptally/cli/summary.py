@@ -48,6 +48,8 @@ class ShardedSummary(KeySummary):
     shard_count: int = 0
     # The last point, if some shard has yet to reach its step. Such points are only counted.
     ahead: Point | None = None
+    # Some shard wrote several values at a step, of which only its last counts.
+    has_lost_values: bool = False
 
     @property
     def is_flat(self) -> bool:
@@ -122,6 +124,7 @@ def _add_reduced(
         line: Row = {STEP: points[STEP].step}
         for key in points.keys() & awaited.keys():
             point = points[key]
+            results[key].has_lost_values |= point.has_lost_values
             if is_ahead(point, awaited[key]):
                 results[key].count += 1
                 results[key].ahead = point

@@ -1,6 +1,7 @@
 """Draw curves with braille dots or, where colour or Unicode is lacking, with ASCII marks."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -34,6 +35,8 @@ def draw(title: str, curves: list[Curve], *, log: bool) -> None:
             print_text(line)
     for curve in curves:
         last = f"  last {format_value(float(curve.raw[-1]))}" if len(curve.raw) else ""
+        if last and curve.band:
+            last += f" ({' to '.join(format_value(float(end[-1])) for end in curve.band)})"
         mark = "\u2836\u2836" if use_dots else 2 * _mark(curve)
         print_text(Text.assemble((mark, _colour(curve)), " ", printable(curve.legend), last))
 
@@ -41,8 +44,11 @@ def draw(title: str, curves: list[Curve], *, log: bool) -> None:
 def _chart(
     curves: list[Curve], width: int, *, log: bool, use_dots: bool, has_unicode: bool
 ) -> list[Text]:
-    heights = [np.log10(curve.smoothed) if log else curve.smoothed for curve in curves]
-    x_range, y_range = _range([curve.steps for curve in curves]), _range(heights)
+    def height(values: Floats) -> Floats:
+        return np.log10(values.clip(min=math.ulp(0))) if log else values
+
+    x_range = _range([curve.steps for curve in curves])
+    y_range = _range([height(curve.extent(log=log)) for curve in curves])
     y_ticks = _log_ticks(y_range) if log else _ticks(y_range, 5)
     labels = {int(_place(at, y_range, 4 * _HEIGHT)) // 4: label for at, label in y_ticks}
     margin = max(map(len, labels.values()), default=0)
@@ -50,8 +56,14 @@ def _chart(
     side, side_tick, corner, base, base_tick = "│┤└─┬" if has_unicode else "|++-+"
 
     cells = [[(" ", "")] * columns for _ in range(_HEIGHT)]
-    for curve, values in zip(curves, heights, strict=True):
-        xs, ys = thin(curve.steps, values, 2 * columns)
+    for curve in curves:
+        if curve.band:
+            xs = _place(curve.steps, x_range, 2 * columns) // 2
+            lows, highs = (_place(height(end), y_range, 4 * _HEIGHT) // 4 for end in curve.band)
+            for column, level in _band_cells(xs, lows, highs):
+                cells[-1 - level][column] = ("░" if has_unicode else ".", f"dim {_colour(curve)}")
+    for curve in curves:
+        xs, ys = thin(curve.steps, height(curve.smoothed), 2 * columns)
         dots = _dots(_place(xs, x_range, 2 * columns), _place(ys, y_range, 4 * _HEIGHT), columns)
         for row, line in zip(cells, dots, strict=True):
             for index, char in enumerate(line):
@@ -70,6 +82,14 @@ def _chart(
         if start > len(numbers):
             rule[column], numbers = base_tick, numbers.ljust(start) + label
     return [*lines, Text(f"{'':{margin}} {corner}{''.join(rule)}", "dim"), Text(numbers, "dim")]
+
+
+def _band_cells(xs: Floats, lows: Floats, highs: Floats) -> Iterator[tuple[int, int]]:
+    for column in range(int(xs[0]), int(xs[-1]) + 1):
+        low, high = (
+            np.append(end[xs == column], np.interp(column, xs, end)) for end in (lows, highs)
+        )
+        yield from ((column, level) for level in range(round(low.min()), round(high.max()) + 1))
 
 
 def _dots(xs: Floats, ys: Floats, columns: int) -> list[str]:

@@ -122,7 +122,7 @@ _AGGREGATE = {
     "count": Role("an aggregate's count", _by("sum"), adds_up=True),
 }
 _COUNTER = {"total": TOTAL, "per_second": Role("a counter's rate", _by("sum"))}
-_HISTOGRAM = {
+HISTOGRAM = {
     "edges": _BINS,
     "counts": _BINS,
     "min": Role("a histogram's minimum", _by("min")),
@@ -159,7 +159,7 @@ def bears_on(row: Row, key: str) -> bool:
 
 def _group_roles(names: set[str]) -> Iterator[tuple[str, Role]]:
     if {"edges", "counts"} <= names:
-        yield from _HISTOGRAM.items()
+        yield from HISTOGRAM.items()
     if _COUNTER.keys() <= names:
         yield from _COUNTER.items()
     if _AGGREGATE.keys() <= names:

@@ -1,0 +1,97 @@
+"""`--group-by`: sort runs into groups by their configs, so that only seeds differ within one."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from steptally.cli.output import warn
+from steptally.reading import Run
+from steptally.reading.records import suggest
+from steptally.reading.runs import config_differences, flat_config, spell
+
+Item = TypeVar("Item")
+
+METHODS = {
+    "mean": "Mean over runs, with 95% interval (Student's t)",
+    "iqm": "IQM over runs, with 95% interval (Yuen's t; below 8 runs also Student's t)",
+    "median": "Median over runs, with 95% interval (sign test; below 6 runs also Student's t)",
+}
+
+group_option = click.option(
+    "--group-by",
+    metavar="KEY",
+    multiple=True,
+    help="A config entry. Runs that agree in it count as seeds of one group. May be repeated.",
+)
+stat_option = click.option(
+    "--stat", type=click.Choice(list(METHODS)), default="mean", help="A group's centre (mean)."
+)
+
+
+class Group(NamedTuple):
+    name: str
+    # Without the entries that its runs lack.
+    config: dict[str, Any]
+    runs: list[Run]
+
+    def own(self, by_run: Mapping[str, Item]) -> dict[str, Item]:
+        """Return what belongs to its runs."""
+        return {name: by_run[name] for run in self.runs if (name := str(run.path)) in by_run}
+
+
+def require_grouping(*options: str) -> None:
+    """Refuse options that would be ignored."""
+    context = click.get_current_context()
+    for option in () if context.params["group_by"] else options:
+        if context.get_parameter_source(option) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{option.replace('_', '-')} needs --group-by.")
+
+
+def group_runs(runs: list[Run], entries: Sequence[str]) -> list[Group]:
+    configs = {run: flat_config(run) for run in runs}
+    keys = list(dict.fromkeys(key for entry in entries for key in _keys_of(entry, configs)))
+    groups: dict[str, Group] = {}
+    for run in sorted(runs, key=lambda run: [_order(configs[run], key) for key in keys]):
+        own = {key: configs[run][key] for key in keys if key in configs[run]}
+        name = ", ".join(f"{k}={_label(own[k])}" if k in own else f"{k} not set" for k in keys)
+        groups.setdefault(name, Group(name, own, [])).runs.append(run)
+    # What differs in every run is a name or a path. What some runs share is a setting.
+    mixed = {
+        key: None
+        for group in groups.values()
+        for key, values in config_differences({run: configs[run] for run in group.runs}).items()
+        if "seed" not in key.lower() and len(set(map(spell, values.values()))) < len(group.runs)
+    }
+    if mixed:
+        warn(f"runs of one group also differ in {', '.join(mixed)}.")
+    return list(groups.values())
+
+
+def _keys_of(entry: str, configs: dict[Run, dict[str, Any]]) -> list[str]:
+    """A mapping stands for those of its entries that differ."""
+    known = list(dict.fromkeys(key for config in configs.values() for key in config))
+    keys = [key for key in known if key == entry or key.startswith(f"{entry}/")]
+    if not keys:
+        raise click.ClickException(f"no run's config has {entry!r}. {suggest(entry, known)}")
+    differences = config_differences(configs)
+    return [key for key in keys if key in differences] or keys
+
+
+def _order(config: dict[str, Any], key: str) -> tuple[int, float, str]:
+    value = config.get(key)
+    if isinstance(value, int | float) and value == value:
+        return 0, value, spell(value)
+    return 1 if key in config else 2, 0, spell(value)
+
+
+def _label(setting: Any) -> str:
+    """Text goes without quotes, unless it could then be taken for another value."""
+    if isinstance(setting, str) and setting.strip() == setting != "" and "=" not in setting:
+        try:
+            json.loads(setting)
+        except (ValueError, RecursionError):
+            return setting
+    return spell(setting)
