@@ -27,9 +27,7 @@ def test_both_extremes_where_the_name_does_not_tell(cli, run):
     with EventStorage(run) as storage:
         for value in (5, 1, 9, 4):
             storage.log({"x": value})
-    assert f"x (min or max) {run} 4 3 1 or 9 1 or 2" in " ".join(
-        cli("compare", run).out.split()
-    )
+    assert f"x (min or max) {run} 4 3 1 or 9 1 or 2" in " ".join(cli("compare", run).out.split())
     assert "x (min)" in cli("compare", run, "--min", "x").out
     metric = json.loads(cli("compare", run, "--json").out)["metrics"]["x"]
     assert (metric["goal"], metric["is_goal_known"]) == ("max", False)
