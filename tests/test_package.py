@@ -59,8 +59,9 @@ def test_the_public_surface():
     assert " ".join(public(EventStorage(None))) == (
         "aclose alog aopen aput_artifact checkpoint checkpoint_sync close count drain flush "
         "flush_history full_key get_last iter log log_batch name_scope observe open output_dir put "
-        "put_artifact put_histogram put_image put_scalar put_scalars put_serialized put_tensor "
-        "put_text scope stats step stream summary timer update_config writable"
+        "put_artifact put_audio put_histogram put_image put_scalar put_scalars put_serialized "
+        "put_tensor put_text put_video "
+        "scope stats step stream summary timer update_config writable"
     )
 
 

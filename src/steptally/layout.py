@@ -17,7 +17,7 @@ SUMMARY_STREAM = f"{PRIVATE_DIR}-summary"
 CONFIG_STREAM = f"{PRIVATE_DIR}-config"
 MAPPING_STREAMS = (SUMMARY_STREAM, CONFIG_STREAM)  # Their rows are changes to a mapping.
 INTERNAL_STREAMS = frozenset({HEALTH_STREAM, TRACE_STREAM, *MAPPING_STREAMS})
-MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|npy)")
+MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|jpg|gif|wav|npy)")
 
 # For each sink that can be asked for by name: its file, or the name of its family of files.
 BUILT_IN_SINKS = {

@@ -8,8 +8,10 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 - In COLUMNS, it gives each key's struct code, and an array for each key follows. The rows are at
   consecutive steps from the head's, unless there is a column named `iter`.
 - A MARK has no rows. It is the place of a checkpoint.
-- In the other kinds, the map refers to the arrays, which are copied once and never converted on
-  the caller's side.
+- A SPLIT_ROW has a row, and for some of its keys a recipe, or None, for event files to get instead.
+- In MEDIA, the one key has a folder and a recipe: see `sinks/codecs.py`.
+- Past the first three kinds, the map refers to the arrays, which are copied once and never
+  converted on the caller's side.
 
 `c/core.h` has the same head, and the first three kinds.
 """
@@ -23,7 +25,7 @@ import ormsgpack
 
 from steptally.layout import ROOT_STEP, STEP, TIME
 
-ROW, COLUMNS, MARK, ARRAY_ROW, HISTOGRAM, IMAGE, TEXT, TENSOR, SERIALIZED = range(9)
+ROW, COLUMNS, MARK, ARRAY_ROW, SPLIT_ROW, MEDIA, SERIALIZED = range(7)
 
 HEAD = struct.Struct("<IIIHB?qdq")
 MIN_ROW_WEIGHT = 128  # A narrow row counts as this many bytes, since a wide CSV pads it.
@@ -125,7 +127,7 @@ def unpack_values(head: Head, body: bytes | memoryview, *, keep_arrays: bool = F
             return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
         array = np.frombuffer(body, dtype, math.prod(shape), head.map_size + start).reshape(shape)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-        return array.tolist() if head.kind == ARRAY_ROW and not keep_arrays else array
+        return array.tolist() if head.kind != MEDIA and not keep_arrays else array
 
     values: Row = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
     return values

@@ -1,55 +1,91 @@
-"""Images, figures and hyperparameters as TensorBoard's writers take them."""
+"""Media and hyperparameters as other tools take them. `HostedStorage.put_media` logs a recipe."""
 
+import io
+import struct
+import sys
 import time
+import wave
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from steptally import proto
-from steptally.integrations._lenient import as_config, as_file_name, as_key
+from steptally.integrations._lenient import as_config, as_key
 from steptally.integrations._storage import HostedStorage
 from steptally.proto import SUMMARY_FIELD, WALL_TIME_FIELD
 from steptally.sinks.tensorboard import _hparams
-from steptally.storage.values import as_numpy
+from steptally.storage import recipes
+from steptally.storage.recipes import Recipe, check_array
+from steptally.storage.values import as_text
 
-_GRID_COLUMNS = 8
-
-
-def put_image(storage: HostedStorage, tag: object, image: Any, axes: str, step: int) -> None:
-    """`axes` names each dimension by N, C, H or W. A batch becomes a grid."""
-    import numpy as np
-
-    array, axes = as_numpy(image), axes.upper()
-    if len(axes) != array.ndim or not {"H", "W"} <= set(axes) <= set("NCHW"):
-        raise ValueError(f"shape {array.shape} is not an image in {axes} layout")
-    missing = [axis for axis in "NC" if axis not in axes]
-    array = array.reshape(array.shape + (1,) * len(missing))
-    batch = array.transpose([[*axes, *missing].index(axis) for axis in "NHWC"])
-    if batch.dtype != np.uint8:
-        batch = batch.astype(np.float32, copy=False)
-    pixels = batch[0] if len(batch) == 1 else _grid(batch)
-    key = as_key(tag)
-    try:
-        storage.put_image(key, pixels, step, layout="HWC")
-    except ValueError:
-        # The key names the folder of the PNG files, which a tag need not be fit for.
-        storage.put_image(as_file_name(f"{key}/"), pixels, step, layout="HWC")
+_PNG_CHANNELS = {0: 1, 4: 2, 6: 4}  # By colour type. The others have 3.
 
 
-def put_figure(storage: HostedStorage, tag: object, figure: Any, close: bool, step: int) -> None:
+def image(key: str, pixels: Any, axes: str) -> Recipe:
+    """`axes` names each dimension by N, C, H or W, in any order. A batch becomes a grid."""
+    return "image", *_check_axes(key, pixels, axes.upper(), "NCHW")
+
+
+def video(key: str, frames: Any, axes: str, fps: Any) -> Recipe:
+    """Like `image`, with T for time."""
+    return recipes.animation(key, *_check_axes(key, frames, axes.upper(), "NTCHW"), fps)
+
+
+def figure(key: str, figures: Any, close: bool) -> Recipe:
     """Draw a matplotlib figure, or a list of them."""
-    import numpy as np
-    from matplotlib import pyplot
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    canvas_class: Any = FigureCanvasAgg
-    drawn = []
-    for each in figure if isinstance(figure, list) else [figure]:
-        canvas = canvas_class(each)
-        canvas.draw()
-        drawn.append(np.array(canvas.buffer_rgba())[:, :, :3])
-        if close:
+    recipe = recipes.image(key, figures, None)
+    if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
+        for each in figures if isinstance(figures, list) else [figures]:
             pyplot.close(each)
-    put_image(storage, tag, np.stack(drawn), "NHWC", step)
+    return recipe
+
+
+def text(key: str, content: object) -> Recipe:
+    """With PyTorch's suffix in TensorBoard, so that scalars can have the same tag."""
+    return recipes.text(key, as_text(content), "/text_summary")
+
+
+def binned(
+    key: str, counts: Any, edges: Any, totals: tuple[Any, Any, Any, Any, Any] | None = None
+) -> Recipe:
+    """`totals` are the min, max, number, sum and sum of squares. The bins give an estimate."""
+    counts, edges = check_array(key, counts), recipes.check_edges(key, edges)
+    if counts.shape != (len(edges) - 1,):
+        raise ValueError(f"{len(edges)} edges need {len(edges) - 1} counts, not {counts.shape}")
+    if totals is None:
+        middles = edges[:-1] / 2 + edges[1:] / 2
+        totals = edges[0], edges[-1], counts.sum(), counts @ middles, counts @ middles**2
+    low, high, count, total, sum_squares = map(float, totals)
+    fields = {"edges": edges.tolist(), "counts": counts.tolist(), "min": low, "max": high}
+    return "binned", fields | {"sum": total, "nan": 0, "posinf": 0, "neginf": 0}, count, sum_squares
+
+
+def encoded(content: bytes) -> Recipe:
+    """Take the content of a PNG, JPEG, GIF or WAV file. Readers need none of the sizes."""
+    sizes = 0, 0, 0
+    if content.startswith(b"\x89PNG\r\n\x1a\n"):
+        width, height, colour_type = struct.unpack_from(">IIxB", content, 16)
+        extension, sizes = "png", (height, width, _PNG_CHANNELS.get(colour_type, 3))
+    elif content.startswith(b"GIF8"):
+        width, height = struct.unpack_from("<HH", content, 6)
+        extension, sizes = "gif", (height, width, 3)
+    elif content.startswith(b"\xff\xd8\xff"):
+        extension = "jpg"
+    elif content.startswith(b"RIFF") and content[8:12] == b"WAVE":
+        extension = "wav"
+        with suppress(wave.Error, EOFError), wave.open(io.BytesIO(content)) as file:
+            sizes = file.getframerate(), file.getnchannels(), file.getnframes()
+    else:
+        raise ValueError("it is not a PNG, JPEG, GIF or WAV file")
+    return "file", extension, content, sizes, None
+
+
+def put_image(storage: HostedStorage, tag: object, pixels: Any, axes: str, step: int) -> None:
+    storage.put_media(key := as_key(tag), image(key, pixels, axes), step)
+
+
+def put_figure(storage: HostedStorage, tag: object, figures: Any, close: bool, step: int) -> None:
+    storage.put_media(key := as_key(tag), figure(key, figures, close), step)
 
 
 def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
@@ -59,11 +95,9 @@ def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
         storage.put_serialized("tensorboard", proto.double(WALL_TIME_FIELD, time.time()) + summary)
 
 
-def _grid(batch: Any) -> Any:
-    import numpy as np
-
-    count, height, width, channels = batch.shape
-    columns = min(count, _GRID_COLUMNS)
-    cells = np.pad(batch, [(0, -count % columns), (0, 0), (0, 0), (0, 0)])
-    lines = cells.reshape(-1, columns, height, width, channels).swapaxes(1, 2)
-    return lines.reshape(-1, columns * width, channels)
+def _check_axes(key: str, pixels: Any, axes: str, known: str) -> tuple[Any, str]:
+    array = check_array(key, pixels)
+    is_spelled_well = len(set(axes)) == len(axes) and {"H", "W"} <= set(axes) <= set(known)
+    if not (is_spelled_well and recipes.fits(array, axes)):
+        raise ValueError(f"shape {array.shape} is not {axes}, with 1, 3 or 4 channels")
+    return array, axes

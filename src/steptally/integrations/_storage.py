@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from steptally.integrations._lenient import as_file_name
+from steptally.storage import recipes
 from steptally.storage.event_storage import EventStorage, Sinks
 from steptally.storage.settings import Settings, check_sinks
+from steptally.storage.values import RowTooLargeError
 
 if TYPE_CHECKING:
     from steptally.core.records import Record
@@ -39,6 +42,26 @@ class HostedStorage(EventStorage):
     def log_record(self, time: float, record: "Record") -> None:
         """Like `log_at`, for a row that was checked and packed elsewhere."""
         self._own_stream.write([record], at_time=time)
+
+    def put_media(
+        self, key: str, recipe: recipes.Recipe, step: int | None, time: float | None = None
+    ) -> None:
+        """Take what the hosts' own writers take: any key, and an array of any size."""
+        full, media = self.full_key(key), self._own_stream.media
+        try:
+            folder = self._file_key(key) if recipes.makes_a_file(recipe) else None
+        except ValueError:
+            folder = as_file_name(f"{full}/")
+        try:
+            media.put(full, recipe, step, folder, time)
+        except RowTooLargeError:
+            if recipe[0] == "tensor":  # Its file is no smaller.
+                raise
+            from steptally.sinks import codecs
+
+            media.put(full, codecs.finish(recipe), step, folder, time)
+
+    _put_media = put_media
 
     def _new_member(self) -> EventStorage:
         return object.__new__(HostedStorage)

@@ -1,4 +1,4 @@
-"""The files of images and tensors. Their names follow from their content."""
+"""The files of images, videos, audio and tensors. Their names follow from their content."""
 
 import os
 from collections.abc import Iterator

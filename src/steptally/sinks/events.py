@@ -21,7 +21,7 @@ from steptally.proto import (
 )
 from steptally.sinks.base import Row, Sink, Span
 from steptally.sinks.framing import FOOTER, HEADER, frame, whole_payloads
-from steptally.sinks.media import SerializedEvent
+from steptally.sinks.media import Image, SerializedEvent, SplitRow
 
 if TYPE_CHECKING:
     from steptally.core.parsed import ParsedRows
@@ -51,7 +51,7 @@ class EventSink(Sink):
             if type(row) is SerializedEvent:
                 records.append(frame(row.payload + _root_step_field(row.get(ROOT_STEP))))
                 continue
-            values = row.copy()
+            values = (row.charted if type(row) is SplitRow else row).copy()
             step, time, root_step = values.pop(STEP), values.pop(TIME), values.pop(ROOT_STEP, None)
             try:
                 starts, floats = map(scalar_start, values), map(_pack_float32, values.values())
@@ -76,7 +76,7 @@ class EventSink(Sink):
             elif type(value) is dict:
                 yield from self._encode_mixed(value, f"{prefix}{key}/")
             elif fields := self._encode_media(value):
-                yield summary_value(prefix + key, fields)
+                yield summary_value(prefix + key + getattr(value, "tag_suffix", ""), fields)
 
     @abstractmethod
     def _encode_media(self, value: Any) -> bytes | None:
@@ -110,9 +110,9 @@ def summary_value(key: str, fields: bytes) -> bytes:
     return proto.message(1, proto.text(1, key), fields)
 
 
-def image_field(png: bytes, shape: tuple[int, int, int]) -> bytes:
-    sizes = [proto.integer(number, size) for number, size in enumerate(shape, start=1)]
-    return proto.message(4, *sizes, proto.message(4, png))
+def image_field(image: Image) -> bytes:
+    sizes = [proto.integer(number, size) for number, size in enumerate(image.sizes, start=1)]
+    return proto.message(4, *sizes, proto.message(4, image.content))
 
 
 def _float32(value: float) -> bytes:

@@ -7,18 +7,26 @@ if TYPE_CHECKING:
 
 
 class Text(str):
-    __slots__ = ()
+    tag_suffix = ""  # What follows its key in TensorBoard.
 
 
-class Image(str):
-    """The path of a PNG file."""
+class File(str):
+    """The path of a file in the run."""
 
-    png: bytes
-    shape: tuple[int, int, int]  # Height, width, channels.
+    content: bytes
+    sizes: tuple[int, ...]
 
 
-class Tensor(str):
-    """The path of a .npy file."""
+class Image(File):
+    """A picture or an animation. Its sizes are height, width and channels."""
+
+
+class Audio(File):
+    """A WAV file. Its sizes are the sample rate, channels and frames."""
+
+
+class Tensor(File):
+    """A .npy file."""
 
     array: "NDArray[Any]"
 
@@ -26,7 +34,14 @@ class Tensor(str):
 class Histogram(dict[str, Any]):
     """Edges, counts, min, max and sum of the finite values, and counts of the others."""
 
+    count: float  # Of the finite values, in a bin or not.
     sum_squares: float
+
+
+class SplitRow(dict[str, Any]):
+    """A row in whose place event files get `charted`."""
+
+    charted: dict[str, Any]
 
 
 class SerializedEvent(dict[str, Any]):

@@ -27,7 +27,7 @@ class MindSpore(EventSink):
 
     def _encode_media(self, value: Any) -> bytes | None:
         if isinstance(value, Image):
-            return image_field(value.png, value.shape)
+            return image_field(value)
         if isinstance(value, Histogram):
             return _histogram(value)
         if isinstance(value, Tensor):
@@ -50,9 +50,10 @@ def _tensor(tensor: Tensor) -> bytes:
 
 
 def _histogram(histogram: Histogram) -> bytes:
+    counts = [round(count) for count in histogram["counts"]]
     buckets = [
         proto.message(1, proto.double(1, left), proto.double(2, right - left), proto.integer(3, n))
-        for (left, right), n in zip(pairwise(histogram["edges"]), histogram["counts"], strict=True)
+        for (left, right), n in zip(pairwise(histogram["edges"]), counts, strict=True)
     ]
     nonfinite = [histogram[kind] for kind in ("nan", "posinf", "neginf")]
     totals = [histogram[kind] or 0.0 for kind in ("max", "min", "sum")]
@@ -61,5 +62,5 @@ def _histogram(histogram: Histogram) -> bytes:
         *buckets,
         *[proto.integer(number, count) for number, count in enumerate(nonfinite, start=2)],
         *[proto.double(number, total) for number, total in enumerate(totals, start=5)],
-        proto.integer(8, sum(histogram["counts"]) + sum(nonfinite)),
+        proto.integer(8, round(histogram.count) + sum(nonfinite)),
     )

@@ -17,7 +17,7 @@ from steptally.sinks.events import (
     image_field,
     summary_value,
 )
-from steptally.sinks.media import Histogram, Image, Tensor, Text
+from steptally.sinks.media import Audio, Histogram, Image, Tensor, Text
 
 _SESSION_START = proto.message(7, proto.integer(1, 1))
 _STRING_DTYPE = 7
@@ -49,7 +49,9 @@ class TensorBoard(EventSink):
 
     def _encode_media(self, value: Any) -> bytes | None:
         if isinstance(value, Image):
-            return image_field(value.png, value.shape)
+            return image_field(value)
+        if isinstance(value, Audio):
+            return _audio(value)
         if isinstance(value, Histogram):
             return _histogram(value)
         if isinstance(value, Text):
@@ -70,9 +72,21 @@ def _tensor(dtype: int, shape: Sequence[int], content: bytes) -> bytes:
     return proto.message(8, proto.integer(1, dtype), proto.message(2, *dimensions), content)
 
 
+def _audio(audio: Audio) -> bytes:
+    sample_rate, channels, frames = audio.sizes
+    return proto.message(
+        6,
+        proto.tag(1, proto.FIXED32) + struct.pack("<f", sample_rate),
+        proto.integer(2, channels),
+        proto.integer(3, frames),
+        proto.message(4, audio.content),
+        proto.text(5, "audio/wav"),
+    )
+
+
 def _histogram(histogram: Histogram) -> bytes:
     counts, right_edges = histogram["counts"], histogram["edges"][1:]
-    totals = (histogram["min"], histogram["max"], sum(counts), histogram["sum"])
+    totals = (histogram["min"], histogram["max"], histogram.count, histogram["sum"])
     return proto.message(
         5,
         *[proto.double(number, value or 0.0) for number, value in enumerate(totals, start=1)],

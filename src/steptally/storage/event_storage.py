@@ -17,7 +17,10 @@ from steptally.background import Promise, asyncio_loop, done, in_background, wai
 from steptally.core import COMPILED
 from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
 from steptally.notices import warn
-from steptally.storage import process  # noqa: F401  It registers the close at exit.
+from steptally.storage import (
+    process,  # noqa: F401  It registers the close at exit.
+    recipes,
+)
 from steptally.storage import settings as checks
 from steptally.storage.aggregates.options import PLAIN, Options, check_options
 from steptally.storage.aggregates.timer import Timer
@@ -471,23 +474,47 @@ class EventStorage:
 
     # Media and artifacts.
 
-    def put_histogram(self, key: str, values: Any, step: int | None = None) -> None:
-        """Log the distribution of `values`. NaN and infinities are counted apart."""
-        self._own_stream.media.put_histogram(self.full_key(key), values, step)
+    def put_histogram(
+        self, key: str, values: Any, step: int | None = None, *, bins: Any = 30
+    ) -> None:
+        """Log the distribution of `values`. `bins` is a number, edges, or "tensorflow"."""
+        self._put_media(key, recipes.histogram(self.full_key(key), values, bins), step)
 
     def put_image(
         self, key: str, pixels: Any, step: int | None = None, *, layout: str | None = None
     ) -> None:
-        """Log an image: uint8, or float from 0 to 1. `layout` settles an ambiguous shape."""
-        self._own_stream.media.put_image(self._file_key(key), pixels, step, layout)
+        """Log an image, a figure, or a batch as a grid. Pixels are uint8, or float from 0 to 1."""
+        self._put_media(key, recipes.image(self.full_key(key), pixels, layout), step)
+
+    def put_video(
+        self,
+        key: str,
+        frames: Any,
+        step: int | None = None,
+        *,
+        fps: float = 30,
+        layout: str | None = None,
+    ) -> None:
+        """Log THWC, TCHW or THW pixels as an animated GIF. It needs Pillow."""
+        self._put_media(key, recipes.video(self.full_key(key), frames, fps, layout), step)
+
+    def put_audio(
+        self, key: str, samples: Any, step: int | None = None, *, sample_rate: int
+    ) -> None:
+        """Log mono or stereo sound as a WAV file: int16, or float from -1 to 1."""
+        self._put_media(key, recipes.audio(self.full_key(key), samples, sample_rate), step)
 
     def put_text(self, key: str, text: str, step: int | None = None) -> None:
         """Log text, which TensorBoard shows as Markdown."""
-        self._own_stream.media.put_text(self.full_key(key), text, step)
+        self._put_media(key, recipes.text(self.full_key(key), text), step)
 
     def put_tensor(self, key: str, array: Any, step: int | None = None) -> None:
         """Log a whole array, with its shape and dtype."""
-        self._own_stream.media.put_tensor(self._file_key(key), array, step)
+        self._put_media(key, recipes.tensor(self.full_key(key), array), step)
+
+    def _put_media(self, key: str, recipe: recipes.Recipe, step: int | None) -> None:
+        folder = self._file_key(key) if recipes.makes_a_file(recipe) else None
+        self._own_stream.media.put(self.full_key(key), recipe, step, folder)
 
     def put_serialized(self, sink: str, data: bytes) -> None:
         """Append one serialized Event message, without framing, to that sink's file, in order."""

@@ -1,7 +1,6 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,11 +11,13 @@ from typing import Any, NamedTuple
 from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
-from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
+from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.sinks.base import Row
-from steptally.sinks.media import Image, SerializedEvent, Tensor, Text
+from steptally.sinks.cells import flatten
+from steptally.sinks.media import SerializedEvent, SplitRow
+from steptally.writer import media
+from steptally.writer.media import Files, Usage
 
-Files = dict[str, bytes]
 Part = ParsedRows | list[Row]
 
 _MAX_PATH_CHARS = 1024
@@ -43,6 +44,7 @@ class Decoded:
     def __init__(self) -> None:
         self.parts: list[Part] = []
         self.files: Files = {}
+        self.usage = Usage()
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -101,6 +103,7 @@ def decode(data: bytes | memoryview) -> dict[int, Decoded]:
             _add_rows(streams, records.unpack(run))
         else:
             streams[run.stream].parts.append(run)
+            streams[run.stream].usage.plain.update(run.flat_keys())
     return streams
 
 
@@ -112,25 +115,9 @@ def decode_some(
     found = records.unpack(data, keep_arrays=arrays_aside)
     for head, values in islice(found, wanted.start, wanted.stop):
         if arrays_aside and head.kind != records.SERIALIZED:
-            values = _with_arrays_aside(values, head.step, streams[head.stream].files)
+            values = media.with_arrays_aside(values, head.step, streams[head.stream].files)
         _add_rows(streams, [(head, values)], arrays_aside)
     return streams
-
-
-def _with_arrays_aside(value: Any, step: int, files: Files) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_arrays_aside(item, step, files) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_arrays_aside(item, step, files) for item in value]
-    if not hasattr(value, "dtype"):
-        return value
-
-    from steptally.writer import media
-
-    content = media.encode_npy(value)
-    path = f"{PRIVATE_DIR}/rejected/step_{step}_{zlib.crc32(content):08x}.npy"
-    files[path] = content
-    return path
 
 
 def _add_rows(
@@ -141,35 +128,22 @@ def _add_rows(
         if head.kind == records.SERIALIZED:
             row = SerializedEvent(row)
             ((row.sink, row.payload),) = values.items()
-        elif as_is or head.kind in (records.ROW, records.ARRAY_ROW):
-            row.update(values)
+        elif head.kind == records.SPLIT_ROW:
+            row = _split_row(row, values["row"], {} if as_is else values["charts"], decoded)
+        elif head.kind == records.MEDIA and not as_is:
+            ((key, order),) = values.items()
+            row[key] = media.make(key, order, row, decoded.files, decoded.usage)
         else:
-            ((key, value),) = values.items()
-            row[key] = _decode_media(head.kind, key, value, row, decoded.files)
+            row.update(values)
+            is_nested = dict in map(type, values.values())
+            decoded.usage.plain.update(flatten(values) if is_nested else values)
         decoded.add(row)
 
 
-def _decode_media(kind: int, key: str, value: Any, row: Row, files: Files) -> Any:
-    if kind == records.TEXT:
-        return Text(value)
-
-    from steptally.writer import media  # Imports numpy, which a writer of scalars does without.
-
-    def add_file(content: bytes, extension: str) -> str:
-        # The same on a replay, and different for another record of the same key and step.
-        checksum = zlib.crc32(content, zlib.crc32(f"{key} {row[TIME]!r}".encode()))
-        path = f"{key}/step_{row[STEP]}_{checksum:08x}.{extension}"
-        files[path] = content
-        return path
-
-    if kind == records.HISTOGRAM:
-        return media.make_histogram(value)
-    if kind == records.IMAGE:
-        pixels = media.to_pixels(*value)
-        png = media.encode_png(pixels)
-        image = Image(add_file(png, "png"))
-        image.png, image.shape = png, (pixels.shape[0], pixels.shape[1], pixels.shape[2])
-        return image
-    tensor = Tensor(add_file(media.encode_npy(value), "npy"))
-    tensor.array = value
-    return tensor
+def _split_row(stamps: Row, values: Row, charts: Row, decoded: Decoded) -> SplitRow:
+    row = SplitRow(stamps | values)
+    row.charted = row | {
+        key: recipe and media.make(key, (None, *recipe), stamps, decoded.files, decoded.usage)
+        for key, recipe in charts.items()
+    }
+    return row

@@ -19,7 +19,8 @@ from steptally.sinks.base import Row, Table, is_custom
 from steptally.sinks.cells import flatten
 from steptally.sinks.media import SerializedEvent
 from steptally.sinks.named import BY_NAME
-from steptally.writer.decoding import Decoded, Digest, Files, Part, decode, decode_some
+from steptally.writer.decoding import Decoded, Digest, Part, decode, decode_some
+from steptally.writer.media import Files, Usage
 
 OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
@@ -55,6 +56,7 @@ class Chunk:
 class Encoded:
     chunks: dict[OutputKey, Chunk] = field(default_factory=dict)
     digests: dict[int, Digest] = field(default_factory=dict)  # Of every stream with a row.
+    usages: dict[int, Usage] = field(default_factory=dict)
     latest: dict[int, Row] = field(default_factory=dict)
 
 
@@ -82,7 +84,7 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()
     for stream, decoded in streams.items():
-        encoded.digests[stream] = decoded.digest()
+        encoded.digests[stream], encoded.usages[stream] = decoded.digest(), decoded.usage
         if job.want_latest:
             encoded.latest[stream] = _latest_values(decoded.rows)
     for key, source in job.sinks.items():
@@ -96,6 +98,7 @@ def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
     """Put together two parts of a batch. `rest` was encoded for the tables that `first` left."""
     for stream, digest in rest.digests.items():
         first.digests[stream] = first.digests.get(stream, digest).joined(digest)
+        first.usages[stream] = first.usages.get(stream, Usage()) | rest.usages[stream]
     for stream, values in rest.latest.items():
         first.latest[stream] = first.latest.get(stream, {}) | values
     for key, later in rest.chunks.items():

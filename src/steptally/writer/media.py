@@ -1,83 +1,131 @@
-"""Binning and PNG encoding: the costly half of `put_histogram` and `put_image`."""
+"""From a recipe to the value that sinks take, and what to tell the user about it. No I/O."""
 
-import io
-import struct
 import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from steptally.layout import PRIVATE_DIR, STEP, TIME
+from steptally.sinks.base import Row
+from steptally.sinks.media import Audio, File, Histogram, Image, Tensor, Text
 
-from steptally.sinks.media import Histogram
+Files = dict[str, bytes]
 
-_BINS = 30  # What TensorBoard draws; MindInsight drops a histogram of more than 90.
-_PNG_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
-_PNG_FILTER_SUB = 1
-_PNG_COMPRESSION = 3
+_FILE_CLASSES: dict[str, type[File]] = {"wav": Audio, "npy": Tensor}
+_KINDS: dict[type, str] = {
+    Text: "text",
+    Image: "an image",
+    Audio: "audio",
+    Tensor: "a tensor",
+    Histogram: "a histogram",
+}
+_PLAIN = "values of rows"
+_MAX_KEYS = 1 << 14
 
 
-def make_histogram(array: NDArray[Any]) -> Histogram:
-    values = array.astype(np.float64).ravel()
-    finite = values[np.isfinite(values)]
-    with np.errstate(all="ignore"):
-        counts, edges = _bin(finite) if finite.size else ([], [])
-        histogram = Histogram(
-            edges=edges,
-            counts=counts,
-            min=float(finite.min()) if finite.size else None,
-            max=float(finite.max()) if finite.size else None,
-            sum=float(finite.sum()),
-            nan=int(np.isnan(values).sum()),
-            posinf=int(np.isposinf(values).sum()),
-            neginf=int(np.isneginf(values).sum()),
+@dataclass
+class Usage:
+    """How some rows of one stream use their keys."""
+
+    plain: set[str] = field(default_factory=set)
+    media: set[tuple[str, str, str]] = field(default_factory=set)  # A column or tag, its key, kind.
+    warnings: dict[str, str] = field(default_factory=dict)  # By key.
+
+    def __or__(self, later: "Usage") -> "Usage":
+        return Usage(
+            self.plain | later.plain, self.media | later.media, later.warnings | self.warnings
         )
-        histogram.sum_squares = float(np.square(finite).sum())
-    return histogram
 
 
-def _bin(finite: NDArray[np.float64]) -> tuple[list[int], list[float]]:
-    low, high = float(finite.min()), float(finite.max())
-    if low == high:
-        return [finite.size], [low, high]
+class Advice:
+    """Finds what to warn of in a run, once for each key. It remembers only so many keys."""
+
+    def __init__(self) -> None:
+        self._plain: dict[str, set[str]] = defaultdict(set)  # By stream.
+        self._media: dict[str, dict[str, tuple[str, str]]] = defaultdict(dict)
+        self._said: set[tuple[str, str, bool]] = set()
+        self._room = _MAX_KEYS
+
+    def review(self, stream: str, usage: Usage) -> Iterator[str]:
+        plain, media = self._plain[stream], self._media[stream]
+        clashes = [(*media[name], _PLAIN) for name in media.keys() & usage.plain] if media else []
+        if self._room > 0 and (new := usage.plain - plain):
+            plain |= new
+            self._room -= len(new)
+        for name, key, kind in sorted(usage.media):
+            if name not in media and len(media) < _MAX_KEYS:
+                media[name] = key, kind
+            other = _PLAIN if name in plain else media.get(name, (key, kind))[1]
+            clashes += [(key, kind, other)] if other != kind else []
+        for key, kind, other in clashes:
+            yield from self._once(
+                (stream, key, True),
+                f"it is used for {kind} and for {other}. Both are kept, but TensorBoard shows one "
+                "kind for a key, and a table mixes them. Give each a key of its own",
+            )
+        for key, text in usage.warnings.items():
+            yield from self._once((stream, key, False), text)
+
+    def _once(self, subject: tuple[str, str, bool], text: str) -> Iterator[str]:
+        if subject not in self._said and len(self._said) < _MAX_KEYS:
+            self._said.add(subject)
+            stream, key, _ = subject
+            yield f"{key!r}{f' in {stream!r}' if stream else ''}: {text}. This is said once."
+
+
+def make(key: str, order: Sequence[Any], stamps: Row, files: Files, usage: Usage) -> Any:
+    """`order` is the folder for a file, and then the recipe."""
+    folder, *recipe = order
+    value: Any
     try:
-        counts, edges = np.histogram(finite, _BINS, (low, high))
-    except (ValueError, IndexError):  # The range is too narrow or too wide for float64 to divide.
-        share = np.linspace(0, 1, _BINS + 1)
-        edges = np.unique(np.clip(low * (1 - share) + high * share, low, high))
-        counts, _ = np.histogram(finite, edges)
-    return counts.tolist(), edges.tolist()
+        match recipe if recipe[0] in ("text", "binned", "file") else _codecs().finish(recipe):
+            case "text", text, tag_suffix:
+                value = Text(text)
+                value.tag_suffix = tag_suffix
+                names = [key + tag_suffix]
+            case "binned", fields, count, sum_squares:
+                value = Histogram(fields)
+                value.count, value.sum_squares = count, sum_squares
+                names = [key, *[f"{key}/{name}" for name in fields]]
+            case "file", extension, content, sizes, warning:
+                # The same on a replay, and different for another record of the same key and step.
+                checksum = zlib.crc32(content, zlib.crc32(f"{key} {stamps[TIME]!r}".encode()))
+                path = f"{folder}/step_{stamps[STEP]}_{checksum:08x}.{extension}"
+                value = _FILE_CLASSES.get(extension, Image)(path)
+                files[path] = value.content = content
+                value.sizes, names = sizes, [key]
+                if isinstance(value, Tensor):
+                    value.array = recipe[1]
+                if warning:
+                    usage.warnings.setdefault(key, warning)
+    except MemoryError:
+        raise
+    except Exception as error:
+        usage.warnings[key] = f"it could not be encoded ({error!r:.200}). Its row names its array"
+        return with_arrays_aside(recipe, stamps[STEP], files)
+    usage.media.update([(name, key, _KINDS[type(value)]) for name in names])
+    return value
 
 
-def to_pixels(array: NDArray[Any], layout: str) -> NDArray[np.uint8]:
-    """Return height, width and channels of uint8. Floats run from 0 to 1."""
-    if layout == "HW":
-        array = array[:, :, None]
-    elif layout == "CHW":
-        array = array.transpose(1, 2, 0)
-    if array.dtype != np.uint8:
-        array = np.rint(np.clip(np.nan_to_num(array), 0, 1).astype(np.float32) * 255)
-    return np.ascontiguousarray(array, dtype=np.uint8)
+def with_arrays_aside(value: Any, step: int, files: Files) -> Any:
+    """Return the value with the path of a file in the place of each array."""
+    if isinstance(value, dict):
+        return {key: with_arrays_aside(item, step, files) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_arrays_aside(item, step, files) for item in value]
+    if isinstance(value, bytes):
+        content, extension = value, "bin"
+    elif hasattr(value, "dtype"):
+        content, extension = _codecs().encode_npy(value), "npy"
+    else:
+        return value
+    path = f"{PRIVATE_DIR}/rejected/step_{step}_{zlib.crc32(content):08x}.{extension}"
+    files[path] = content
+    return path
 
 
-def encode_png(pixels: NDArray[np.uint8]) -> bytes:
-    height, width, channels = pixels.shape
-    flat = pixels.reshape(height, width * channels)
-    lines = np.empty((height, 1 + width * channels), np.uint8)
-    lines[:, 0] = _PNG_FILTER_SUB
-    lines[:, 1:] = flat
-    lines[:, 1 + channels :] -= flat[:, :-channels]
-    header = struct.pack(">IIBBBBB", width, height, 8, _PNG_COLOUR_TYPES[channels], 0, 0, 0)
-    compressed = zlib.compress(lines.data, _PNG_COMPRESSION)
-    chunks = [_chunk(b"IHDR", header), _chunk(b"IDAT", compressed), _chunk(b"IEND", b"")]
-    return b"".join([b"\x89PNG\r\n\x1a\n", *chunks])
+def _codecs() -> Any:
+    from steptally.sinks import codecs  # Imports numpy, which a writer of scalars does without.
 
-
-def _chunk(kind: bytes, data: bytes) -> bytes:
-    crc = zlib.crc32(data, zlib.crc32(kind))
-    return b"".join([struct.pack(">I", len(data)), kind, data, struct.pack(">I", crc)])
-
-
-def encode_npy(array: NDArray[Any]) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    return buffer.getvalue()
+    return codecs

@@ -24,6 +24,7 @@ from steptally.writer.allowance import Allowance
 from steptally.writer.decoding import Digest
 from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import Chunk, Encoded, encode
+from steptally.writer.media import Advice
 from steptally.writer.output import Output
 from steptally.writer.streams import Streams
 from steptally.writer.threads import SharedTrips
@@ -75,6 +76,7 @@ class RunTask:
         self._notify = notify
         self._on_progress = on_progress
         self._on_rows = on_rows
+        self._advice = Advice()
         self._is_behind = False
         self._woken = asyncio.Event()
         self._changed = asyncio.Event()
@@ -196,6 +198,8 @@ class RunTask:
         for stream, digest in present.items():
             self.run_directory.directory(names[stream]).note_step(digest.highest_step)
             self._on_rows(names[stream], digest)
+            for warning in self._advice.review(names[stream], encoded.usages[stream]):
+                self.warn(warning)
             outputs += self.streams.outputs[stream]
         for stream, values in encoded.latest.items():
             self._notify(protocol.LATEST, (names[stream], values))

@@ -30,7 +30,7 @@
 
 /* Records, as ../records.py describes them. */
 
-enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_COUNT = 9 };
+enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_COUNT = 7 };
 
 typedef struct {
     uint32_t size, map_size, rows;
