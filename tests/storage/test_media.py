@@ -403,7 +403,8 @@ def test_a_changed_config_keeps_the_old_one_and_says_what_changed(run, warned):
         return {"lr": 0.1, "clip": math.inf, "odd": object(), "ragged": ragged} | changes
 
     for _ in range(2):
-        EventStorage(run, config=config()).open().close()
+        with EventStorage(run, config=config()) as storage:
+            storage.log({"a": 1})  # A run with no rows would take the new config.
     assert warned == []
     first = (run / "config.json").read_bytes()
     for _ in range(2):
