@@ -46,8 +46,9 @@ class Progress:
 
 def is_ahead(point: Point, awaited: dict[Shard, Step]) -> bool:
     """Does the point lack a shard that has not come so far?"""
-    behind = {shard for shard, step in awaited.items() if step < point.step}
-    return not behind.issubset(point.shards)
+    if point.step <= min(awaited.values(), default=math.inf):
+        return False
+    return any(step < point.step and s not in point.shards for s, step in awaited.items())
 
 
 def is_sharded(run: Run, first_row: Row) -> bool:

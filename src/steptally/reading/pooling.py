@@ -5,6 +5,7 @@ histogram. Wherever a NaN goes in, a NaN comes out.
 """
 
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -34,7 +35,7 @@ def _on_numbers(operation: Callable[[Sequence[Number]], Number]) -> Callable[[Se
         if not isinstance(values[0], Number):
             return mean(values)
         # `min` and `max` would keep or lose a NaN by its position.
-        has_nan = any(value != value for value in _numbers(values))
+        has_nan = any(map(operator.ne, _numbers(values), values))
         return math.nan if has_nan else operation(values)
 
     return apply
@@ -50,25 +51,25 @@ OPERATIONS = {
 
 class Role(NamedTuple):
     name: str
-    pool: Callable[[str, list[Row]], Any]
+    pool: Callable[[str, Sequence[Row]], Any]
     # Of two rows of one shard at one step, both count. Otherwise the later replaces the earlier.
     adds_up: bool = False
     # An aggregate may lack it, and then the value of the others does not cover the step.
     is_optional: bool = False
 
 
-def _by(operation: str) -> Callable[[str, list[Row]], Any]:
+def _by(operation: str) -> Callable[[str, Sequence[Row]], Any]:
     return lambda key, rows: OPERATIONS[operation]([row[key] for row in rows])
 
 
-def _weighted_mean(key: str, rows: list[Row]) -> Any:
+def _weighted_mean(key: str, rows: Sequence[Row]) -> Any:
     parts = _shares(key, rows, "mean")
     if len({value for _, value in parts}) == 1:
         return parts[0][1]
     return sum(share * value for share, value in parts)
 
 
-def _pooled_std(key: str, rows: list[Row]) -> float:
+def _pooled_std(key: str, rows: Sequence[Row]) -> float:
     parts = _shares(key, rows, "mean", "std")
     # Differences of nearby means are exact, where their squares would drown the spread.
     origin = parts[0][1]
@@ -81,7 +82,7 @@ def _pooled_std(key: str, rows: list[Row]) -> float:
     return math.nan if any(map(math.isnan, terms)) else math.hypot(*terms)
 
 
-def _shares(key: str, rows: list[Row], *names: str) -> list[tuple[Any, ...]]:
+def _shares(key: str, rows: Sequence[Row], *names: str) -> list[tuple[Any, ...]]:
     """For each aggregate that has weight: its share of the weight, then the named values."""
     keys = [sibling(key, name) for name in ("count", *names)]
     parts = [_numbers([row[name] for name in keys]) for row in rows]
@@ -91,15 +92,15 @@ def _shares(key: str, rows: list[Row], *names: str) -> list[tuple[Any, ...]]:
     return [(count / total, *values) for count, *values in parts if count]
 
 
-def _refuse(reason: str) -> Callable[[str, list[Row]], Any]:
-    def refuse(key: str, rows: list[Row]) -> Any:
+def _refuse(reason: str) -> Callable[[str, Sequence[Row]], Any]:
+    def refuse(key: str, rows: Sequence[Row]) -> Any:
         raise NoSingleValueError(reason)
 
     return refuse
 
 
 def _numbers(values: Sequence[Any]) -> Sequence[Number]:
-    if not all(isinstance(value, Number) for value in values):
+    if not {int, float, bool}.issuperset(map(type, values)):
         raise NoSingleValueError("has values that differ and are not all numbers")
     return values
 

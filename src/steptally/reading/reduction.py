@@ -2,7 +2,8 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple, get_args
@@ -33,12 +34,15 @@ class Point(NamedTuple):
     has_lost_values: bool = False
 
 
-class _Entry(NamedTuple):
-    """What one shard wrote for one key, with the row that holds its siblings."""
+class _Source(NamedTuple):
+    """Where one key's values are among the rows of a step."""
 
-    shard: Shard
-    role: Role
-    row: Row
+    # The rows that count, and what the key is in each.
+    places: list[int]
+    roles: list[Role]
+    shards: tuple[Shard, ...]
+    # Each row that does not count, with the later one of its shard that replaced it.
+    replaced: list[tuple[int, int]]
 
 
 def check_reduce(reduce: object) -> None:
@@ -58,21 +62,27 @@ def shard_of(row: Row) -> Shard:
 
 def reduce_steps(rows: Iterable[Row], reduce: Reduce) -> Iterator[dict[str, Point]]:
     """Yield each step's points. The rows come by step, and within a shard's step as written."""
-    totals: dict[str, dict[Shard, _Entry]] = defaultdict(dict)
+    totals: dict[str, dict[Shard, tuple[Row, Role]]] = defaultdict(dict)
     for step, rows_of_step in groupby(rows, step_of):
-        entries, overwritten = _entries(rows_of_step)
+        joined = _by_shard(rows_of_step)
+        sources = _find_sources(tuple((shard_of(row), tuple(row)) for row in joined))
         points = {}
-        for key, found in entries.items():
-            if found[0].role is pooling.TOTAL:
+        for key, (places, roles, shards, replaced) in sources.items():
+            found = [joined[place] for place in places]
+            is_lossy = bool(replaced) and any(
+                differs(joined[old][key], joined[new][key]) for old, new in replaced
+            )
+            if roles[0] is pooling.TOTAL:
                 # A shard that is silent at this step has still counted what it counted.
-                totals[key] |= {entry.shard: entry for entry in found}
-                found = list(totals[key].values())
-            shards = tuple(dict.fromkeys(entry.shard for entry in found))
+                carried = totals[key]
+                carried |= {shard_of(row): (row, r) for row, r in zip(found, roles, strict=True)}
+                found, roles = map(list, zip(*carried.values(), strict=True))
+                shards = tuple(carried)
             try:
-                if reduce == "auto" and found[0].role.is_optional:
-                    _check_coverage(found, entries[pooling.sibling(key, "mean")])
-                value = _reduce(key, found, "max" if key in CLOCKS else reduce)
-                points[key] = Point(step, value, shards, None, key in overwritten)
+                if reduce == "auto" and roles[0].is_optional:
+                    _check_coverage(places, sources[pooling.sibling(key, "mean")].places)
+                value = _reduce(key, found, roles, "max" if key in CLOCKS else reduce)
+                points[key] = Point(step, value, shards, None, is_lossy)
             except (NoSingleValueError, OverflowError) as error:
                 reason = "is too large" if isinstance(error, OverflowError) else str(error)
                 points[key] = Point(step, None, shards, reason)
@@ -120,24 +130,32 @@ def reduce_series(
     return [point.step for point in points], [point.value for point in points]
 
 
-def _entries(rows: Iterable[Row]) -> tuple[dict[str, list[_Entry]], set[str]]:
-    """Return each key's entries in one step's rows, and the keys that lost a value."""
-    overwritten = set()
+def _by_shard(rows: Iterable[Row]) -> list[Row]:
     by_shard: dict[Shard, list[Row]] = defaultdict(list)
     for row in rows:
         _add(by_shard[shard_of(row)], {k: value for k, value in row.items() if value is not None})
-    entries: dict[str, list[_Entry]] = defaultdict(list)
-    for shard, shard_rows in by_shard.items():
-        for row in shard_rows:
-            for key, role in pooling.roles_of(tuple(row)).items():
-                found = entries[key]
-                while found and found[-1].shard == shard and not role.adds_up:
-                    # A counter's later total holds the earlier one.
-                    if differs(found.pop().row[key], row[key]) and role is not pooling.TOTAL:
-                        overwritten.add(key)
-                found.append(_Entry(shard, role, row))
-    entries.pop(SHARD, None)
-    return entries, overwritten.difference(CLOCKS)
+    return [row for own in by_shard.values() for row in own]
+
+
+@lru_cache(maxsize=32)  # Most steps have the same shards, with the same keys.
+def _find_sources(layout: tuple[tuple[Shard, tuple[str, ...]], ...]) -> dict[str, _Source]:
+    """`layout` has the shard and the keys of each of a step's rows."""
+    sources: dict[str, _Source] = defaultdict(lambda: _Source([], [], (), []))
+    for place, (shard, keys) in enumerate(layout):
+        for key, role in pooling.roles_of(keys).items():
+            places, roles, _, replaced = sources[key]
+            while places and layout[places[-1]][0] == shard and not role.adds_up:
+                old, _ = places.pop(), roles.pop()
+                # A later total or time holds the earlier one.
+                if role is not pooling.TOTAL and key not in CLOCKS:
+                    replaced.append((old, place))
+            places.append(place)
+            roles.append(role)
+    return {
+        key: source._replace(shards=tuple(dict.fromkeys(layout[at][0] for at in source.places)))
+        for key, source in sources.items()
+        if key != SHARD
+    }
 
 
 def _add(rows: list[Row], row: Row) -> None:
@@ -149,26 +167,25 @@ def _add(rows: list[Row], row: Row) -> None:
         rows.append(row)
 
 
-def _check_coverage(found: list[_Entry], means: list[_Entry]) -> None:
-    if len(found) < len(means):
+def _check_coverage(places: list[int], places_of_mean: list[int]) -> None:
+    if len(places) < len(places_of_mean):
         raise NoSingleValueError("was written for only some of the step's values")
 
 
-def _reduce(key: str, found: list[_Entry], reduce: Reduce) -> Any:
+def _reduce(key: str, rows: list[Row], roles: list[Role], reduce: Reduce) -> Any:
     if reduce == "auto":
-        return _pool(key, found)
-    if found[0].role is pooling.QUANTILE:
-        values = [entry.row[key] for entry in found]
-    else:
-        values = [_pool(key, list(own)) for _, own in groupby(found, lambda entry: entry.shard)]
-    return pooling.OPERATIONS[reduce](values)
+        return _pool(key, rows, roles)
+    if roles[0] is pooling.QUANTILE:
+        return pooling.OPERATIONS[reduce]([row[key] for row in rows])
+    shards = groupby(zip(rows, roles, strict=True), lambda pair: shard_of(pair[0]))
+    return pooling.OPERATIONS[reduce]([_pool(key, *zip(*own, strict=True)) for _, own in shards])
 
 
-def _pool(key: str, found: list[_Entry]) -> Any:
-    role = found[0].role
-    if len(found) == 1:
-        return found[0].row[key]
-    for other in found:
-        if other.role is not role:
-            raise NoSingleValueError(f"is {role.name} in one row and {other.role.name} in another")
-    return role.pool(key, [entry.row for entry in found])
+def _pool(key: str, rows: Sequence[Row], roles: Sequence[Role]) -> Any:
+    role = roles[0]
+    if len(rows) == 1:
+        return rows[0][key]
+    for other in roles:
+        if other is not role:
+            raise NoSingleValueError(f"is {role.name} in one row and {other.name} in another")
+    return role.pool(key, rows)
