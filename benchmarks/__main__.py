@@ -15,6 +15,7 @@ from benchmarks.results import Results
 from benchmarks.sections import (
     actors,
     aggregates,
+    answers,
     calls,
     flush,
     footprint,
@@ -45,6 +46,7 @@ SECTIONS = {
     "growth": growth.run,
     "recovery": recovery.run,
     "tables": tables.run,
+    "answers": answers.run,
     "status": status.run,
     "memory": memory.run,
 }

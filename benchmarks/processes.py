@@ -1,7 +1,9 @@
 """CPU and memory of a process together with all that it has started."""
 
+import re
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -42,6 +44,11 @@ def resident_mb(processes: list[psutil.Process]) -> float:
         with suppress(psutil.NoSuchProcess):
             total += process.memory_info().rss
     return total / 1e6
+
+
+def status_mb(name: str) -> float:
+    """A line of this process's status. Unlike getrusage's peak, VmHWM is not inherited."""
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def settle() -> None:

@@ -9,6 +9,7 @@ from benchmarks.results import RATIO, Results
 from benchmarks.sections import (
     actors,
     aggregates,
+    answers,
     calls,
     flush,
     footprint,
@@ -94,6 +95,7 @@ def judge(results: Results) -> Iterator[Verdict]:
         (memory.MEMORY, _memory),
         (aggregates.MEMORY, _quantiles),
         (tables.MEMORY, _tables),
+        (answers.SORTING, _answers),
         (loop.BUSY, _busy),
         (loop.STALLED, _stalled),
         (survey.POOL, _media),
@@ -131,6 +133,12 @@ def _tables(results: Results) -> Iterator[Verdict]:
     multiples = results.column(tables.MEMORY, tables.MULTIPLE)
     for way in (tables.TO_POLARS, tables.TO_PANDAS):
         yield Verdict(f"Reading, peak memory over the table's: {way}", multiples[way], 3, True)
+
+
+def _answers(results: Results) -> Iterator[Verdict]:
+    peaks = results.column(answers.SORTING, answers.PEAK)
+    ratio = peaks[answers.LARGE] / peaks[answers.SMALL]
+    yield Verdict("`rows --sort -n 10`: peak memory for ten times the rows", ratio, _FLAT, True)
 
 
 def _busy(results: Results) -> Iterator[Verdict]:

@@ -4,7 +4,6 @@ Arguments: a directory that is not used, the run, and the way to read it.
 """
 
 import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import pandas  # noqa: F401  Nobody pays for an import.
 import polars
 
+from benchmarks.processes import status_mb
 from steptally import open_run
 
 KEY = "metric_5"
@@ -24,15 +24,11 @@ WAYS = {
 }
 
 
-def _status_mb(name: str) -> float:
-    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-
-
 def main(run: Path, way: str) -> dict[str, float]:
-    before_mb, start, cpu_start = _status_mb("VmRSS"), time.perf_counter(), time.process_time()
+    before_mb, start, cpu_start = status_mb("VmRSS"), time.perf_counter(), time.process_time()
     result = WAYS[way](run)
     figures = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu_start}
-    figures["added_mb"] = _status_mb("VmHWM") - before_mb
+    figures["added_mb"] = status_mb("VmHWM") - before_mb
     values = np.array(result[1] if way == "series" else result[KEY])
     figures["table_mb"] = 8 * np.prod(getattr(result, "shape", 0)) / 1e6
     return figures | {"checksum": int(values.view(np.uint64).sum())}

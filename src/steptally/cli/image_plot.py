@@ -90,7 +90,7 @@ def _draw(axes: Any, title: str, curves: list[Curve], *, log: bool) -> None:
     if last > max(10_000, 2 * first):  # As "50k", which has too few digits for a narrow range.
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_title(printable(title), loc="left", fontweight="bold")
-    legend = axes.legend(lines, ["-"] * len(lines), fontsize="small", frameon=False, loc="best")
+    legend = axes.legend(lines, ["-"] * len(lines), fontsize="small", edgecolor="none", loc="best")
     # Set afterwards, since matplotlib may hide a label that starts with an underscore.
     for text, curve in zip(legend.get_texts(), curves, strict=True):
         text.set_text(printable(curve.legend))

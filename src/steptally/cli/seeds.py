@@ -21,11 +21,8 @@ def as_track(series: Series, subject: str) -> Track:
     """Several values at one step, as of rollouts, become their mean."""
     steps, values = map(as_floats, series)
     distinct, places, counts = np.unique(steps, return_inverse=True, return_counts=True)
-    if len(distinct) < len(steps) and (np.diff(steps) < 0).any():
-        warn(
-            f"{subject} goes back over its steps, whose values were averaged. If it was "
-            "restarted, pass --last-run."
-        )
+    if (np.diff(steps) < 0).any():
+        warn(f"steps go back in {subject}, and all count. If it was restarted, pass --last-run.")
     return distinct, np.bincount(places, values, len(distinct)) / counts
 
 
