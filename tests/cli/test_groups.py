@@ -167,6 +167,20 @@ def test_shards_are_reduced_first_also_in_a_stream(plot, compare, cli, tmp_path)
     assert "by each one's last row of a step" in cli("ls", tmp_path / "0").out
 
 
+def test_rollouts_by_the_runs_step(plot, compare, cli, tmp_path):
+    for seed in range(2):
+        with EventStorage(tmp_path / str(seed), config={"algo": "a"}) as storage:
+            for step in range(2):
+                for reward in (0, 2 * (step + seed)):
+                    storage.stream("rollouts").log({"reward": reward})
+                storage.log({"loss": 1})
+    (curve,), notes = plot("-k", "reward", "--step-key", "_root_iter")
+    assert (curve.steps.tolist(), curve.smoothed.tolist(), notes) == ([0, 1], [0.5, 1.5], "")
+    (group,), notes = compare("--step-key", "_root_iter")
+    assert group["metrics"]["rollouts:reward"]["value"] == 1.5 and "are left out" in notes
+    assert "'typo'" in cli("plot", tmp_path, "--step-key", "typo", status=1).err
+
+
 def test_groups_and_their_names(compare, tmp_path):
     settings = [10, "1", True, 1.0, 1, 2, None, NAN, "adam", [1]]
     for index, setting in enumerate(settings * 2):

@@ -19,7 +19,7 @@ from steptally.cli.selection import (
     last_run_option,
     no_such_key,
     open_runs,
-    parts_of,
+    parts_with_steps,
     step_key_option,
 )
 from steptally.cli.shard_report import Fields, cell, describe, source, source_header
@@ -85,7 +85,7 @@ def compare(
     found: list[_Found] = []
     histograms: list[tuple[str, ...]] = []
     for run in runs:
-        for part in parts_of(run):
+        for part in parts_with_steps(run, patterns):
             if patterns or part.stream != TRACE_STREAM:
                 summaries = summarise(part.run)
                 is_brief = not (patterns or show_all)

@@ -10,7 +10,7 @@ import click
 
 from steptally.cli.folding import all_option, fold, histogram_range
 from steptally.cli.output import format_age, format_value, note, print_json, print_table, print_text
-from steptally.cli.selection import PATH, Part, json_option, parts_of, step_key_option
+from steptally.cli.selection import PATH, Part, json_option, parts_with_steps, step_key_option
 from steptally.cli.shard_report import cell, describe, source, source_header
 from steptally.cli.summary import KeySummary, summarise
 from steptally.errors import ReadError
@@ -52,7 +52,7 @@ def ls(path: Path, show_all: bool, step_key: str | None, as_json: bool) -> None:
 
 
 def _describe(run: Run) -> dict[str, Any]:
-    parts = list(parts_of(run))
+    parts = parts_with_steps(run)
     times = [path.stat().st_mtime for part in parts for path in part.run._files()]
     return {
         "path": str(run.path),

@@ -15,7 +15,7 @@ from steptally.cli.selection import (
     last_run_option,
     no_such_key,
     open_runs,
-    parts_of,
+    parts_with_steps,
     step_key_option,
 )
 from steptally.cli.series import named_series, whole_series
@@ -140,7 +140,7 @@ def _load(
     parts = [
         (str(run.path), part)
         for run in runs
-        for part in parts_of(run)
+        for part in parts_with_steps(run, patterns)
         if patterns or part.stream != TRACE_STREAM
     ]
     panels: dict[str, list[Curve]] = {}

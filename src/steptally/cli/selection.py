@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import click
 
+from steptally.cli.output import warn
+from steptally.errors import ReadError
 from steptally.reading import Run, open_run
 from steptally.reading.records import suggest
 from steptally.reading.search import find_runs
@@ -70,6 +72,27 @@ def parts_of(run: Run) -> Iterator[Part]:
         # drytorch's models are streams, and their files are the run's own as well.
         if own_files.isdisjoint(stream._files()):
             yield Part(name, stream)
+
+
+def parts_with_steps(run: Run, patterns: Sequence[str] = ()) -> list[Part]:
+    """Leave out the parts that lack the column of `--step-key`, and say so if they were wanted."""
+    if run._step_key is None:
+        return list(parts_of(run))
+    kept, errors = [], {}
+    for part in parts_of(run):
+        try:
+            next(part.run.rows(), None)
+            kept.append(part)
+        except ReadError as error:
+            errors[part] = error
+    for part, problem in errors.items():
+        if not kept:
+            raise problem
+        # Any other damage than the missing column is raised here.
+        keys = Run(part.run.path, part.run._find_writers, None).keys()
+        if any(part.matches(key, pattern) for key in keys for pattern in patterns or ["*"]):
+            warn(f"{part.run.path}'s own rows are left out: none has {run._step_key!r} as a step.")
+    return kept
 
 
 def matches(key: str, pattern: str) -> bool:
