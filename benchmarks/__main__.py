@@ -29,6 +29,7 @@ from benchmarks.sections import (
     tables,
     throughput,
     twin,
+    watch,
 )
 
 SECTIONS = {
@@ -48,6 +49,7 @@ SECTIONS = {
     "tables": tables.run,
     "answers": answers.run,
     "status": status.run,
+    "watch": watch.run,
     "memory": memory.run,
 }
 _SLOW = "memory"

@@ -22,6 +22,7 @@ from benchmarks.sections import (
     survey,
     tables,
     throughput,
+    watch,
 )
 from benchmarks.workloads import IMAGES
 
@@ -96,6 +97,7 @@ def judge(results: Results) -> Iterator[Verdict]:
         (aggregates.MEMORY, _quantiles),
         (tables.MEMORY, _tables),
         (answers.SORTING, _answers),
+        (watch.WATCH, _watch),
         (loop.BUSY, _busy),
         (loop.STALLED, _stalled),
         (survey.POOL, _media),
@@ -139,6 +141,11 @@ def _answers(results: Results) -> Iterator[Verdict]:
     peaks = results.column(answers.SORTING, answers.PEAK)
     ratio = peaks[answers.LARGE] / peaks[answers.SMALL]
     yield Verdict("`rows --sort -n 10`: peak memory for ten times the rows", ratio, _FLAT, True)
+
+
+def _watch(results: Results) -> Iterator[Verdict]:
+    (percent,) = results.column(watch.WATCH, watch.CPU).values()
+    yield Verdict("`watch` of 30 idle runs: share of a core", percent, 2, True, "%")
 
 
 def _busy(results: Results) -> Iterator[Verdict]:

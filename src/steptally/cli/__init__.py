@@ -15,6 +15,7 @@ from steptally.cli.plot import plot
 from steptally.cli.rows import rows
 from steptally.cli.status import status
 from steptally.cli.tail import tail
+from steptally.cli.watch import watch
 from steptally.core import COMPILED
 from steptally.errors import SteptallyError, SteptallyWarning
 
@@ -25,7 +26,7 @@ _CORE = "compiled core" if COMPILED else "pure Python"
 
 
 @click.group(
-    commands=[ls, status, tail, rows, plot, compare, export],
+    commands=[ls, status, watch, tail, rows, plot, compare, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
@@ -36,6 +37,7 @@ def steptally() -> None:
     Examples:
       steptally ls runs
       steptally status runs
+      steptally watch runs --key loss
       steptally tail runs/cartpole -f
       steptally plot runs/a runs/b --key loss --smooth 0.9
       steptally compare runs --group-by lr --last 10

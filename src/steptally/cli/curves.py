@@ -37,7 +37,7 @@ class Curve:
 
 
 def make_curve(
-    name: str, colour_index: int, series: tuple[list[Any], list[Any]], weight: float, *, log: bool
+    name: str, colour_index: int, series: tuple[Any, Any], weight: float, *, log: bool
 ) -> Curve:
     steps, values = map(as_floats, series)
     is_drawn = (abs(values) < _MAX_MAGNITUDE) & (abs(steps) < _MAX_MAGNITUDE)
@@ -85,8 +85,10 @@ def _slice_starts(steps: Floats, buckets: int) -> NDArray[np.intp]:
     return np.unique(np.searchsorted(steps, edges))
 
 
-def as_floats(values: list[Any]) -> Floats:
-    """What is not a finite number becomes NaN."""
+def as_floats(values: list[Any] | Floats) -> Floats:
+    """What is not a finite number becomes NaN. An array has been through here before."""
+    if isinstance(values, np.ndarray):
+        return values
     return np.array(list(map(_as_float, values)), dtype=float)
 
 

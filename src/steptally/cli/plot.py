@@ -13,9 +13,11 @@ from steptally.cli.selection import (
     Part,
     key_option,
     last_run_option,
+    log_option,
     no_such_key,
     open_runs,
     parts_with_steps,
+    smooth_option,
     step_key_option,
 )
 from steptally.cli.series import named_series, whole_series
@@ -45,14 +47,8 @@ MakeCurves = Callable[[str, Members], list["Curve"]]
 @click.argument("paths", metavar="PATH...", type=PATH, nargs=-1, required=True)
 @key_option
 @click.option("--output", "-o", type=PATH, metavar="FILE", help="Write a .png, .svg or .pdf file.")
-@click.option(
-    "--smooth",
-    metavar="WEIGHT",
-    type=float,
-    default=0.0,
-    help="A moving average, from 0 (none) to just under 1. Try 0.9.",
-)
-@click.option("--log", is_flag=True, help="Use a log scale for the values.")
+@smooth_option
+@log_option
 @last_run_option
 @click.option("--by-shard", is_flag=True, help="Draw each shard, instead of reducing them.")
 @group_option
@@ -82,8 +78,6 @@ def plot(
       steptally plot runs --key 'eval/*' -o eval.png
       steptally plot runs --key return --group-by algo -o seeds.pdf
     """
-    if not 0 <= smooth < 1:
-        raise click.UsageError(f"--smooth must be from 0 to just under 1, not {smooth:g}.")
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.UsageError(f"{output} must end in .pdf, .png or .svg.")
     if group_by and by_shard:

@@ -33,6 +33,24 @@ key_option = click.option(
 )
 
 
+log_option = click.option("--log", is_flag=True, help="Use a log scale for the values.")
+
+
+def _check_weight(context: object, option: object, weight: float) -> float:
+    if not 0 <= weight < 1:
+        raise click.UsageError(f"--smooth must be from 0 to just under 1, not {weight:g}.")
+    return weight
+
+
+smooth_option = click.option(
+    "--smooth",
+    metavar="WEIGHT",
+    default=0.0,
+    callback=_check_weight,
+    help="A moving average, from 0 (none) to just under 1. Try 0.9.",
+)
+
+
 class Part(NamedTuple):
     """A run's own rows, or one of its streams, whose keys are shown as `stream:key`."""
 

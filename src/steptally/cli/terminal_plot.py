@@ -22,56 +22,69 @@ Range = tuple[float, float]
 
 
 def draw(title: str, curves: list[Curve], *, log: bool) -> None:
-    print_text(title, "bold")
     console = Console()
+    chart, legends = render(console, curves, min(console.width, _MAX_WIDTH), _HEIGHT, log=log)
+    print_text(title, "bold")
+    for line in (*chart, *legends):
+        print_text(line)
+
+
+def render(
+    console: Console, curves: list[Curve], width: int, levels: int, *, log: bool
+) -> tuple[list[Text], list[Text]]:
+    """Return a chart of that many lines and two of axis, and each curve's legend."""
     drawn = [curve for curve in curves if len(curve.steps)]
     has_unicode = console.encoding.startswith("utf")
     has_colour = console.color_system is not None and not console.no_color
     colours = {curve.colour_index % len(_COLOURS) for curve in drawn}
     use_dots = has_unicode and (len(drawn) == 1 or (has_colour and len(colours) == len(drawn)))
-    if drawn:
-        width = min(console.width, _MAX_WIDTH)
-        for line in _chart(drawn, width, log=log, use_dots=use_dots, has_unicode=has_unicode):
-            print_text(line)
+    legends = []
     for curve in curves:
         last = f"  last {format_value(float(curve.raw[-1]))}" if len(curve.raw) else ""
         if last and curve.band:
             last += f" ({' to '.join(format_value(float(end[-1])) for end in curve.band)})"
         mark = "\u2836\u2836" if use_dots else 2 * _mark(curve)
-        print_text(Text.assemble((mark, _colour(curve)), " ", printable(curve.legend), last))
+        legends.append(Text.assemble((mark, _colour(curve)), " ", printable(curve.legend), last))
+    if not drawn:
+        return [], legends
+    return _chart(
+        drawn, width, levels, log=log, use_dots=use_dots, has_unicode=has_unicode
+    ), legends
 
 
 def _chart(
-    curves: list[Curve], width: int, *, log: bool, use_dots: bool, has_unicode: bool
+    curves: list[Curve], width: int, levels: int, *, log: bool, use_dots: bool, has_unicode: bool
 ) -> list[Text]:
     def height(values: Floats) -> Floats:
         return np.log10(values.clip(min=math.ulp(0))) if log else values
 
     x_range = _range([curve.steps for curve in curves])
     y_range = _range([height(curve.extent(log=log)) for curve in curves])
-    y_ticks = _log_ticks(y_range) if log else _ticks(y_range, 5)
-    labels = {int(_place(at, y_range, 4 * _HEIGHT)) // 4: label for at, label in y_ticks}
+    y_ticks = _log_ticks(y_range) if log else _ticks(y_range, min(5, levels - 1))
+    labels = {int(_place(at, y_range, 4 * levels)) // 4: label for at, label in y_ticks}
     margin = max(map(len, labels.values()), default=0)
     columns = max(10, width - margin - 3)
     side, side_tick, corner, base, base_tick = "│┤└─┬" if has_unicode else "|++-+"
 
-    cells = [[(" ", "")] * columns for _ in range(_HEIGHT)]
+    cells = [[(" ", "")] * columns for _ in range(levels)]
     for curve in curves:
         if curve.band:
             xs = _place(curve.steps, x_range, 2 * columns) // 2
-            lows, highs = (_place(height(end), y_range, 4 * _HEIGHT) // 4 for end in curve.band)
+            lows, highs = (_place(height(end), y_range, 4 * levels) // 4 for end in curve.band)
             for column, level in _band_cells(xs, lows, highs):
                 cells[-1 - level][column] = ("░" if has_unicode else ".", f"dim {_colour(curve)}")
     for curve in curves:
         xs, ys = thin(curve.steps, height(curve.smoothed), 2 * columns)
-        dots = _dots(_place(xs, x_range, 2 * columns), _place(ys, y_range, 4 * _HEIGHT), columns)
+        dots = _dots(
+            _place(xs, x_range, 2 * columns), _place(ys, y_range, 4 * levels), columns, levels
+        )
         for row, line in zip(cells, dots, strict=True):
             for index, char in enumerate(line):
                 if char not in _BLANK:
                     row[index] = (char if use_dots else _mark(curve), _colour(curve))
 
     lines = []
-    for level, row in zip(reversed(range(_HEIGHT)), cells, strict=True):
+    for level, row in zip(reversed(range(levels)), cells, strict=True):
         axis = f"{labels.get(level, ''):>{margin}} {side_tick if level in labels else side}"
         lines.append(Text.assemble((axis, "dim"), *row))
         lines[-1].rstrip()
@@ -92,8 +105,8 @@ def _band_cells(xs: Floats, lows: Floats, highs: Floats) -> Iterator[tuple[int, 
         yield from ((column, level) for level in range(round(low.min()), round(high.max()) + 1))
 
 
-def _dots(xs: Floats, ys: Floats, columns: int) -> list[str]:
-    canvas = plotille.Canvas(columns, _HEIGHT, xmax=2 * columns, ymax=4 * _HEIGHT)
+def _dots(xs: Floats, ys: Floats, columns: int, levels: int) -> list[str]:
+    canvas = plotille.Canvas(columns, levels, xmax=2 * columns, ymax=4 * levels)
     points = list(zip(xs.tolist(), ys.tolist(), strict=True))
     for start, end in pairwise([points[0], *points]):
         canvas.line(*start, *end)

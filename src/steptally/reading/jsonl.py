@@ -62,12 +62,14 @@ class JsonLines:
         self._lines = Lines(cursor, is_own=is_own)
         self._next_line = 1
         # It is offered each block first, and returns how many lines it took: all or none.
+        # For a block that it took, `read` yields no rows.
         self.take_block: Callable[[bytes], int] = lambda block: 0
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
             if taken := self.take_block(block):
                 self._next_line += taken
+                yield Records([], ())
                 continue
             # On bytes neither splits at a raw U+2028. The second is several times faster.
             lines = block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, compress, takewhile
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -93,11 +93,10 @@ class FileReader:
     def points(self, key: str, *, with_times: bool) -> Iterator[Points]:
         with self.cursor.opened():
             self.parser = self._choose_parser(final=True)
-            is_plain = self._step_key is None and self._log.before is None
-            if isinstance(self.parser, Events) and is_plain and key not in RESERVED_KEYS:
+            if isinstance(self.parser, Events) and self._is_plain and key not in RESERVED_KEYS:
                 yield from self.parser.read_points(key)
                 return
-            for block in self._blocks(frozenset({key})):
+            for block in self._blocks(frozenset({key}), final=True):
                 if isinstance(block, Transposed):
                     yield block.points(key, with_times=with_times)
                     continue
@@ -107,13 +106,12 @@ class FileReader:
                 parts = (steps, values, column(rows, TIME) if with_times else [])
                 yield Points(*(list(compress(part, is_logged)) for part in parts))
 
-    def blocks(self, keys: frozenset[str] | None) -> Iterator[Batch | Transposed]:
+    def blocks(self, keys: frozenset[str] | None, *, final: bool) -> Iterator[Batch | Transposed]:
         """Yield the rows, and where that is quicker only the columns of `keys`, or all columns."""
         with self.cursor.opened():
-            self.parser = self._choose_parser(final=True)
-            yield from self._blocks(keys)
+            yield from self._blocks(keys, final=final)
 
-    def _blocks(self, keys: frozenset[str] | None) -> Iterator[Batch | Transposed]:
+    def _blocks(self, keys: frozenset[str] | None, *, final: bool) -> Iterator[Batch | Transposed]:
         taken: list[Transposed] = []
 
         def take(lines: bytes) -> int:
@@ -124,22 +122,23 @@ class FileReader:
             taken.append(block)
             return block.height
 
-        is_plain = self._step_key is None and self._log.before is None
-        if isinstance(self.parser, JsonLines) and is_plain:
+        self.parser = self.parser or self._choose_parser(final=final)
+        if isinstance(self.parser, JsonLines) and self._is_plain:
             self.parser.take_block = take
-        for last in chain(self._batches(final=True), [None]):
-            taken.reverse()
-            while taken:
-                yield taken.pop()
-            if last:
-                yield last
+        for batch in self._batches(final=final):
+            yield taken.pop() if taken else batch
+
+    @property
+    def _is_plain(self) -> bool:
+        return self._step_key is None and self._log.before is None
 
     def _batches(self, *, final: bool) -> Iterator[Batch]:
         for records in self._records(final=final):
-            if self.parser and records.rows:
-                if self._steps is None:
-                    self._steps = StepFinder(self.cursor, self._step_key, self.parser.place_unit)
-                yield self._steps.assign(records)
+            if self.parser and records.rows and self._steps is None:
+                self._steps = StepFinder(self.cursor, self._step_key, self.parser.place_unit)
+            yield (
+                self._steps.assign(records) if self._steps and records.rows else Batch([], [], None)
+            )
         if self._steps:
             self._steps.report(final=final)
 

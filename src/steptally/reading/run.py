@@ -186,7 +186,7 @@ class Run:
         shards = []
         for shard, place in self._find_writers().items():
             readers = (FileReader(log, self._step_key) for log in _checked_logs(place))
-            blocks = (block for reader in readers for block in reader.blocks(keys))
+            blocks = (block for reader in readers for block in reader.blocks(keys, final=True))
             shards.append(table := columns.stack(columns.from_block(b, keys) for b in blocks))
             if shard is not None and table.height:
                 table.columns[SHARD] = table.constant(shard)

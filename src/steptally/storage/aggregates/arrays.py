@@ -21,7 +21,8 @@ def read_numbers(given: Any, what: str) -> tuple[Array, Array | None]:
     if type(given) is np.ndarray and given.dtype.kind in "biuf":
         return given, None
     try:
-        if isinstance(given, list | tuple) and any(hasattr(item, "detach") for item in given[:1]):
+        first = given[0] if isinstance(given, list | tuple) and given else None
+        if hasattr(first, "shape") and not isinstance(first, np.generic):
             given = [as_numpy(tensor) for tensor in given]
         array = as_numpy(given)
         if array.dtype.kind == "O":

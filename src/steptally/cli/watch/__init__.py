@@ -1,0 +1,40 @@
+"""`steptally watch`: the status table and moving curves, on the terminal's whole screen."""
+
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from steptally.cli.selection import PATH, key_option, log_option, smooth_option, step_key_option
+
+
+@click.command()
+@click.argument("path", type=PATH)
+@key_option
+@smooth_option
+@log_option
+@step_key_option
+def watch(
+    path: Path, patterns: tuple[str, ...], smooth: float, log: bool, step_key: str | None
+) -> None:
+    """Watch a run, or a folder of runs, until Ctrl-C.
+
+    It shows what `status` shows, and a moving curve for each --key.
+
+    \b
+    Examples:
+      steptally watch runs
+      steptally watch runs/cartpole --key episodes:return --smooth 0.9
+    """
+    console = Console()
+    if not console.file.isatty() or console.is_dumb_terminal:
+        raise click.ClickException(
+            "watch needs a terminal. In a pipe or a log, use `steptally status` or "
+            "`steptally tail -f`."
+        )
+    if not path.exists():
+        raise click.ClickException(f"{path} does not exist.")
+    # Imported here, so that the other commands start without numpy.
+    from steptally.cli.watch.screen import Screen
+
+    Screen(console, path, patterns, step_key, smooth, log=log).show()

@@ -1,0 +1,124 @@
+"""`steptally watch`, in a real terminal."""
+
+import random
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from steptally import EventStorage, open_run
+from steptally.cli.watch.points import WatchedPoints
+
+from support import kill, writer_of
+from terminal import Terminal
+
+BRAILLE = "[\u2801-\u28ff]"
+
+
+def shows(*patterns):
+    return lambda text: all(re.search(pattern, text, re.M) for pattern in patterns)
+
+
+def test_it_follows_new_runs_rows_rewinds_and_removals(tmp_path):
+    (runs := tmp_path / "runs").mkdir()
+    with Terminal("watch", "runs", "-k", "loss", cwd=tmp_path) as terminal:
+        terminal.wait_for(shows("waiting for a run in runs"))
+        with EventStorage(runs / "a", flush_period=0.05) as storage:
+            storage.log({"lose": 1})
+            terminal.wait_for(shows(r"runs/a +running", "no numbers under 'loss'.*mean 'lose'"))
+            storage.log_batch({"loss": np.arange(1.0, 100)})
+            terminal.wait_for(shows(r"running +99 ", "^loss$", BRAILLE, "a  last 99"))
+            with pytest.raises(KeyError), EventStorage(runs / "deep/b") as other:
+                other.stream("eval").log({"loss": 0.25})
+                raise KeyError("\x1b]0;title\x07[red]")
+            terminal.wait_for(shows(r"deep/b +failed.*KeyError", "^eval:loss$", "b  last 0.25"))
+        EventStorage(runs / "a", resume=42).open().close()
+        terminal.wait_for(shows(r"runs/a +finished", "a  last 41"))
+        shutil.rmtree(runs / "deep")
+        terminal.wait_for(lambda text: "eval:loss" not in text and "failed" not in text)
+        assert terminal.interrupt() == 0
+    assert b"\x1b]" not in terminal.output
+    assert b"\x1b[?1049l" in terminal.output[-40:]  # The shell has its screen back.
+
+
+def test_it_fills_the_terminal_at_any_size(tmp_path):
+    for number in range(12):
+        with EventStorage(tmp_path / f"run{number}") as storage:
+            storage.log_batch({"a": np.arange(9) * number, "b": np.ones(9)})
+    with Terminal("watch", ".", "-k", "[ab]", cwd=tmp_path) as terminal:
+        terminal.wait_for(shows("^a$", "^b$", r"\Arun +status", "no room for 3 more runs"))
+        terminal.resize(160, 60)
+        terminal.wait_for(shows("^run0 ", "^run11 ", "└[─┬]{150}", r"curves of 6 runs.*quits\Z"))
+        terminal.resize(5, 2)
+        terminal.wait_for(lambda _: terminal.output.count(b"\x1b[H") >= 5)
+        terminal.resize(70, 16)
+        terminal.wait_for(shows("^a$", "1 more keys", r"\Arun +status"))
+        assert terminal.interrupt() == 0
+
+
+def test_it_sees_both_processes_killed_and_goes_on_past_a_damaged_run(script, tmp_path):
+    (tmp_path / "runs/damaged/.steptally").mkdir(parents=True)
+    (tmp_path / "runs/damaged/.steptally/run.json").write_text("{")
+    trainer = script("""
+        from steptally import EventStorage
+
+        storage = EventStorage("runs/live").open()
+        storage.log({"loss": 0.5})
+        storage.flush_history()
+        print(flush=True)
+        input()
+    """)
+    trainer.read_line()
+    with Terminal("watch", "runs", "-k", "loss", cwd=tmp_path, columns=200) as terminal:
+        terminal.wait_for(shows("live +running +0", "damaged +unknown", "live  last 0.5"))
+        writer = writer_of(trainer.pid)
+        psutil.Process(trainer.pid).suspend()
+        kill(writer)
+        trainer.end()
+        terminal.wait_for(shows("live +killed"))
+
+
+def test_without_a_terminal_it_names_the_other_commands(tmp_path):
+    command = [sys.executable, "-m", "steptally", "watch", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.search("`steptally status` or `steptally tail -f`", done.stderr)
+
+
+@pytest.mark.parametrize("sink", ["jsonl", "csv", "tensorboard"])
+def test_only_what_is_new_is_read(run, sink):
+    points, process = WatchedPoints(run, ("n",), None), psutil.Process()
+    with EventStorage(run, sinks=[sink]) as storage:
+        storage.log_batch({"n": np.arange(100_000.0)})
+        storage.flush_history()
+        assert points.update()
+        assert not points.update()
+        storage.log({"n": 100_000.0})
+        storage.flush_history()
+        before = process.io_counters().read_chars
+        assert points.update()
+        assert process.io_counters().read_chars - before < 500_000  # Of over 3 MB.
+    assert [list(part) for part in points.series()["n"]] == [list(range(100_001))] * 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shards_are_reduced_as_their_rows_come(run, seed):
+    chance = random.Random(seed)
+    keys = ("r/mean", "frames/total", "loss")
+    points = WatchedPoints(run, keys, None)
+    with EventStorage(run, shard=0) as first, EventStorage(run, shard=1) as second:
+        for _ in range(25):
+            storage = chance.choice([first, second])
+            for _ in range(chance.randrange(1, 4)):
+                storage.observe("r", chance.random(), chance.randrange(1, 9))
+                storage.count("frames", chance.randrange(9))
+                storage.log({"loss": chance.random()}, storage.iter + chance.randrange(1, 3))
+            storage.flush_history()
+            points.update()
+            for key in keys:
+                found = tuple(map(list, points.series()[key]))
+                assert found == open_run(run).series(key, reduce="auto")
