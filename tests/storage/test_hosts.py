@@ -8,7 +8,7 @@ import anyio
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from steptally import EventStorage
+from steptally import EventStorage, open_run
 
 from support import PATIENCE_S, counting, has_ended, json_rows, series, wait_until, writer_of
 
@@ -281,14 +281,18 @@ def test_in_a_jupyter_kernel(run, tmp_path, monkeypatch):
         "with EventStorage('run') as s:\n    s.log({'n': 1})\n    s.flush_history()",
         "s = await EventStorage('run').aopen()",
         "get_event_storage().log({'n': 2})",
+        "a_typo",
         "await s.aclose()",
     ]
     manager, client = start_new_kernel(cwd=tmp_path)
     try:
         for cell in cells:
-            reply = client.execute_interactive(cell, timeout=PATIENCE_S)["content"]
-            assert reply["status"] == "ok", reply
+            reply = client.execute_interactive(cell, timeout=PATIENCE_S, stop_on_error=False)[
+                "content"
+            ]
+            assert (reply["status"] == "ok") == (cell != "a_typo"), reply
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert series(run, "n") == counting(3)
+    assert [attempt["status"] for attempt in open_run(run).attempts] == ["finished"] * 3

@@ -79,20 +79,18 @@ class Attempt:
         return self._ending
 
     def _end_as_the_program(self, frame: FrameType, open_exit_file: Callable[[str], int]) -> None:
-        if frame.f_code.co_qualname == _CHILD_FRAME:  # From Python 3.12.4, only this is left.
+        if frame.f_code.co_qualname == _CHILD_FRAME:  # Newer Pythons have only this left.
             self.end_by(SystemExit(frame.f_locals.get("exitcode")))
         elif _has_raised(frame):
             # A notebook or pytest leaves a `last_value` too, but from a frame further in.
             uncaught = getattr(sys, "last_value", None)
-            if (
-                traceback := getattr(uncaught, "__traceback__", None)
-            ) and traceback.tb_frame is frame:
+            traceback = getattr(uncaught, "__traceback__", None)
+            if traceback and traceback.tb_frame is frame:
                 self.end_by(uncaught)
             else:
                 self.end_as("unknown")
-                in_background(lambda: _leave_exit_code(open_exit_file(self.id))).wait(
-                    _EXIT_FILE_WAIT_S
-                )
+                arranging = in_background(lambda: _leave_exit_code(open_exit_file(self.id)))
+                arranging.wait(_EXIT_FILE_WAIT_S)
 
 
 def _identity(error: BaseException | None) -> tuple[int, int] | None:

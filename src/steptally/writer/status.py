@@ -44,7 +44,7 @@ class Status:
         self._git: dict[str, Any] = {}
         self._git_answered = done(None)
         self._has_begun = False
-        self._has_rows = asyncio.Event()
+        self._has_news = asyncio.Event()
         self._is_urgent = asyncio.Event()
 
     def begin(self, *, is_restart: bool) -> None:
@@ -71,10 +71,10 @@ class Status:
         while True:
             with anyio.move_on_after(_BUSY_BEAT_S):
                 await self._is_urgent.wait()
-            with anyio.move_on_after(IDLE_BEAT_S - _BUSY_BEAT_S):
-                if all(self._attempt[key] == answer for key, answer in self._git.copy().items()):
-                    await self._has_rows.wait()
-            self._has_rows.clear()
+            if self._attempt | self._git == self._attempt:  # Or git has brought news.
+                with anyio.move_on_after(IDLE_BEAT_S - _BUSY_BEAT_S):
+                    await self._has_news.wait()
+            self._has_news.clear()
             self._is_urgent.clear()
             await in_thread(self._files.write, *self._now())
 
@@ -87,7 +87,7 @@ class Status:
             pulse.step = digest.highest_step
             self._add_point(_Point(digest.latest_time, digest.highest_step))
         self._write_ledger()
-        self._has_rows.set()
+        self._has_news.set()
         found = digest.nonfinite
         if found and (not pulse.nonfinite or found["time"] < pulse.nonfinite["time"]):
             pulse.nonfinite = {"stream": stream, **found}
@@ -95,7 +95,7 @@ class Status:
 
     def note_ending(self, ending: Mapping[str, Any]) -> None:
         self._attempt = {**self._attempt, "ended": time.time(), **ending}
-        self._has_rows.set()
+        self._has_news.set()
         self._is_urgent.set()
 
     async def wait_for_git(self) -> None:
