@@ -45,9 +45,7 @@ def config_checksum(config: Row) -> int:
 
 def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
-    if not (path := directory / CONFIG).exists():
-        return
-    old, attempts = zlib.crc32(path.read_bytes()), read_attempts(directory).values()
+    old, attempts = zlib.crc32((directory / CONFIG).read_bytes()), read_attempts(directory).values()
     if old == config_checksum(new) or not any(old == each.get("config") for each in attempts):
         return
     folders = (directory / f"{PRIVATE_DIR}/replaced/{number:04d}" for number in count(1))

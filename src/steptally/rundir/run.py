@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from steptally.errors import ReadError, SteptallyError
-from steptally.layout import CHANGES_FILE, INTERNAL_STREAMS, MANIFEST, SUMMARY_STREAM, Kind
+from steptally.layout import CHANGES_FILE, CONFIG, INTERNAL_STREAMS, MANIFEST, SUMMARY_STREAM, Kind
 from steptally.manifest import Manifest, read_manifest
 from steptally.paths import check_relative_path
 from steptally.rundir import media
@@ -67,7 +67,8 @@ class RunDirectory:
         for directory in rewound:
             highest = directory.highest_step
             directory.restart_step = 0 if highest is None else highest + 1
-        if self._given_config is not None and not self._may_have_rows():
+        had_config = (self.root.path / CONFIG).exists()
+        if self._given_config is not None and had_config and not self._may_have_rows():
             events = [log for log in self.root.logs() if not log.is_continued]
             retire_config(self.root.path, self._given_config, events)
         self._finish_opening()
