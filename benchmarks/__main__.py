@@ -22,6 +22,7 @@ from benchmarks.sections import (
     growth,
     imports,
     loop,
+    media,
     memory,
     recovery,
     status,
@@ -35,6 +36,7 @@ from benchmarks.sections import (
 SECTIONS = {
     "calls": calls.run,
     "aggregates": aggregates.run,
+    "media": media.run,
     "throughput": throughput.run,
     "twin": twin.run,
     "flush": flush.run,

@@ -1,11 +1,14 @@
 import copy
 import io
 import pickle
+import sys
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from adapters.pages import board, hparams, run_examples, scalars, shown
 from steptally import open_run, read_stats
@@ -66,6 +69,127 @@ def test_purge_step_rewinds_once(run):
     assert scalars(run, "a") == scalars(run / "b_x", "b") == [(0, 1), (1, 1), (2, 2), (3, 2)]
 
 
+def fill(run, steps, value=1.0, **options):
+    with SummaryWriter(run, **options) as writer:
+        for step in steps:
+            writer.add_scalar("loss", value, step)
+
+
+def test_purge_step_rewinds_when_the_writer_is_made(run):
+    fill(run, range(8))
+    train, evaluation = SummaryWriter(run, purge_step=5), SummaryWriter(run, purge_step=5)
+    assert read_stats(run, "loss")[0] == list(range(5))
+    copied = pickle.dumps(evaluation)
+    for step in range(5, 20):
+        train.add_scalar("loss", 2.0, step)
+    for late in (evaluation, pickle.loads(copied)):
+        late.add_scalar("accuracy", 0.9, 19)
+        late.close()
+    SummaryWriter(run, purge_step=0, write_to_disk=False).close()
+    assert read_stats(run, "loss") == (list(range(20)), [1] * 5 + [2] * 15)
+
+
+def test_a_child_process_does_not_rewind_again(run, script):
+    code = """
+        import multiprocessing, sys
+        from steptally.integrations.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(sys.argv[1], purge_step=2)
+
+        def stage(step):
+            writer.add_scalar("loss", 2.0, step)
+            writer.close()
+
+        if __name__ == "__main__":
+            for step, method in enumerate(["spawn", "spawn", "fork"], start=2):
+                child = multiprocessing.get_context(method).Process(target=stage, args=[step])
+                child.start()
+                child.join()
+    """
+    fill(run, range(4))
+    script(code, run).finish()
+    assert read_stats(run, "loss") == (list(range(5)), [1, 1, 2, 2, 2])
+    assert open_run(run).shards == []
+
+
+def test_purge_step_leaves_a_run_that_another_process_is_writing(run, script):
+    code = """
+        import sys
+        from steptally.integrations.tensorboard import SummaryWriter
+        SummaryWriter(sys.argv[1], purge_step=0).close()
+    """
+    with SummaryWriter(run) as writer:
+        writer.add_scalar("a", 0, 0)
+        script(code, run).finish()
+    assert (open_run(run).shards, read_stats(run, "a")) == ([], ([0], [0]))
+
+
+def test_text_and_scalars_can_share_a_tag(run):
+    with SummaryWriter(run) as writer:
+        writer.add_text("probe", "started", 0)
+        writer.add_scalar("probe", 0.25, 0)
+    tags = board(run).Tags()
+    assert (tags["scalars"], tags["tensors"]) == (["probe"], ["probe/text_summary"])
+
+
+def test_arrays_past_the_limit_of_a_row_are_encoded_in_the_call(run):
+    with SummaryWriter(run, max_pending_bytes=1 << 17) as writer:
+        writer.add_histogram("weight", np.arange(100_000), bins=4)
+        writer.add_image("image", np.ones((3, 300, 300)))
+        writer.add_video("video", np.ones((1, 4, 3, 100, 100)))
+    assert json_rows(run)[0]["weight"]["counts"] == [25_000] * 4
+    assert pixels(run, "image").shape == (300, 300, 3)
+    assert board(run).Images("video")[0].encoded_image_string.startswith(b"GIF")
+
+
+def test_hparams_are_the_config_of_the_run_and_of_the_trial(run):
+    with SummaryWriter(run) as writer:
+        writer.add_hparams({"lr": 0.1}, {"best": 1}, run_name="first/")
+        writer.add_hparams({"lr": 0.2}, {"best": 2}, run_name=str(run / "second"))
+        writer.add_hparams({"lr": 0.3}, {"best": 3}, run_name=".")
+    for name, rate, best in (("first", 0.1, 1), ("second", 0.2, 2), (".", 0.3, 3)):
+        assert open_run(run / name).config == hparams(run / name) == {"lr": rate}
+        assert scalars(run / name, "best") == [(0, best)]
+
+
+def test_media_keep_their_walltime_and_need_no_torch(run, script):
+    code = """
+        import sys
+        import numpy as np
+        from steptally.integrations.tensorboard import SummaryWriter
+
+        with SummaryWriter(sys.argv[1]) as writer:
+            writer.add_video("video", np.zeros((3, 2, 1, 4, 4)), walltime=7)
+            writer.add_audio("audio", np.zeros((1, 9)), walltime=7)
+            writer.add_tensor("tensor", np.eye(2), walltime=7)
+            writer.add_histogram("auto", np.arange(9), bins="auto", walltime=7)
+            writer.add_histogram_raw("raw", 0, 2, 3, 3, 5, [1, 2], [1, 2], walltime=7)
+        assert "torch" not in sys.modules
+    """
+    assert script(code, run).finish()[1] == ""
+    assert [row["_time"] for row in json_rows(run)] == [7] * 5
+    assert json_rows(run)[-1]["raw"]["edges"] == [0, 1, 2]
+
+
+def test_without_torch_a_rare_kind_warns_once(run, warned, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    with SummaryWriter(run) as writer:
+        for step in range(2):
+            writer.add_pr_curve("curve", np.ones(2), np.ones(2), step)
+            writer.add_scalar("a", 1, step)
+    assert len(warned) == 1 and "'curve'" in warned[0] and "needs torch" in warned[0]
+    assert len(json_rows(run)) == 2
+
+
+def test_the_file_writer_takes_ready_made_summaries(run):
+    summary = Summary(value=[Summary.Value(tag="a", simple_value=0.5)])
+    with SummaryWriter(run) as writer:
+        writer.file_writer.add_summary(summary, 3)
+        writer.file_writer.add_event(Event(step=4, summary=summary))
+        writer.file_writer.add_event(Event(step=4, summary=summary), 5)
+    assert scalars(run, "a") == [(3, 0.5), (4, 0.5), (5, 0.5)]
+
+
 def test_no_value_raises(run, warned):
     looped = []
     looped.append(looped)
@@ -79,7 +203,7 @@ def test_no_value_raises(run, warned):
             writer.add_scalar("large", "x" * (1 << 17))
             writer.add_histogram("words", ["a"])
             writer.add_image("flat", np.zeros(3))
-            writer.add_graph(None)
+            writer.add_openvino_graph(None)
     assert [row.popitem() for row in logged(run)] == [
         *[("iter_", 1), ("_", str(2**70)), ("5", "1j"), ("looped", ["<list of 1>"])],
         *[("step", 1)] * 2,
@@ -95,7 +219,9 @@ def test_no_tag_leaves_the_directory(tmp_path, tag):
         writer.add_scalars(tag, {tag: 1})
         writer.add_hparams({"lr": 1}, {"best": 1}, run_name=tag)
     assert all(run in path.parents for path in tmp_path.rglob("*") if path.is_file())
-    assert len(board(run).Tags()["images"]) == 1
+    (shown_tag,) = board(run).Tags()["images"]
+    assert shown_tag == tag or len(tag) > 1024
+    assert (run / json_rows(run)[0][shown_tag]).is_file()
 
 
 def test_writers_of_one_process_share_a_directory(run):
@@ -141,7 +267,7 @@ def test_the_example(tmp_path, monkeypatch):
     assert (tags["histograms"], tags["images"], tags["tensors"]) == (
         ["weights"],
         ["sample"],
-        ["note"],
+        ["note/text_summary"],
     )
 
 

@@ -88,6 +88,42 @@ def test_two_processes_log_once_and_later_rows_need_no_close(tmp_path, script):
     assert read_stats(run, "late") == ([9], [1])
 
 
+def test_resume_rewinds_once_though_each_stage_has_new_processes(tmp_path, script):
+    code = f"""
+        import lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from steptally.integrations.lightning import SteptallyLogger
+
+        class Model(BoringModel):
+            def on_train_batch_end(self, *_):
+                self.log("loss", 1.0)
+
+            def on_test_epoch_end(self):
+                self.log("test", 1.0)
+
+        logger = SteptallyLogger(".", None, "v", resume=0)
+        trainer = lightning.Trainer(
+            logger=logger, strategy="ddp_fork", devices=1, log_every_n_steps=1, **{QUICK}
+        )
+        trainer.fit(model := Model())
+        trainer.test(model)
+    """
+    abandoned = SteptallyLogger(tmp_path, None, "v")
+    abandoned.log_metrics({"loss": 9.0}, 3)
+    abandoned.finalize("failed")
+    script(code, env={"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}).finish()
+    assert read_stats(tmp_path / "v", "loss") == (list(range(6)), [1] * 6)
+    assert read_stats(tmp_path / "v", "test")[1] == [1]
+
+
+def test_the_trainers_log_dir_is_the_versions_folder(tmp_path):
+    """LightningCLI saves its config there, and aborts if it finds one."""
+    for version in range(2):
+        trainer = lightning.Trainer(logger=SteptallyLogger(tmp_path), **QUICK)
+        assert trainer.log_dir == str(tmp_path / "lightning_logs" / f"version_{version}")
+        trainer.fit(Model())
+
+
 def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples("lightning.md")

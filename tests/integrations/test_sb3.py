@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 from stable_baselines3 import PPO
 from stable_baselines3.common import logger as sb3
 
-from steptally import read_stats
+from steptally import open_run, read_stats
 from steptally.integrations.sb3 import SteptallyOutputFormat
 
-from support import json_rows, logged
+from support import csv_rows, json_rows, logged
 
 CHARTS_ONLY = ("stdout", "log", "json", "csv")
 
@@ -47,6 +47,7 @@ def test_every_kind_of_value(run, warned):
             "figure": sb3.Figure(Figure((1, 1)), close=True),
             "hparams": sb3.HParam({"gamma": 0.5}, {"one": 0}),
             "video": sb3.Video(torch.rand(1, 2, 3, 4, 4), fps=1),
+            "flat": sb3.Image(torch.rand(4), "HWC"),
         }.items():
             logger.record(key, value, exclude=CHARTS_ONLY)
         logger.dump(step)
@@ -54,9 +55,39 @@ def test_every_kind_of_value(run, warned):
 
     assert logged(run)[-1] == {"iter": 2, "one": 0.5, "many": [0, 1], "iter_": "range(0, 2)"}
     tags = board(run).Tags()
-    assert (tags["histograms"], tags["images"]) == (["spread"], ["image", "figure"])
-    assert hparams(run) == {"gamma": 0.5}
-    assert len(warned) == 1 and "'video'" in warned[0]
+    assert (tags["histograms"], tags["images"]) == (
+        ["spread", "many"],
+        ["image", "figure", "video"],
+    )
+    assert hparams(run) == open_run(run).config == {"gamma": 0.5}
+    assert len(warned) == 1 and "'flat'" in warned[0]
+
+
+def test_tensorboard_gets_what_sb3s_own_format_gives_it(run, tmp_path):
+    formats = [SteptallyOutputFormat(run), sb3.TensorBoardOutputFormat(str(tmp_path / "theirs"))]
+    logger = sb3.Logger(None, formats)
+    values = {"number": 0.5, "array": np.arange(3.0), "tensor": torch.ones(2), "text": "hello"}
+    for key, value in values.items():
+        logger.record(key, value)
+        logger.record(f"not {key}", value, exclude="tensorboard")
+    logger.dump(7)
+    logger.close()
+
+    ours, theirs = board(run), board(tmp_path / "theirs")
+    assert ours.Tags() == theirs.Tags()
+    (mine,), (original,) = ours.Histograms("array"), theirs.Histograms("array")
+    assert mine.histogram_value.bucket == original.histogram_value.bucket[1:]
+    kept = {"number": 0.5, "array": [0, 1, 2], "tensor": [1, 1], "text": "hello"}
+    assert logged(run) == [{"iter": 7} | kept | {f"not {key}": kept[key] for key in kept}]
+    assert csv_rows(run)[0]["not number"] == "0.5"
+
+
+def test_resume_rewinds_when_the_format_is_made(run):
+    training, evaluation = (SteptallyOutputFormat(run, resume=0) for _ in range(2))
+    training.write({"a": 1}, {}, 1)
+    evaluation.write({"b": 1}, {}, 1)
+    evaluation.close()
+    assert read_stats(run, "a") == ([1], [1])
 
 
 def test_a_logger_that_was_never_closed_does_not_block_the_next(run):

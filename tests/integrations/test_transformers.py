@@ -49,6 +49,13 @@ def test_a_crashed_training_is_resumed_in_the_same_process(tmp_path, run):
     assert read_stats(run, "train/loss")[0] == [1, 2, 3, 4]
 
 
+def test_a_second_trainer_does_not_rewind_what_the_first_has_logged_since(tmp_path, run):
+    first, second = (trainer_in(tmp_path, SteptallyCallback(run, resume=0)) for _ in range(2))
+    first.train()
+    second.evaluate(DATA)
+    assert read_stats(run, "train/loss")[0] == [1, 2, 3, 4]
+
+
 def test_other_processes_write_nothing_and_trials_get_folders(tmp_path, run):
     trainer = trainer_in(tmp_path, SteptallyCallback(run))
     trainer.state.is_world_process_zero = False

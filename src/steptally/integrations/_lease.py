@@ -3,11 +3,16 @@
 Hosts log after their "end" hook, forget to close, pickle their loggers and point several at one
 directory. So the adapters of a process share one storage a directory. Any of them may close it,
 and the next to log opens it again.
+
+A rewind cannot wait for that first use, which may come after the training. A lease does it when it
+is made, and lets go again: the process that will log may be a child, or another rank.
 """
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +24,7 @@ from steptally.storage.settings import check_output_dir
 
 # Given again, these would rewind the run, or repeat a warning, at every reopening.
 _FIRST_OPEN_ONLY = ("resume", "start_iter", "config")
+_OTHERS_REWIND_S = 5.0
 
 
 @dataclass
@@ -67,6 +73,9 @@ class Lease:
         self._shard_if_busy = shard_if_busy
         self._is_new = True
         self._held: _Shared | None = None
+        self._patience_s = 0.0
+        if options.get("resume") is not None:
+            self._rewind()
 
     def __getstate__(self) -> dict[str, Any]:
         self.close()  # The copy is usually for another process, which needs the directory.
@@ -99,7 +108,22 @@ class Lease:
     def _key(self) -> tuple[str, object]:
         return os.path.realpath(self.directory), self._options.get("shard")
 
-    def _acquire(self) -> _Shared:
+    def _rewind(self) -> None:
+        resume, first_step = self._options["resume"], self._options.get("start_iter")
+        if first_step is None and not isinstance(resume, Mapping):
+            first_step = resume
+        if (isinstance(resume, Mapping) or self.directory.exists()) and not _is_imported_again():
+            try:
+                first_step = self._acquire(may_shard=False).storage.iter
+                self.close()
+            except StorageBusyError:
+                if not self._shard_if_busy:
+                    return  # Another rank may have it. If it stays busy, the first use says so.
+            finally:
+                self._patience_s = _OTHERS_REWIND_S
+        self._options = self._options | {"resume": None, "start_iter": first_step}
+
+    def _acquire(self, *, may_shard: bool = True) -> _Shared:
         if (held := self._held) and held.storage.writable:
             return held
         with _guard:
@@ -107,7 +131,7 @@ class Lease:
             if held and self._must_reopen():
                 held.storage.close()
             if not (held and held.storage.writable):
-                held = _shared[self._key()] = _Shared(self._open())
+                held = _shared[self._key()] = _Shared(self._open(may_shard and self._shard_if_busy))
             self._options = {k: v for k, v in self._options.items() if k not in _FIRST_OPEN_ONLY}
             self._held, self._is_new = held, False
             return held
@@ -115,14 +139,27 @@ class Lease:
     def _must_reopen(self) -> bool:
         return self._is_new and bool(self._options)
 
-    def _open(self) -> HostedStorage:
-        try:
-            return HostedStorage(self.directory, **self._options).open()
-        except StorageBusyError:
-            if not self._shard_if_busy:
-                raise
+    def _open(self, may_shard: bool) -> HostedStorage:
+        """Other ranks that were given the same `resume` hold the directory for a moment."""
+        deadline, self._patience_s = time.monotonic() + self._patience_s, 0.0
+        while True:
+            try:
+                return HostedStorage(self.directory, **self._options).open()
+            except StorageBusyError:
+                if time.monotonic() < deadline:
+                    time.sleep(0.05)
+                elif may_shard:
+                    break
+                else:
+                    raise
         options: dict[str, Any] = {**self._options, "shard": f"process{os.getpid()}"}
         return HostedStorage(self.directory, **options).open()
+
+
+def _is_imported_again() -> bool:
+    """A spawned child, such as a data loader's worker, first runs the top level of the script."""
+    module = sys.modules.get("multiprocessing")
+    return bool(module and getattr(module.current_process(), "_inheriting", False))
 
 
 class OutletLease(Lease):

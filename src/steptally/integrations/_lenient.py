@@ -6,7 +6,7 @@ warning for its key. A failing disk still raises.
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -36,11 +36,16 @@ class Lenient:
         step: Any,
         *,
         under: str | None = None,
+        write: Callable[[Mapping[str, Any], int | None], None] | None = None,
     ) -> None:
-        """Log a row. `under` nests it in that key, where reserved names are free to use."""
+        """Log a row. `under` nests it in that key, where reserved names are free to use.
+
+        `write` takes the place of the storage's `log`.
+        """
+        write = write or storage.log
         at = None if step is None else self.step(step, storage)
         try:
-            return storage.log(values if under is None else {under: values}, at)
+            return write(values if under is None else {under: values}, at)
         except SteptallyError:
             raise
         except Exception:  # Probing a value runs its own code, which may raise anything.
@@ -54,7 +59,7 @@ class Lenient:
         while row:
             largest = max(row, key=sizes.__getitem__)
             with self.skipping(largest):
-                return storage.log(row if under is None else {under: row}, at)
+                return write(row if under is None else {under: row}, at)
             del row[largest]
         return None
 
@@ -105,11 +110,10 @@ def as_file_name(name: object) -> str:
 
 def as_scalar(value: Any) -> Any:
     """Return the element of an array that has just one, and anything else as it is."""
-    if type(value) is not float:
-        with suppress(Exception):
-            if value.size == 1:
-                return value.item()
-    return value
+    try:
+        return value.item() if getattr(value, "ndim", 0) and value.size == 1 else value
+    except Exception:
+        return value
 
 
 def as_config(config: Any) -> dict[str, Any]:

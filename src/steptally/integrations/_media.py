@@ -1,12 +1,14 @@
 """Media and hyperparameters as other tools take them. `HostedStorage.put_media` logs a recipe."""
 
 import io
+import math
 import struct
 import sys
 import time
 import wave
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from steptally import proto
@@ -84,15 +86,27 @@ def put_image(storage: HostedStorage, tag: object, pixels: Any, axes: str, step:
     storage.put_media(key := as_key(tag), image(key, pixels, axes), step)
 
 
-def put_figure(storage: HostedStorage, tag: object, figures: Any, close: bool, step: int) -> None:
-    storage.put_media(key := as_key(tag), figure(key, figures, close), step)
-
-
 def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
     """Fill this run's line in TensorBoard's hparams table, if it has event files."""
     if hparams and "tensorboard" in storage.sink_names:
         summary = proto.message(SUMMARY_FIELD, _hparams(as_config(hparams)))
         storage.put_serialized("tensorboard", proto.double(WALL_TIME_FIELD, time.time()) + summary)
+
+
+def save_hparams(directory: Path, hparams: dict[str, Any]) -> None:
+    """Write plain values where `Run.config` finds them."""
+    import yaml
+
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "hparams.yaml").write_text(yaml.safe_dump(hparams))
+
+
+def as_time(walltime: Any) -> float | None:
+    """None stands for the present, and for what is no time."""
+    with suppress(Exception):
+        if math.isfinite(walltime):
+            return float(walltime)
+    return None
 
 
 def _check_axes(key: str, pixels: Any, axes: str, known: str) -> tuple[Any, str]:

@@ -1,16 +1,14 @@
 """An `EventStorage` with what adapters need beyond its public calls."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
+from steptally.core import records
 from steptally.integrations._lenient import as_file_name
-from steptally.storage import recipes
+from steptally.storage import recipes, rows
 from steptally.storage.event_storage import EventStorage, Sinks
 from steptally.storage.settings import Settings, check_sinks
 from steptally.storage.values import RowTooLargeError
-
-if TYPE_CHECKING:
-    from steptally.core.records import Record
 
 
 class HostedStorage(EventStorage):
@@ -39,7 +37,17 @@ class HostedStorage(EventStorage):
         """Like `log`, for a row that was made at another time."""
         self._own_stream.log_at(time, values, step)
 
-    def log_record(self, time: float, record: "Record") -> None:
+    def log_split(
+        self, charts: Mapping[str, recipes.Recipe | None], values: Mapping[str, Any], step: Any
+    ) -> None:
+        """Like `log`, but for the keys of `charts`, event files get that recipe, or nothing."""
+        stream = self._own_stream
+        charts = {self.full_key(key): recipe for key, recipe in charts.items()}
+        row = rows.freeze_row(values, stream.prefix(), stream.max_row_bytes)
+        split = {"row": row, "charts": {key: charts[key] for key in charts if key in row}}
+        stream.write([rows.pack(split, step, None, stream.max_row_bytes, records.SPLIT_ROW)])
+
+    def log_record(self, time: float, record: records.Record) -> None:
         """Like `log_at`, for a row that was checked and packed elsewhere."""
         self._own_stream.write([record], at_time=time)
 

@@ -8,17 +8,15 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
 from steptally.integrations._lenient import Lenient, as_config
-from steptally.integrations._media import put_hparams
+from steptally.integrations._media import put_hparams, save_hparams
 from steptally.storage.event_storage import EventStorage
 
 with needs("lightning", "lightning"):
-    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.loggers import CSVLogger, Logger
     from lightning.pytorch.utilities import rank_zero_only
 
 __all__ = ["SteptallyLogger"]
@@ -42,6 +40,8 @@ class SteptallyLogger(SharedByCopies, Logger):
         self._lenient = Lenient()
         self._hparams: dict[str, Any] = {}
         self._has_new_hparams = False
+        if options.get("resume") is not None and _is_rank_zero():
+            _ = self._lease  # It rewinds here, and so not in each stage's own processes.
 
     @property
     def name(self) -> str:
@@ -87,8 +87,7 @@ class SteptallyLogger(SharedByCopies, Logger):
         with self._lenient.skipping("hparams"):
             self._hparams |= as_config(params)
             self._has_new_hparams = bool(self._hparams)
-        self._lease.directory.mkdir(parents=True, exist_ok=True)
-        (self._lease.directory / "hparams.yaml").write_text(yaml.safe_dump(self._hparams))
+        save_hparams(self._lease.directory, self._hparams)
 
     def save(self) -> None:
         """Do nothing: Lightning calls this after every row, and the writer needs no prompting."""
@@ -107,6 +106,10 @@ class SteptallyLogger(SharedByCopies, Logger):
     @cached_property
     def _lease(self) -> Lease:
         return Lease(self.log_dir, self._options)
+
+
+# `Trainer.log_dir`, where LightningCLI saves its config, is a version's folder only for such a one.
+CSVLogger.register(SteptallyLogger)
 
 
 @cache

@@ -2,22 +2,28 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from steptally.integrations import _media
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease
-from steptally.integrations._lenient import Lenient, as_key, as_scalar
+from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.integrations._storage import HostedStorage
-from steptally.storage.values import as_text
+from steptally.storage import recipes
+from steptally.storage.recipes import Recipe
+from steptally.storage.values import as_numpy, element_count, is_numeric
 
 with needs("sb3", "stable-baselines3"):
+    import numpy as np
+    import torch
     from stable_baselines3.common.logger import Figure, HParam, Image, KVWriter, Video
 
 __all__ = ["SteptallyOutputFormat"]
 
 _TEXT_FORMATS = {"json", "csv"}
+_ONLY_FOR_CHARTS = (Image, Video, Figure, HParam)
 
 Exclusions = Mapping[str, tuple[str, ...] | None]
 
@@ -40,34 +46,40 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
         self, storage: HostedStorage, values: Mapping[str, Any], exclusions: Exclusions, step: int
     ) -> None:
         step, row = self._lenient.step(step, storage), {}
-        for key, value in values.items():
-            excluded = set(exclusions.get(key) or ())
-            for_charts_only = excluded >= _TEXT_FORMATS
-            if "steptally" in excluded or (for_charts_only and "tensorboard" in excluded):
+        charts: dict[str, Recipe | None] = {}  # Where TensorBoard does not get the row's own value.
+        for name, value in values.items():
+            excluded = set(exclusions.get(name) or ())
+            is_charted = "tensorboard" not in excluded
+            is_tabled = not (excluded >= _TEXT_FORMATS or isinstance(value, _ONLY_FOR_CHARTS))
+            if "steptally" in excluded or not (is_charted or is_tabled):
                 continue
-            value = as_scalar(value)
-            with self._lenient.skipping(key):
-                if not self._put_media(storage, key, value, step, for_charts_only):
-                    row[key] = value
+            key, value, recipe = as_key(name), as_scalar(value), None
+            with self._lenient.skipping(name):
+                if isinstance(value, HParam):
+                    _media.put_hparams(storage, value.hparam_dict)
+                    storage.update_config(as_config(value.hparam_dict))
+                elif is_charted and (recipe := _recipe(key, value)) and not is_tabled:
+                    storage.put_media(key, recipe, step)
+            if is_tabled or not (recipe or isinstance(value, _ONLY_FOR_CHARTS)):
+                row[name] = value
+                if recipe or not is_charted:
+                    charts[key] = recipe
         if row:
-            self._lenient.log(storage, row, step)
+            write = partial(storage.log_split, charts) if charts else None
+            self._lenient.log(storage, row, step, write=write)
 
-    def _put_media(
-        self, storage: HostedStorage, key: str, value: Any, step: int, for_charts_only: bool
-    ) -> bool:
-        """Log what does not belong in the row, and say whether this value was such."""
-        if isinstance(value, Image):
-            _media.put_image(storage, key, value.image, value.dataformats, step)
-        elif isinstance(value, Figure):
-            _media.put_figure(storage, key, value.figure, value.close, step)
-        elif isinstance(value, HParam):
-            _media.put_hparams(storage, value.hparam_dict)
-        elif isinstance(value, Video):
-            self._lenient.skip(key, "steptally does not write videos")
-        elif for_charts_only and isinstance(value, str):
-            storage.put_text(as_key(key), as_text(value), step)
-        elif for_charts_only and getattr(value, "ndim", 0) > 0:
-            storage.put_histogram(as_key(key), value, step)
-        else:
-            return False
-        return True
+
+def _recipe(key: str, value: Any) -> Recipe | None:
+    """Return what SB3's own TensorBoard format makes of a value, unless that is a scalar."""
+    if isinstance(value, Image):
+        return _media.image(key, value.image, value.dataformats)
+    if isinstance(value, Video):
+        return _media.video(key, value.frames, "NTCHW", value.fps)
+    if isinstance(value, Figure):
+        return _media.figure(key, value.figure, value.close)
+    if isinstance(value, str):
+        return _media.text(key, value)
+    if isinstance(value, np.ndarray | torch.Tensor) and element_count(value) > 1:
+        array = as_numpy(value)
+        return recipes.histogram(key, array, "tensorflow") if is_numeric(array) else None
+    return None

@@ -1,34 +1,46 @@
-"""A `SummaryWriter` in the place of PyTorch's or tensorboardX's. It needs neither."""
+"""A `SummaryWriter` in the place of PyTorch's or tensorboardX's.
 
-import math
+Only graphs, embeddings, meshes, PR curves, custom scalars and boxes need PyTorch.
+"""
+
 import os
 import socket
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
-from steptally.errors import SteptallyError
+from steptally.errors import SteptallyError, StorageClosedError
 from steptally.integrations import _media
 from steptally.integrations._copies import SharedByCopies
+from steptally.integrations._file_writer import Action, FileWriter
 from steptally.integrations._lease import Lease
-from steptally.integrations._lenient import Lenient, as_file_name, as_key, as_scalar
+from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_key, as_scalar
 from steptally.integrations._storage import HostedStorage
+from steptally.storage import recipes
+from steptally.storage.recipes import Recipe, check_array
 from steptally.storage.values import as_text
 
 __all__ = ["SummaryWriter"]
 
-_UNSUPPORTED = frozenset({
-    "add_audio", "add_custom_scalars", "add_custom_scalars_marginchart",
-    "add_custom_scalars_multilinechart", "add_embedding", "add_graph", "add_histogram_raw",
-    "add_image_with_boxes", "add_mesh", "add_onnx_graph", "add_openvino_graph", "add_pr_curve",
-    "add_pr_curve_raw", "add_tensor", "add_video",
-})  # fmt: skip
+
+def _by_torch(name: str) -> Callable[..., None]:
+    def method(self: "SummaryWriter", /, *args: Any, **kwargs: Any) -> None:
+        def build(*_: object) -> None:
+            self.file_writer.torch_method(name)(*args, **kwargs)
+
+        tag = kwargs.get("tag", args[0] if args else None)
+        self._add(tag if isinstance(tag, str) else name, None, build)
+
+    method.__name__, method.__doc__ = name, f"PyTorch's `{name}`, which needs PyTorch."
+    return method
 
 
 class SummaryWriter(SharedByCopies):
     """Writes event files and `history.json`. Other keyword `options` go to `EventStorage`.
 
-    Arguments that only tune the original writers, such as `max_queue` and `bins`, are ignored.
+    Arguments that only tune the original writers, such as `max_queue`, are ignored.
     """
 
     def __init__(
@@ -53,7 +65,10 @@ class SummaryWriter(SharedByCopies):
         defaults = {"sinks": ("jsonl", "tensorboard"), "resume": purge_step}
         if 0 < flush_secs < 1:
             options.setdefault("flush_period", flush_secs)
-        self._lease = Lease(self.log_dir, defaults | options, shard_if_busy=True)
+        options = defaults | options | ({} if write_to_disk else {"resume": None})
+        self._lease = Lease(self.log_dir, options, shard_if_busy=True)
+        self.file_writer = FileWriter(self._lease, self._add)
+        self._log_row: Callable[[dict[str, Any], Any], None] | None = None  # The storage's `log`.
         self._writes = write_to_disk
         if write_to_disk:
             self._lease.directory.mkdir(parents=True, exist_ok=True)
@@ -64,10 +79,8 @@ class SummaryWriter(SharedByCopies):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        if name not in _UNSUPPORTED:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return lambda *_, **__: self._lenient.skip(name, "steptally does not write this kind")
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_log_row": None}
 
     def get_logdir(self) -> str:
         return self.log_dir
@@ -82,7 +95,15 @@ class SummaryWriter(SharedByCopies):
         **also_ignored: Any,
     ) -> None:
         """Log one number."""
-        self._add(tag, global_step, lambda run, at: self._log(run, tag, scalar_value, at, walltime))
+        if type(scalar_value) is not float:
+            scalar_value = as_scalar(scalar_value)
+        if walltime is None and self._log_row:
+            try:
+                return self._log_row({tag: scalar_value}, global_step or 0)
+            except Exception as error:  # The general way opens the run again, or mends the value.
+                if isinstance(error, SteptallyError) and not isinstance(error, StorageClosedError):
+                    raise
+        return self._add_scalar(tag, scalar_value, global_step, walltime)
 
     def add_scalars(
         self,
@@ -95,8 +116,8 @@ class SummaryWriter(SharedByCopies):
 
         def add(run: HostedStorage, step: int) -> None:
             for tag, value in tag_scalar_dict.items():
-                stream = _stream(run, f"{main_tag}_{tag}".replace("/", "_"), step)
-                self._log(stream, main_tag, value, step, walltime)
+                with self._lenient.skipping(name := f"{as_text(main_tag).replace('/', '_')}_{tag}"):
+                    self._log(_stream(run, name, step), main_tag, value, step, walltime)
 
         self._add(main_tag, global_step, add)
 
@@ -105,12 +126,29 @@ class SummaryWriter(SharedByCopies):
         tag: str,
         values: Any,
         global_step: int | None = None,
-        bins: Any = None,
+        bins: Any = "tensorflow",
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """Log the distribution of `values`."""
-        self._add(tag, global_step, lambda run, at: run.put_histogram(as_key(tag), values, at))
+        """Log the distribution of `values`. `bins` may also name a rule of numpy's."""
+        self._put(tag, global_step, walltime, _histogram, values, bins, max_bins)
+
+    def add_histogram_raw(
+        self,
+        tag: str,
+        min: float,
+        max: float,
+        num: int,
+        sum: float,
+        sum_squares: float,
+        bucket_limits: Any,
+        bucket_counts: Any,
+        global_step: int | None = None,
+        walltime: float | None = None,
+    ) -> None:
+        """Log a histogram that is binned already. A limit is the upper edge of its bucket."""
+        totals = min, max, num, sum, sum_squares
+        self._put(tag, global_step, walltime, _raw_histogram, bucket_counts, bucket_limits, totals)
 
     def add_image(
         self,
@@ -121,11 +159,7 @@ class SummaryWriter(SharedByCopies):
         dataformats: str = "CHW",
     ) -> None:
         """Log an image: uint8, or else from 0 to 1."""
-        self._add(
-            tag,
-            global_step,
-            lambda run, at: _media.put_image(run, tag, img_tensor, dataformats, at),
-        )
+        self._put(tag, global_step, walltime, _media.image, img_tensor, dataformats)
 
     def add_images(
         self,
@@ -136,8 +170,8 @@ class SummaryWriter(SharedByCopies):
         dataformats: str = "NCHW",
     ) -> None:
         """Log a batch of images as a grid."""
-        if isinstance(img_tensor, list) and "N" not in dataformats.upper():
-            dataformats = "N" + dataformats  # tensorboardX names the axes of one image here.
+        if isinstance(img_tensor, list) and "N" not in as_text(dataformats).upper():
+            dataformats = f"N{dataformats}"  # tensorboardX names the axes of one image here.
         self.add_image(tag, img_tensor, global_step, walltime, dataformats)
 
     def add_figure(
@@ -149,7 +183,36 @@ class SummaryWriter(SharedByCopies):
         walltime: float | None = None,
     ) -> None:
         """Log a matplotlib figure as an image."""
-        self._add(tag, global_step, lambda run, at: _media.put_figure(run, tag, figure, close, at))
+        self._put(tag, global_step, walltime, _media.figure, figure, close)
+
+    def add_video(
+        self,
+        tag: str,
+        vid_tensor: Any,
+        global_step: int | None = None,
+        fps: float = 4,
+        walltime: float | None = None,
+        dataformats: str = "NTCHW",
+    ) -> None:
+        """Log a batch of videos, side by side. It needs Pillow."""
+        self._put(tag, global_step, walltime, _media.video, vid_tensor, dataformats, fps)
+
+    def add_audio(
+        self,
+        tag: str,
+        snd_tensor: Any,
+        global_step: int | None = None,
+        sample_rate: int = 44100,
+        walltime: float | None = None,
+    ) -> None:
+        """Log mono or stereo sound, from -1 to 1."""
+        self._put(tag, global_step, walltime, _audio, snd_tensor, sample_rate)
+
+    def add_tensor(
+        self, tag: str, tensor: Any, global_step: int | None = None, walltime: float | None = None
+    ) -> None:
+        """Log a whole array."""
+        self._put(tag, global_step, walltime, recipes.tensor, tensor)
 
     def add_text(
         self,
@@ -159,8 +222,7 @@ class SummaryWriter(SharedByCopies):
         walltime: float | None = None,
     ) -> None:
         """Log text, which TensorBoard shows as Markdown."""
-        text = as_text(text_string)
-        self._add(tag, global_step, lambda run, at: run.put_text(as_key(tag), text, at))
+        self._put(tag, global_step, walltime, _media.text, text_string)
 
     def add_hparams(
         self,
@@ -179,11 +241,30 @@ class SummaryWriter(SharedByCopies):
                 run_name, global_step = None, run_name
 
         def add(run: HostedStorage, step: int) -> None:
-            stream = _stream(run, run_name or name or str(time.time()), step)
-            _media.put_hparams(stream, hparam_dict)
+            stream = _stream(run, as_text(run_name or name or time.time()), step)
+            with self._lenient.skipping("hparam_dict"):
+                _media.put_hparams(stream, config := as_config(hparam_dict))
+                run.update_config(config)
+                if stream is not run and stream.output_dir:
+                    _media.save_hparams(stream.output_dir, config)
             self._lenient.log(stream, {k: as_scalar(v) for k, v in metric_dict.items()}, step)
 
         self._add("hparams", global_step, add)
+
+    add_custom_scalars = _by_torch("add_custom_scalars")
+    add_custom_scalars_marginchart = _by_torch("add_custom_scalars_marginchart")
+    add_custom_scalars_multilinechart = _by_torch("add_custom_scalars_multilinechart")
+    add_embedding = _by_torch("add_embedding")
+    add_graph = _by_torch("add_graph")
+    add_image_with_boxes = _by_torch("add_image_with_boxes")
+    add_mesh = _by_torch("add_mesh")
+    add_onnx_graph = _by_torch("add_onnx_graph")
+    add_pr_curve = _by_torch("add_pr_curve")
+    add_pr_curve_raw = _by_torch("add_pr_curve_raw")
+
+    def add_openvino_graph(self, *ignored: Any, **also_ignored: Any) -> None:
+        """Only tensorboardX can write this."""
+        self._lenient.skip("add_openvino_graph", "steptally does not write this kind")
 
     def flush(self) -> None:
         """Wait until everything logged so far is in the files."""
@@ -193,7 +274,26 @@ class SummaryWriter(SharedByCopies):
         """Write everything and release the directory. Logging again opens it again."""
         self._lease.close()
 
-    def _add(self, tag: str, step: Any, action: Callable[[HostedStorage, int], None]) -> None:
+    def _get_file_writer(self) -> FileWriter:
+        """Private in PyTorch too, but subclasses call it."""
+        return self.file_writer
+
+    def _add_scalar(self, tag: str, value: Any, step: Any, walltime: Any) -> None:
+        """Apart from `add_scalar`, whose every call would pay for this closure's cells."""
+
+        def add(run: HostedStorage, at: int) -> None:
+            self._log_row = run.log
+            self._log(run, tag, value, at, walltime)
+
+        self._add(tag, step, add)
+
+    def _put(
+        self, tag: str, step: Any, walltime: Any, make: Callable[..., Recipe], *arguments: Any
+    ) -> None:
+        key, when = as_key(tag), _media.as_time(walltime)
+        self._add(tag, step, lambda run, at: run.put_media(key, make(key, *arguments), at, when))
+
+    def _add(self, tag: str, step: Any, action: Action) -> None:
         def add(run: HostedStorage) -> None:
             with self._lenient.skipping(tag):
                 action(run, 0 if step is None else self._lenient.step(step, run))
@@ -204,21 +304,35 @@ class SummaryWriter(SharedByCopies):
     def _log(
         self, storage: HostedStorage, tag: str, value: Any, step: int, walltime: float | None
     ) -> None:
-        row = {tag: as_scalar(value)}
-        if walltime is not None:
-            try:
-                if math.isfinite(walltime):
-                    return storage.log_at(float(walltime), row, step)
-            except SteptallyError:
-                raise
-            except Exception:
-                pass  # The row is then logged at the present time.
-        return self._lenient.log(storage, row, step)
+        when = _media.as_time(walltime)
+        write = None if when is None else partial(storage.log_at, when)
+        self._lenient.log(storage, {tag: as_scalar(value)}, step, write=write)
+
+
+def _histogram(key: str, values: Any, bins: Any, max_bins: Any) -> Recipe:
+    if isinstance(bins, str) and bins != "tensorflow":
+        import numpy as np
+
+        values = check_array(key, values)
+        bins = np.histogram_bin_edges(values[np.isfinite(values)].astype(float), bins)
+    return recipes.histogram(key, values, bins, max(int(max_bins), 1) if max_bins else None)
+
+
+def _raw_histogram(key: str, counts: Any, limits: Any, totals: Any) -> Recipe:
+    limits = check_array(key, limits).tolist()
+    return _media.binned(key, counts, [min([float(totals[0]), *limits[:1]]), *limits], totals)
+
+
+def _audio(key: str, samples: Any, sample_rate: Any) -> Recipe:
+    array = check_array(key, samples).squeeze()
+    array = array if array.dtype.kind == "f" or array.dtype == "int16" else array.astype("f4")
+    return recipes.audio(key, array if array.ndim else array[None], sample_rate)
 
 
 def _stream(run: HostedStorage, name: str, step: int) -> HostedStorage:
+    """As in PyTorch, `name` is a path from the run's directory. But it cannot lead out of it."""
     run.iter = step  # `purge_step` rewinds a stream by the root's step.
-    try:
-        return run.stream(name)
-    except (TypeError, ValueError):
-        return run.stream(as_file_name(f"{name}/"))
+    with suppress(ValueError):
+        path = os.path.relpath(os.path.join(run.output_dir or "", name), run.output_dir)
+        return run if path == "." else run.stream(path.replace(os.sep, "/"))
+    return run.stream(as_file_name(f"{name}/"))

@@ -30,10 +30,16 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
         self._lease: Lease | None = None
         self._is_training = False
         self._trials = 0
+        self._rewound: set[Path] = set()
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.is_world_process_zero and self._options.get("resume") is not None:
+            self._lease_for(args, state)  # It rewinds.
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_training = True
         self._trials += bool(state.is_hyper_param_search)
+        self.on_init_end(args, state, control)  # For a trial, and after `add_callback`.
 
     def on_log(
         self,
@@ -64,7 +70,10 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
         if self._lease is None or self._lease.directory != directory:
             if self._lease:
                 self._lease.close()  # A pruned trial gets no `on_train_end`.
-            self._lease = Lease(directory, {"config": as_config(args.to_dict())} | self._options)
+            options = {"config": as_config(args.to_dict())} | self._options
+            again = {"resume": None} if directory in self._rewound else {}
+            self._lease = Lease(directory, options | again)
+            self._rewound.add(directory)
         return self._lease
 
 

@@ -59,7 +59,7 @@ class TensorBoard(EventSink):
         if isinstance(value, Tensor):
             array = value.array
             content = proto.message(4, array.tobytes())
-            return _tensor(_DTYPES[array.dtype.name], array.shape, content)
+            return _plugin("tensor") + _tensor(_DTYPES[array.dtype.name], array.shape, content)
         return None
 
 
