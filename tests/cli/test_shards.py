@@ -130,3 +130,14 @@ def test_a_summary_does_not_hold_the_rows(run):
         assert tracemalloc.get_traced_memory()[1] < 6000 * len(text)
     finally:
         tracemalloc.stop()
+
+
+def test_shards_whose_steps_differ_get_a_curve_each_and_no_best(cli, run):
+    write_rows(
+        run, *[[{"iter": 9 * n + rank, "return": 10 * rank} for n in range(9)] for rank in (0, 1)]
+    )
+    assert re.findall(r"\[(.*)\]  last (.*)", cli("plot", run).out) == [
+        ("rank0", "0"),
+        ("rank1", "10"),
+    ]
+    assert "0 to 10 by shard" in cli("compare", run).out

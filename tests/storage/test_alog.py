@@ -1,6 +1,8 @@
 """`alog`, with a device that finishes when the test says. tests/integrations has the real ones."""
 
 import asyncio
+import json
+import math
 import threading
 
 import numpy as np
@@ -114,6 +116,32 @@ async def test_a_cancelled_one_is_still_written_and_waited_for(run, name):
     if mark:
         EventStorage(run, resume=mark).open().close()
         assert len(logged(run)) == 1
+
+
+async def test_a_mark_is_of_its_own_instant_while_rows_are_on_their_way(run):
+    async with EventStorage(run) as storage:
+        early, later = Computing(math.nan), Computing(9)
+        storage.count("n")
+        logging = [storage.alog({"loss": early}), storage.stream("s").alog({"a": np.ones(1)})]
+        marking = asyncio.create_task(storage.checkpoint())
+        await asyncio.sleep(0)
+        storage.count("n")
+        logging.append(storage.alog({"loss": later}))
+        storage.log({"loss": 9})
+        early.ready.set()
+        mark = json.loads(json.dumps(await marking, allow_nan=False))
+        later.ready.set()
+        await asyncio.gather(*logging)
+    kept = [row for row in json_rows(run) if not row["iter"]], json_rows(run / "s")
+    with EventStorage(run, resume=mark) as storage:  # It does not open the stream.
+        assert storage.iter == 1
+        next_mark = storage.checkpoint_sync()
+    for resume in (next_mark, mark):
+        with EventStorage(run, resume=resume) as storage:
+            assert storage.stream("s").iter == 1
+        assert (json_rows(run), json_rows(run / "s")) == kept
+    with pytest.raises(ValueError, match="exactly as checkpoint"):
+        EventStorage(run, resume=mark | {"owed": mark["owed"][:-2]})
 
 
 async def test_a_bad_row_costs_no_pending_value(run, warned):

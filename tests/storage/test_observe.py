@@ -106,6 +106,8 @@ def test_single_numbers_in_any_count(storage, count, kind):
         lambda rows: np.array(rows, object),
         lambda rows: np.array(rows).repeat(2, axis=1)[:, ::2],
         lambda rows: [Tensor(row) for row in rows],
+        lambda rows: deque([rows[0], [rows[1][0], Tensor(rows[1][1])], np.array(rows[2])]),
+        lambda rows: np.array(rows, np.longdouble),
     ],
 )
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
@@ -113,7 +115,8 @@ def test_a_mask_hides_even_nan(storage, form):
     values = [[1.0, math.nan], [5.0, 3.0], [math.inf, 3.0]]
     storage.observe("r", form(values), np.isfinite(values))
     storage.observe("r", form(values), form([[1, 0], [1, 1], [0, 1]]))
-    storage.observe("r", np.ma.masked_invalid(values), 2)
+    storage.observe("r", np.ma.masked_invalid(values))
+    storage.observe("r", list(np.ma.masked_invalid(values)))
     storage.observe("r", form(values), np.ma.array(np.ones((3, 2)), mask=~np.isfinite(values)))
     assert end_step(storage) == {"mean": 3.0, "min": 1.0, "max": 5.0, "count": 20}
 
@@ -200,7 +203,7 @@ def test_quantiles_are_exact_and_then_within_a_hundredth(storage, shape, count):
 
 
 def test_millions_of_values_take_little_memory(storage):
-    values = np.random.default_rng(0).lognormal(size=3_000_000).astype("f4")
+    values = np.random.default_rng(0).lognormal(size=(1500, 2000)).astype("f4").T
     mask = values > 0.1
     tracemalloc.start()
     storage.observe("r", values, mask, std=True, quantiles=QUANTILES)
@@ -217,6 +220,12 @@ def test_quantiles_however_they_are_given(storage):
     assert list(end_step(storage))[4:] == ["p30", "p90"]
     storage.observe("r", 1, quantiles=0.07)
     assert list(end_step(storage))[4:] == ["p7"]
+
+
+def test_a_long_window(storage):
+    for part in np.array_split(np.arange(100_000), 70):
+        storage.observe("r", part, window=30_000)
+    assert end_step(storage) == {"mean": 84_999.5, "min": 70_000, "max": 99_999, "count": 30_000}
 
 
 def test_a_window_can_change_between_steps(storage):
@@ -241,6 +250,7 @@ BAD = [
     (TypeError, ([1, None],), {}),
     (TypeError, ([[1], [2, 3]],), {}),
     (TypeError, ({"a": 1},), {}),
+    (TypeError, ({1, 2},), {}),
     (TypeError, (np.ones(2, complex),), {}),
     (TypeError, (np.ones(2, "m8[s]"),), {}),
     (ValueError, (1.0,), {"quantiles": (0.5, 99)}),

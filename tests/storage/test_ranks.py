@@ -17,7 +17,9 @@ RANK = """
             storage.observe("reward", [first] * (1 + int(os.environ["RANK"])))
             storage.count("tokens", 10)
             storage.stream("episodes").log({"attempt": first})
-            storage.log({"attempt": first})
+            storage.log({"attempt": first}, step=step)
+            if step in (4, 6):  # The checkpoints.
+                storage.iter = step + 1
         storage.flush_history()
         os.kill(os.getpid(), signal.SIGKILL)
 """

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from steptally.cli.output import warn
-from steptally.cli.shards import Progress, is_ahead, is_sharded, name_shards, shard_name
+from steptally.cli.shards import Progress, Turns, is_ahead, is_sharded, name_shards, shard_name
 from steptally.layout import STEP
 from steptally.reading import Run
 from steptally.reading.records import Row, after_restarts
@@ -16,7 +16,7 @@ Series = tuple[list[Any], list[Any]]
 
 class _Sharded(NamedTuple):
     by_shard: dict[str, Series]
-    # None where the shards have no one value, as with quantiles.
+    # None where the shards have no one value, as with quantiles, or steps that differ.
     whole: Series | None
     label: str = ""
     # The steps that some shard has yet to reach.
@@ -87,7 +87,10 @@ def _of_shards(run: Run, rows: Iterable[Row], key: str, *, last_run: bool) -> _S
     label = name_shards(by_shard, len(progress.shards))
     if len(own) < 2:
         return _Sharded(by_shard, next(iter(by_shard.values()), ([], [])), label)
-    if any(point.refusal for point in points):
+    turns = Turns({shard: max(series[0]) for shard, series in own.items()})
+    for point in points:
+        turns.add(point)
+    if turns.are_taken or any(point.refusal for point in points):
         return _Sharded(by_shard, None)
     awaited = progress.awaited(own)
     ahead = {point.step for point in points if is_ahead(point, awaited)}

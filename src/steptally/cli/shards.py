@@ -44,6 +44,25 @@ class Progress:
         return {s: self._steps[s] for s in shards if self._times.get(s, limit) >= limit}
 
 
+class Turns:
+    """Tells whether shards log a key at different steps, so that most points leave some out."""
+
+    def __init__(self, last_steps: dict[Shard, Step]) -> None:
+        self._last_steps = last_steps
+        self._begun: set[Shard] = set()
+        self._balance = 0
+
+    @property
+    def are_taken(self) -> bool:
+        return self._balance > 0
+
+    def add(self, point: Point) -> None:
+        """The points come in step order."""
+        absent = self._begun.difference(point.shards)
+        self._balance += 1 if any(self._last_steps[s] > point.step for s in absent) else -1
+        self._begun.update(point.shards)
+
+
 def is_ahead(point: Point, awaited: dict[Shard, Step]) -> bool:
     """Does the point lack a shard that has not come so far?"""
     if point.step <= min(awaited.values(), default=math.inf):

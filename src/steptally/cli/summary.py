@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any
 
-from steptally.cli.shards import Progress, is_ahead, is_sharded, shard_name
+from steptally.cli.shards import Progress, Turns, is_ahead, is_sharded, shard_name
 from steptally.layout import STEP
 from steptally.reading import Run
 from steptally.reading.records import Row, Step
@@ -100,7 +100,11 @@ def _summarise_shards(run: Run) -> dict[str, ShardedSummary]:
 
     results = {key: _begin(found, len(progress.shards)) for key, found in by_key.items()}
     if awaited := {key: progress.awaited(found) for key, found in by_key.items() if len(found) > 1}:
-        _add_reduced(results, heapq.merge(*(w.by_step() for w in writers), key=step_of), awaited)
+        turns = {
+            key: Turns({s: own.last_step for s, own in by_key[key].items()}) for key in awaited
+        }
+        in_order = heapq.merge(*(writer.by_step() for writer in writers), key=step_of)
+        _add_reduced(results, in_order, awaited, turns)
     return results
 
 
@@ -116,14 +120,17 @@ def _begin(found: dict[Shard, KeySummary], shard_count: int) -> ShardedSummary:
 
 
 def _add_reduced(
-    results: dict[str, ShardedSummary], rows: Iterable[Row], awaited: dict[str, dict[Shard, Step]]
+    results: dict[str, ShardedSummary],
+    rows: Iterable[Row],
+    awaited: dict[str, dict[Shard, Step]],
+    turns: dict[str, Turns],
 ) -> None:
     last_points: dict[str, Point] = {}
     refused = set()
     for points in reduce_steps(rows, "auto"):
         line: Row = {STEP: points[STEP].step}
         for key in points.keys() & awaited.keys():
-            point = points[key]
+            turns[key].add(point := points[key])
             results[key].has_lost_values |= point.has_lost_values
             if is_ahead(point, awaited[key]):
                 results[key].count += 1
@@ -138,7 +145,7 @@ def _add_reduced(
         result = results[key]
         result.last, result.last_step = point.value, point.step
         result.shards = list(map(shard_name, point.shards))
-        if key in refused:
+        if key in refused or turns[key].are_taken:
             result.lowest = result.highest = None
 
 

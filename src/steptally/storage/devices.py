@@ -3,10 +3,10 @@
 import _thread
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from steptally.background import Promise, done, in_background, start_thread, wait
 from steptally.core import records
@@ -14,6 +14,7 @@ from steptally.core.records import Row
 from steptally.errors import StorageClosedError, WriteError
 from steptally.notices import warn
 from steptally.storage import rows
+from steptally.storage.marks import OwedRow
 from steptally.storage.stream import Stream, Urgency
 from steptally.storage.values import Snapshot, check_key, check_step
 
@@ -54,29 +55,54 @@ class DeviceRow(Snapshot):
         return self._row
 
 
+class Arrived(NamedTuple):
+    """A row that entered the queue somewhere between two positions."""
+
+    earliest: int
+    latest: int
+    row: OwedRow
+
+
 class Arrivals:
     """A run's rows that have their steps, and are not in the queue yet. They enter it in order."""
 
     def __init__(self, timeout_s: float) -> None:
-        self.waiting: dict[Promise[None], None] = {}
+        self.waiting: dict[Promise[None], list[Arrived]] = {}
         self._timeout_s = timeout_s
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._has_thread = _thread.allocate_lock()
         self._is_ended = False
 
-    def add(self, write: Callable[[], None]) -> Promise[None]:
+    def add(self, write: Callable[[], None], arrived: list[Arrived]) -> Promise[None]:
+        """`write` notes in `arrived` what it has put into the queue."""
         self.check_not_ended()
         if not self._has_thread.locked():
             start_thread(self._work)
         arrival: Promise[None] = Promise()
         self._jobs.put(partial(arrival.fulfil, write))
-        self.waiting[arrival] = None
+        self.waiting[arrival] = arrived
         arrival.then(lambda: self.waiting.pop(arrival, None))
         return arrival
 
-    def wait(self) -> None:
-        """Block until the rows so far are in the queue."""
-        for arrival in list(self.waiting):
+    def owed_at(self, position: int) -> Callable[[], list[OwedRow] | None]:
+        """Return a blocking way to get the rows that are waiting now, and come after `position`.
+
+        It gives None if one came at about that instant, on an unknown side of it.
+        """
+        waiting = self.waiting.copy()
+
+        def find() -> list[OwedRow] | None:
+            self.wait(waiting)
+            arrived = [each for its_rows in waiting.values() for each in its_rows]
+            if any(each.earliest <= position < each.latest for each in arrived):
+                return None
+            return [each.row for each in arrived if each.earliest > position]
+
+        return find
+
+    def wait(self, these: Iterable[Promise[None]] | None = None) -> None:
+        """Block until the rows, by default all so far, are in the queue."""
+        for arrival in list(self.waiting if these is None else these):
             if not arrival.wait(self._timeout_s):
                 raise WriteError(
                     f"alog() has waited {self._timeout_s:g} s for a device, so "
@@ -122,17 +148,18 @@ def start_logging(
     if not (row.must_wait or arrivals.waiting):
         stream.appender.log(values, step)
         return done(None)
-    append = partial(stream.write, at_time=time.time(), root_step=root.appender.iter)
+    at_time, root_step, arrived = time.time(), root.appender.iter, []
     step, joining = stream.reserve(step)
 
     def write(values: Row, urgency: Urgency) -> None:
         fits = records.pack(records.ROW, values, None, None).size <= limit
         for part in [values] if fits else [{key: value} for key, value in values.items()]:
-            record = rows.pack(part, step, 0 if step <= stream.appender.iter else None, limit)
+            owed, earliest = OwedRow(stream.name, step, at_time, root_step, part), stream.position
             try:
-                append([record], urgency=urgency)
+                write_owed(stream, owed, urgency)
             except StorageClosedError:  # The close is waiting for this very row.
-                append([record], urgency="closing")
+                write_owed(stream, owed, "closing")
+            arrived.append(Arrived(earliest, stream.position, owed))
 
     def arrive() -> None:
         try:
@@ -144,7 +171,13 @@ def start_logging(
                 write(joining, "closing")
             raise
 
-    return arrivals.add(arrive)
+    return arrivals.add(arrive, arrived)
+
+
+def write_owed(stream: Stream, row: OwedRow, urgency: Urgency = "usual") -> None:
+    advance = 0 if row.step <= stream.appender.iter else None  # It must not move the counter.
+    record = rows.pack(row.values, row.step, advance, stream.max_row_bytes)
+    stream.write([record], at_time=row.time, root_step=row.root_step, urgency=urgency)
 
 
 async def wait_for_arrival(arrival: Promise[None]) -> None:

@@ -585,8 +585,6 @@ class EventStorage:
 
     async def checkpoint(self) -> Mark:
         """Flush durably, and return a JSON-able mark for `resume=`."""
-        if arrivals := self._open_run.arrivals():
-            await wait(arrivals)
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := await wait(flushing)) is not None:
@@ -594,8 +592,6 @@ class EventStorage:
 
     def checkpoint_sync(self) -> Mark:
         """Like `checkpoint`, but blocking."""
-        if arrivals := self._open_run.arrivals():
-            arrivals.result()
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := flushing.result()) is not None:

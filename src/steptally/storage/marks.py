@@ -1,11 +1,36 @@
 """A mark: the small JSON value that `checkpoint()` returns and `resume=` takes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from steptally.layout import FORMAT_VERSION
 
 Mark = dict[str, Any]
+
+
+class OwedRow(NamedTuple):
+    """A row of `alog` that has its step. A mark that comes before it in the files holds it."""
+
+    stream: str
+    step: int
+    time: float
+    root_step: int
+    values: dict[str, Any]
+
+
+def pack_owed(rows: list[OwedRow]) -> str:
+    """Not as JSON, which has no NaN."""
+    import ormsgpack
+
+    return ormsgpack.packb(list(map(tuple, rows)), default=lambda array: array.tolist()).hex()
+
+
+def unpack_owed(mark: Mapping[str, Any] | None) -> list[OwedRow]:
+    if mark is None or "owed" not in mark:
+        return []
+    import ormsgpack
+
+    return [OwedRow(*row) for row in ormsgpack.unpackb(bytes.fromhex(mark["owed"]))]
 
 
 def make_mark(
@@ -23,6 +48,7 @@ def make_mark(
         "totals": {name: of_one for name, of_one in totals.items() if of_one},
         "files": {name: list(extent) for name, extent in places["files"].items()},
         "highest": dict(places.get("highest", {})),  # Where it is known, a resume reads no row.
+        **({"owed": places["owed"]} if "owed" in places else {}),
     }
 
 
@@ -42,6 +68,7 @@ def check_mark(mark: Mapping[str, Any]) -> Mark:
                 for e in extents
             )
             and all(type(total) in (int, float) for total in totals)
+            and _has_sound_rows(mark)
         )
     except (KeyError, TypeError, AttributeError):
         is_whole = False
@@ -49,3 +76,12 @@ def check_mark(mark: Mapping[str, Any]) -> Mark:
         raise ValueError("resume= must be a step, or a mark exactly as checkpoint() returned it")
     copied = {name: dict(of_one) for name, of_one in mark["totals"].items()}
     return make_mark(mark["run"], {**mark["streams"], "": mark["iter"]}, copied, mark)
+
+
+def _has_sound_rows(mark: Mapping[str, Any]) -> bool:
+    try:
+        return all(
+            list(map(type, row)) == [str, int, float, int, dict] for row in unpack_owed(mark)
+        )
+    except ValueError:
+        return False

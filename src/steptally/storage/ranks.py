@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from steptally.errors import SteptallyError
-from steptally.layout import MANIFEST, MAX_STEP
+from steptally.layout import MAX_STEP
+from steptally.manifest import read_manifest
 from steptally.notices import warn
 from steptally.storage.attempt import Attempt
 from steptally.storage.run import OpenRun
@@ -18,17 +19,27 @@ def rewind_departed(settings: Settings, own_shard: Path) -> None:
     step = _first_abandoned_step(settings)
     if step is None or settings.ranks is None or settings.shard != "rank0":
         return
-    quiet = settings._replace(config=None, console=False, monitor=False, trace=False)
+    quiet = settings._replace(
+        config=None, console=False, monitor=False, trace=False, provenance=False
+    )
     for shard in sorted(own_shard.parent.glob("rank*")):
         rank = _RANK.fullmatch(shard.name)
         try:
-            if rank and int(rank[1]) >= settings.ranks and (shard / MANIFEST).exists():
+            if rank and int(rank[1]) >= settings.ranks and _may_reach(shard, step):
                 its_settings = quiet._replace(shard=shard.name, mark=None, resume_step=step)
                 run = OpenRun(its_settings, shard, Attempt(), None, lambda: None)
                 run.start_closing()
                 run.closed.result()
         except (SteptallyError, ValueError, OSError) as error:
             warn(f"{shard} belongs to no rank of this job, and was not rewound to {step}: {error}")
+
+
+def _may_reach(shard: Path, step: int) -> bool:
+    """A shard that left before an earlier checkpoint need not be opened at each resume."""
+    if (manifest := read_manifest(shard)) is None:
+        return False
+    highest = (manifest.closed or {}).get("highest_step")
+    return highest is None or highest + 1 >= step
 
 
 def _first_abandoned_step(settings: Settings) -> int | None:

@@ -34,8 +34,8 @@ from steptally.storage import process, rows
 from steptally.storage.aggregates.spans import Spans
 from steptally.storage.artifacts import Artifact
 from steptally.storage.attempt import Attempt, Ending
-from steptally.storage.devices import Arrivals, start_logging, wait_for_arrival
-from steptally.storage.marks import Mark, make_mark
+from steptally.storage.devices import Arrivals, start_logging, wait_for_arrival, write_owed
+from steptally.storage.marks import Mark, make_mark, pack_owed, unpack_owed
 from steptally.storage.monitor import Monitor
 from steptally.storage.overload import Overload
 from steptally.storage.settings import DeclaredSink, Settings, check_sinks
@@ -86,6 +86,7 @@ class OpenRun:
         self._id: str | None = found.get("id")
         self._taken_names = set(found.get("taken_names", ()))
         self._counters, self._totals = _starting_point(settings, found)
+        self._owed = unpack_owed(settings.mark)  # Until their streams are opened.
         self.root = self._named[""] = self.add_stream("", settings.sinks, None)
         self.summary = Summary(found.get("summary", {}), partial(self._change, SUMMARY_STREAM))
 
@@ -133,6 +134,9 @@ class OpenRun:
             if self._session and number:
                 self._session.declare(number, name, *_declared(sinks))
             self._files |= files
+            for row in [row for row in self._owed if row.stream == name]:
+                write_owed(stream, row)
+                self._owed.remove(row)
             return stream
 
     def check_subdirectory(self, parent: Stream, name: str, what: str) -> str:
@@ -202,6 +206,7 @@ class OpenRun:
         outcome = "stale"
         while outcome == "stale":
             (position, _), (counters, totals) = self._queue.accepted(), self._snapshot()
+            find_owed = self._arrivals.owed_at(position) if self._arrivals.waiting else None
             outcome = self._queue.mark(position)
         self.root.check_open()
         make = partial(make_mark, self._id, counters, totals)
@@ -209,7 +214,18 @@ class OpenRun:
             return make, done({"files": {}})
         if outcome == "full":
             raise self._session.write_error(f"{self.directory}: no room in the queue for a mark")
-        return make, self._session.checkpoint(position + records.HEAD.size)
+        flushing, unopened = self._session.checkpoint(position + records.HEAD.size), self._owed[:]
+        if not (find_owed or unopened):
+            return make, flushing
+
+        def with_owed_rows() -> dict[str, Any] | None:
+            owed, places = find_owed() if find_owed else [], flushing.result()
+            if owed is None or places is None:
+                return None
+            self.flush(durable=True).result()
+            return {**places, "owed": pack_owed(unopened + owed)}
+
+        return make, in_background(with_owed_rows)
 
     # Ending.
 

@@ -65,6 +65,11 @@ class Stream:
         self.media = Media(self.write, self.sink_names, self.max_row_bytes)
         self._to = to
 
+    @property
+    def position(self) -> int:
+        """The end of the run's queue."""
+        return self._to.queue.accepted()[0]
+
     def check_open(self) -> None:
         if (refusal := self._to.queue.refusal) is not None:
             raise StorageClosedError(refusal)

@@ -77,14 +77,15 @@ def read_observation(key: str, value: Any, weight: Any) -> tuple[Any, Any] | Non
 
     from steptally.storage.aggregates import arrays
 
-    values, unmasked = arrays.read_numbers(value, key)
+    values, unmasked = arrays.read_numbers(value, repr(key))
     if _is_array(weight):
-        weight = arrays.read_weights(weight, values.shape, key).ravel()
+        weight = arrays.read_weights(weight, values.shape, key).reshape(values.shape)
     else:
         weight = _read_weight(key, weight)
-    weight = weight if unmasked is None else unmasked.ravel() * weight
-    has_weight = weight.any() if _is_array(weight) else weight and values.size
-    return (values.ravel(), weight) if has_weight else None
+    weight = weight if unmasked is None else unmasked * weight
+    if _is_array(weight):
+        return (arrays.flat(values), arrays.flat(weight)) if weight.any() else None
+    return (arrays.flat(values), weight) if weight and values.size else None
 
 
 def _is_array(value: Any) -> bool:
@@ -96,6 +97,8 @@ def _is_array(value: Any) -> bool:
 def _read_number(key: str, value: Any) -> float:
     if type(value) is float:
         return value
+    if hasattr(value, "__iter__") and not (hasattr(value, "shape") or isinstance(value, str)):
+        raise TypeError(f"{key!r} needs a number, an array or a list, not {type(value).__name__}")
     if hasattr(value, "dtype"):  # As in a row, which shows the core this type of scalar.
         value = rows.freeze_row({key: value}, "", 1 << 10)[key]
     number = check_number(value, key)
@@ -105,7 +108,7 @@ def _read_number(key: str, value: Any) -> float:
 def _read_weight(key: str, weight: Any) -> float:
     if type(weight) is int and 0 < weight < 1 << 32:
         return weight
-    number = float(check_number(weight, f"the weight of {key}"))
+    number = float(check_number(weight, f"{key}'s weight"))
     if not 0 <= number < math.inf:
         raise ValueError(f"the weight of {key!r} must be finite and not negative: {number}")
     return number

@@ -14,6 +14,8 @@ from steptally.storage.aggregates.moments import Moments, combine
 from steptally.storage.aggregates.options import Options, quantile_name
 from steptally.storage.aggregates.quantiles import Floats, Sketch
 
+_RECENT = 8192
+
 
 class Spread(NamedTuple):
     """Measured from the first value, so that a large mean costs no digits."""
@@ -41,10 +43,12 @@ class Tally(NamedTuple):
     moments: Moments = Moments(0, 0, math.inf, -math.inf)
     spread: Spread = Spread()
     sketch: Sketch = Sketch()
-    window: Floats = np.empty((2, 0))  # The values, and their weights.
+    # Each has a row of values, and one of their weights. Only once `recent` is long is it joined.
+    window: Floats = np.empty((2, 0))
+    recent: Floats = np.empty((2, 0))
 
     def carry_over(self, options: Options) -> "Tally":
-        return Tally(options, window=self.window)
+        return Tally(options, window=self._last_values())
 
     def add(self, values: Any, weights: Any) -> "Tally":
         if isinstance(values, list):
@@ -55,10 +59,11 @@ class Tally(NamedTuple):
         return tally
 
     def add_part(self, values: Array, weights: Weights) -> "Tally":
-        options, moments, spread, sketch, window = self
+        options, moments, spread, sketch, *_ = self
         if options.window:
             added = np.array([values, np.full(len(values), weights)], float)
-            return self._replace(window=np.hstack([window, added])[:, -options.window :].copy())
+            longer = self._replace(recent=np.hstack([self.recent, added]))
+            return longer.carry_over(options) if longer.recent.shape[1] > _RECENT else longer
         if options.std:
             with np.errstate(all="ignore"):
                 spread = spread.add(values.astype(float), np.full(len(values), weights, float))
@@ -68,7 +73,7 @@ class Tally(NamedTuple):
 
     def statistics(self) -> Row:
         if self.options.window:
-            return Tally(self.options._replace(window=None)).add(*self.window).statistics()
+            return Tally(self.options._replace(window=None)).add(*self._last_values()).statistics()
         found, wanted = self.moments.statistics(), self.options.quantiles
         if self.options.std:
             found["std"] = math.sqrt(self.spread.squares / self.spread.weight)
@@ -76,3 +81,6 @@ class Tally(NamedTuple):
             names = map(quantile_name, wanted)
             found.update(zip(names, self.sketch.quantiles(wanted), strict=True))
         return found
+
+    def _last_values(self) -> Floats:
+        return np.hstack([self.window, self.recent])[:, -(self.options.window or 0) :].copy()
