@@ -18,12 +18,12 @@ import numpy as np
 
 from steptally import WriteError, core
 from steptally.attempts import new_attempt
-from steptally.core import records
 from steptally.core.memory import SharedMemory
 from steptally.link import protocol
 from steptally.link.claim import Claim
 from steptally.rundir import disk
 from steptally.rundir.files import csv, events
+from steptally.storage import recipes
 from steptally.storage.overload import Overload
 from steptally.storage.stream import Destination, Stream
 from steptally.writer import status, task, threads
@@ -362,8 +362,8 @@ class World:
         stream, step = self._stream(name), root.appender.iter
         if chance.random() < 0.08:
             number = self.judge.log(name, step, None)
-            image = {"image": [np.full((1, 1), number % 256, np.uint8), "HW"]}
-            return stream.write([records.pack(records.IMAGE, image, None, None)], at_time=number)
+            image = recipes.image("image", np.full((1, 1), number % 256, np.uint8), "HW")
+            return stream.media.put("image", image, None, "image", at_time=number)
         values = {"n": self.judge.count + 1}
         if chance.random() < 0.3:
             values[f"late{chance.randrange(3 + self.judge.count // 5)}"] = chance.choice(
