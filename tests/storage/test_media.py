@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import sys
 import threading
 import wave
 from pathlib import Path
@@ -212,10 +211,15 @@ def test_a_video_plays_its_frames_or_is_refused_as_ambiguous(
     )
 
 
-def test_a_video_without_pillow_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(ModuleNotFoundError, match=r"'clip'.*Pillow.*\[video\]"):
-        EventStorage(None).open().put_video("clip", [RGB])
+def test_a_video_without_pillow_names_the_extra(script):
+    _, err = script("""
+        import sys
+        from steptally import EventStorage
+
+        sys.modules["PIL"] = None
+        EventStorage(None).open().put_video("clip", [[[0.0, 1.0]]])
+    """).finish(status=1)
+    assert "ModuleNotFoundError: 'clip'" in err and '".[video]"' in err
 
 
 def test_what_cannot_be_encoded_is_kept_and_stops_nothing(run, warned):

@@ -25,7 +25,7 @@ _PNG_CHANNELS = {0: 1, 4: 2, 6: 4}  # By colour type. The others have 3.
 
 def image(key: str, pixels: Any, axes: str) -> Recipe:
     """`axes` names each dimension by N, C, H or W, in any order. A batch becomes a grid."""
-    return "image", *_check_axes(key, pixels, axes.upper(), "NCHW")
+    return "image", *recipes.in_memory_order(*_check_axes(key, pixels, axes.upper(), "NCHW"))
 
 
 def video(key: str, frames: Any, axes: str, fps: Any) -> Recipe:

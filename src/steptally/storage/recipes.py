@@ -6,6 +6,7 @@ pixels, samples or values.
 
 import math
 import sys
+from functools import cache
 from typing import Any
 
 from steptally.storage.values import as_numpy, check_number, check_step, check_text, is_numeric
@@ -39,7 +40,7 @@ def image(key: str, pixels: Any, layout: str | None) -> Recipe:
     array, known = _as_pixels(key, pixels, "N")
     # Three axes are one image unless the caller says otherwise.
     guesses = tuple(each for each in _IMAGE_LAYOUTS if each != "NHW")
-    return "image", array, _find_layout(key, array, layout or known, guesses)
+    return "image", *in_memory_order(array, _find_layout(key, array, layout or known, guesses))
 
 
 def video(key: str, frames: Any, fps: Any, layout: str | None) -> Recipe:
@@ -57,17 +58,16 @@ def video(key: str, frames: Any, fps: Any, layout: str | None) -> Recipe:
 
 def animation(key: str, array: Any, axes: str, fps: Any) -> Recipe:
     """For pixels that are checked already."""
-    from importlib.util import find_spec
-
-    if not 0 < (rate := check_number(fps, f"{key}: fps")) < math.inf:
+    if not 0 < (rate := fps if type(fps) is int else check_number(fps, f"{key}: fps")) < 1 << 63:
         raise ValueError(f"{key!r}: fps must be above 0, not {fps!r}")
-    if find_spec("PIL") is None:
+    if not _has_pillow():
+        _has_pillow.cache_clear()
         raise ModuleNotFoundError(
             f"{key!r} was not logged: a video needs Pillow. Install it with `pip install pillow`, "
             'or `pip install ".[video]"` in a steptally clone.',
             name="PIL",
         )
-    return "video", array, axes, rate
+    return "video", *in_memory_order(array, axes), rate
 
 
 def audio(key: str, samples: Any, sample_rate: Any) -> Recipe:
@@ -113,6 +113,22 @@ def fits(array: Any, axes: str) -> bool:
     """Say whether these can be its axes, in this order."""
     sizes = dict(zip(axes, array.shape, strict=False))
     return bool(array.size and len(axes) == array.ndim and sizes.get("C", 1) in _CHANNELS)
+
+
+def in_memory_order(array: Any, axes: str) -> tuple[Any, str]:
+    """Undo a transposition, so that the copy is of one run of bytes."""
+    if array.flags.c_contiguous:
+        return array, axes
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return array.transpose(order), "".join([axes[axis] for axis in order])
+
+
+@cache
+def _has_pillow() -> bool:
+    """Looking reads the disk."""
+    from importlib.util import find_spec
+
+    return find_spec("PIL") is not None
 
 
 def _check_whole(key: str, array: Any) -> Any:
@@ -165,7 +181,7 @@ def _as_pixels(key: str, value: Any, list_axis: str) -> tuple[Any, str | None]:
         layout = layouts[0] and list_axis + layouts[0]
     else:
         array, layout = _check_whole(key, value), ""
-    if array.dtype.kind not in "fb" and array.dtype.name != "uint8":
+    if array.dtype.char != "B" and array.dtype.kind not in "fb":
         raise TypeError(
             f"{key!r}: pixels must be uint8, or float from 0 to 1, not {array.dtype}; convert them"
         )
