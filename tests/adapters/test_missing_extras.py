@@ -2,6 +2,7 @@ import pytest
 
 TOOLS = {
     "ray": "ray",
+    "accelerate": "accelerate",
     "drytorch": "drytorch",
     "lightning": "lightning",
     "sb3": "stable_baselines3",
