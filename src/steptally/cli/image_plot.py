@@ -34,7 +34,7 @@ def save(
     path: Path,
     *,
     log: bool,
-    step_name: str = "step",
+    step_names: list[str],
     caption: str = "",
 ) -> None:
     matplotlib = require("matplotlib", "Plotting to a file")
@@ -46,7 +46,7 @@ def save(
         size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows)
         figure = Figure(figsize=size, dpi=300 if columns == 1 else 150, layout="constrained")
         for index, (title, curves) in enumerate(panels.items(), start=1):
-            axes = figure.add_subplot(rows, columns, index, xlabel=printable(step_name))
+            axes = figure.add_subplot(rows, columns, index, xlabel=printable(step_names[index - 1]))
             _draw(axes, title, curves, log=log)
         if caption:
             figure.supxlabel(caption, fontsize="small", color="0.3")

@@ -20,7 +20,7 @@ from steptally.cli.selection import (
     smooth_option,
     step_key_option,
 )
-from steptally.cli.series import named_series, whole_series
+from steptally.cli.series import named_series, step_metric_of, whole_series
 from steptally.cli.summary import is_bookkeeping, summarise
 from steptally.layout import HEALTH_STREAM, TRACE_STREAM
 from steptally.reading import Run
@@ -30,17 +30,19 @@ if TYPE_CHECKING:
 
 _DEFAULT_PANELS = 6
 _MAX_PANELS = 48
-# Counters and clocks of Stable-Baselines3, Lightning and Transformers.
+# Counters and clocks of Stable-Baselines3, Lightning, Transformers and wandb.
 _COUNTERS = frozenset(
     {"time/iterations", "time/episodes", "time/fps", "time/time_elapsed", "time/total_timesteps"}
-    | {"train/n_updates", "epoch", "train/epoch"}
+    | {"train/n_updates", "epoch", "train/epoch", "global_step", "train/global_step"}
 )
 
 # For each run's name: the part that holds the key, and the key.
 Members = list[tuple[str, Part, str]]
 # By the panel's title.
 Choice = dict[str, Members]
-MakeCurves = Callable[[str, Members], list["Curve"]]
+# A title, and the key on the x axis if that is not the step.
+Panel = tuple[str, str | None]
+MakeCurves = Callable[[str, Members, str | None], list["Curve"]]
 
 
 @click.command()
@@ -91,20 +93,20 @@ def plot(
     groups = group_runs(runs, group_by) if group_by else []
     colours: dict[str, int] = {}
 
-    def of_runs(title: str, members: Members) -> list["Curve"]:
+    def of_runs(title: str, members: Members, axis: str | None) -> list["Curve"]:
         return [
             make_curve(name, colours.setdefault(name, len(colours)), series, smooth, log=log)
             for run, part, key in members
             for name, series in named_series(
-                run, part.run, key, last_run=last_run, by_shard=by_shard
+                run, part.run, key, last_run=last_run, by_shard=by_shard, axis=axis
             )
         ]
 
-    def of_groups(title: str, members: Members) -> list["Curve"]:
+    def of_groups(title: str, members: Members, axis: str | None) -> list["Curve"]:
         tracks = {
             run: seeds.as_track(series, run)
             for run, part, key in members
-            for series in whole_series(part.run, [key], last_run=last_run).values()
+            for series in whole_series(part.run, [key], last_run=last_run, axis=axis).values()
         }
         return [
             seeds.group_curve(
@@ -115,10 +117,14 @@ def plot(
 
     suffix = f" (smoothed {smooth:g})" if smooth else ""
     found = _load(runs, patterns, of_groups if groups else of_runs)
-    panels = {title + suffix: curves for title, curves in found.items()}
+    panels = {
+        (f"{title} against {axis}" if axis else title) + suffix: curves
+        for (title, axis), curves in found.items()
+    }
     caption = METHODS[stat] if any(c.band for curves in found.values() for c in curves) else ""
     if output:
-        image_plot.save(panels, output, log=log, step_name=step_key or "step", caption=caption)
+        step_names = [axis or step_key or "step" for _, axis in found]
+        image_plot.save(panels, output, log=log, step_names=step_names, caption=caption)
         return
     for index, (title, curves) in enumerate(panels.items()):
         if index:
@@ -130,17 +136,25 @@ def plot(
 
 def _load(
     runs: list[Run], patterns: tuple[str, ...], make_curves: MakeCurves
-) -> dict[str, list["Curve"]]:
+) -> dict[Panel, list["Curve"]]:
     parts = [
         (str(run.path), part)
         for run in runs
         for part in parts_with_steps(run, patterns)
         if patterns or part.stream != TRACE_STREAM
     ]
-    panels: dict[str, list[Curve]] = {}
+    panels: dict[Panel, list[Curve]] = {}
     for pattern in patterns or [None]:
-        choice = _choose(parts, pattern).items()
-        found = {title: curves for title, each in choice if (curves := make_curves(title, each))}
+        chosen: dict[Panel, Members] = {}
+        for title, members in _choose(parts, pattern).items():
+            for name, part, key in members:
+                panel = title, step_metric_of(part.run, key)
+                chosen.setdefault(panel, []).append((name, part, key))
+        found = {
+            (title, axis): curves
+            for (title, axis), members in chosen.items()
+            if (curves := make_curves(title, members, axis))
+        }
         if not found:
             raise no_such_key(pattern or "*", _numeric_keys(parts)[0])
         panels |= found

@@ -20,6 +20,8 @@ _FEWEST_GRID_STEPS = 2000
 def as_track(series: Series, subject: str) -> Track:
     """Several values at one step, as of rollouts, become their mean."""
     steps, values = map(as_floats, series)
+    is_placed = ~np.isnan(steps)  # A `step_metric` may have no value for a point.
+    steps, values = steps[is_placed], values[is_placed]
     distinct, places, counts = np.unique(steps, return_inverse=True, return_counts=True)
     if (np.diff(steps) < 0).any():
         warn(f"steps go back in {subject}, and all count. If it was restarted, pass --last-run.")

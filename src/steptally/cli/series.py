@@ -10,6 +10,7 @@ from steptally.layout import STEP
 from steptally.reading import Run
 from steptally.reading.records import Row, after_restarts
 from steptally.reading.reduction import Shard, reduce_key, shard_of
+from steptally.wandb_record import definition_of, read_record
 
 Series = tuple[list[Any], list[Any]]
 
@@ -23,10 +24,18 @@ class _Sharded(NamedTuple):
     ahead: Series = ([], [])
 
 
+def step_metric_of(run: Run, key: str) -> str | None:
+    """Return the x axis that wandb's `define_metric` gave the key, unless one was asked for."""
+    axes = {} if run._step_key else read_record(run.path).get("step_metrics", {})
+    return definition_of(key, axes)
+
+
 def named_series(
-    name: str, run: Run, key: str, *, last_run: bool, by_shard: bool
+    name: str, run: Run, key: str, *, last_run: bool, by_shard: bool, axis: str | None = None
 ) -> Iterator[tuple[str, Series]]:
-    if _has_shards(run):
+    if axis:
+        named = {name: _against(run, key, axis, last_run=last_run)}
+    elif _has_shards(run):
         shards = _of_shards(run, run.rows(), key, last_run=last_run)
         found = shards.by_shard
         if shards.whole and not by_shard:
@@ -37,10 +46,14 @@ def named_series(
     return ((label, series) for label, series in named.items() if _has_numbers(series))
 
 
-def whole_series(run: Run, keys: Sequence[str], *, last_run: bool) -> dict[str, Series]:
+def whole_series(
+    run: Run, keys: Sequence[str], *, last_run: bool, axis: str | None = None
+) -> dict[str, Series]:
     """Return one series for each of the keys that has numbers, from one reading of the run."""
     found: dict[str, Series] = {key: ([], []) for key in keys}
-    if _has_shards(run):
+    if axis:
+        found = {key: _against(run, key, axis, last_run=last_run) for key in keys}
+    elif _has_shards(run):
         rows = list(run.rows()) if keys[1:] else run.rows()
         for key in keys:
             if whole := _of_shards(run, rows, key, last_run=last_run).whole:
@@ -55,6 +68,19 @@ def whole_series(run: Run, keys: Sequence[str], *, last_run: bool) -> dict[str, 
     else:
         found = {key: run._series(key, last_run) for key in keys}
     return {key: series for key, series in found.items() if _has_numbers(series)}
+
+
+def _against(run: Run, key: str, axis: str, *, last_run: bool) -> Series:
+    """A row without the axis takes it from another row of its step, or else is not drawn."""
+    by_step, steps, pairs = {}, [], []
+    for row in run.rows():
+        if row.get(axis) is not None:
+            by_step[row[STEP]] = row[axis]
+        if row.get(key) is not None:
+            steps.append(row[STEP])
+            pairs.append((row.get(axis), row[key]))
+    kept = zip(*(_last_run((steps, pairs)) if last_run else (steps, pairs)), strict=True)
+    return _as_series([(by_step.get(step) if x is None else x, y) for step, (x, y) in kept])
 
 
 def _has_numbers(series: Series) -> bool:

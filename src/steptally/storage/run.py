@@ -66,6 +66,7 @@ class OpenRun:
         self.attempt = attempt
         self.closed: Promise[None] = Promise()
         self.spans: Spans | None = None
+        self.before_closing: list[Callable[[], None]] = []  # Adapters write what they still hold.
         self._arrivals = Arrivals(settings.stall_timeout)
         self._guard = threading.RLock()
         self._members: list[Stream] = []
@@ -259,6 +260,8 @@ class OpenRun:
     def _close(self) -> None:
         if self.closed.is_done:
             return
+        while self.before_closing:
+            self.before_closing.pop()()
         with self._guard:
             self._queue.refuse(
                 f"The storage of {self.directory} is closed, so nothing was logged. "

@@ -1,0 +1,168 @@
+"""In the place of `import wandb`: the same calls, written to a local run. It needs no network."""
+
+import builtins
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from steptally.integrations.wandb import _server, errors
+from steptally.integrations.wandb._config import Config, entries_of
+from steptally.integrations.wandb._media import Audio, Histogram, Html, Image, Video
+from steptally.integrations.wandb._run import AlertLevel, Run
+from steptally.integrations.wandb._settings import Settings, resolve
+from steptally.integrations.wandb._submodules import SUBMODULES
+from steptally.integrations.wandb._table import Table
+from steptally.integrations.wandb.errors import CommError, Error, UsageError
+from steptally.notices import warn
+
+__all__ = [
+    "AlertLevel", "Audio", "CommError", "Config", "Error", "Histogram", "Html", "Image", "Run",
+    "Settings", "Table", "UsageError", "Video", "alert", "config", "define_metric", "errors",
+    "finish", "init", "install", "log", "run", "summary", "teardown", "termerror", "termlog",
+    "termwarn",
+]  # fmt: skip
+__version__ = (
+    "0.32.0"  # The release of wandb that this follows. Frameworks test for features by it.
+)
+
+
+class _BeforeInit:
+    """Stands for `config`, `summary` or `log`. One that was imported early follows the run."""
+
+    def __init__(self, name: str) -> None:
+        vars(self)["_name"] = name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._target(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._target(), name, value)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._target()[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._target()[key] = value
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._target()(*arguments, **options)
+
+    def _target(self) -> Any:
+        if run is None:
+            raise Error(f"Call wandb.init() before using wandb.{self._name}.")
+        return getattr(run, self._name)
+
+
+run: Run | None = None
+config: Any = _BeforeInit("config")
+summary: Any = _BeforeInit("summary")
+log: Any = _BeforeInit("log")
+define_metric: Any = _BeforeInit("define_metric")
+alert: Any = _BeforeInit("alert")
+
+_unfinished: list[Run] = []
+
+
+def init(
+    entity: str | None = None,
+    project: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    id: str | None = None,
+    name: str | None = None,
+    notes: str | None = None,
+    tags: Iterable[str] | None = None,
+    config: Any = None,
+    config_exclude_keys: Iterable[str] | None = None,
+    config_include_keys: Iterable[str] | None = None,
+    *,
+    group: str | None = None,
+    job_type: str | None = None,
+    tensorboard: bool | None = None,
+    settings: Settings | Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Run:
+    """Start or resume a run in `<dir or "runs">/<project>/<name or id>`.
+
+    `options` are the rest of wandb's, such as `mode`, `resume`, `reinit` and `sync_tensorboard`.
+    """
+    options |= {"entity": entity, "project": project, "root_dir": dir, "run_id": id}
+    options |= {"run_name": name, "run_notes": notes, "run_tags": tags}
+    chosen = resolve(settings, run_group=group, run_job_type=job_type, **options)
+    entries = entries_of(config)
+    kept = set(entries if config_include_keys is None else config_include_keys)
+    kept -= set(config_exclude_keys or ())
+
+    is_notebook = hasattr(getattr(builtins, "get_ipython", lambda: None)(), "kernel")
+    chosen.allow_val_change = chosen.allow_val_change or is_notebook
+    reinit = is_notebook if chosen.reinit in (None, "default") else chosen.reinit
+    if reinit in (True, "finish_previous"):
+        teardown()
+    elif reinit != "create_new" and (active := _active_runs()):
+        warn(f"wandb.init() returned the unfinished run in {active[-1].dir}. Call finish() first.")
+        return active[-1]
+    for option in ("monitor_gym", "save_code"):
+        if getattr(chosen, option):
+            _server.say_once(option)
+
+    new = Run(chosen, Config({key: value for key, value in entries.items() if key in kept}))
+    new._start(lambda: _forget(new), sync=bool(tensorboard or chosen.sync_tensorboard))  # noqa: SLF001
+    _unfinished.append(new)
+    if reinit != "create_new":
+        _bind(new)
+    return new
+
+
+def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
+    """Finish `wandb.run`, if there is one."""
+    if run is not None:
+        run.finish(exit_code)
+
+
+def teardown(exit_code: int | None = None) -> None:
+    """Finish every run."""
+    for each in _active_runs():
+        each.finish(exit_code)
+
+
+def install() -> None:
+    """Make `import wandb` give this module, for frameworks that import it themselves."""
+    from steptally.integrations.wandb._alias import alias
+
+    alias(sys.modules[__name__], SUBMODULES)
+
+
+def termlog(string: str = "", *ignored: object, **also_ignored: object) -> None:
+    print(f"wandb: {string}", file=sys.stderr)
+
+
+termwarn = termerror = termlog
+
+
+def __getattr__(name: str) -> Any:
+    if name in _server.MODULE_CALLS:
+        return _server.inert_call(name)
+    if name in _server.CLASSES:
+        return globals().setdefault(name, _server.inert_class(name))
+    if name in SUBMODULES:
+        return SUBMODULES[name]
+    raise AttributeError(f"steptally's wandb layer has no {name!r}")
+
+
+def _active_runs() -> list[Run]:
+    """A forked child has none of its parent's."""
+    return [each for each in _unfinished if each._pid == os.getpid()]  # noqa: SLF001
+
+
+def _forget(finished: Run) -> None:
+    _unfinished.remove(finished)
+    if run is finished:
+        _bind(None)
+
+
+def _bind(current: Run | None) -> None:
+    globals()["run"] = current
+    for name in ("config", "summary", "log", "define_metric", "alert"):
+        globals()[name] = _BeforeInit(name) if current is None else getattr(current, name)

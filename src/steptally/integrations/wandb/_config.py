@@ -1,0 +1,83 @@
+"""wandb's config. It gives back the script's own objects; the run stores plain copies."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from steptally.core.records import Row
+from steptally.integrations._lenient import as_config
+from steptally.integrations.wandb._attributes import ItemsAsAttributes
+from steptally.integrations.wandb.errors import ConfigError
+from steptally.storage.config import fields_of
+
+
+class Config(ItemsAsAttributes, Mapping[str, Any]):
+    def __init__(self, values: Row | None = None) -> None:
+        self._values = values or {}
+        self._inherited: set[str] = set()  # From an earlier attempt, and so masked or made text.
+        self._may_change = False
+        self._store: Callable[[Row], None] = lambda changed: None
+
+    def __reduce__(self) -> Any:
+        """Checkpoints and models hold configs. A copy belongs to no run."""
+        return Config, (self.as_dict(),)
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._values[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def as_dict(self) -> Row:
+        return dict(self._values)
+
+    def update(self, d: Any, allow_val_change: bool | None = None) -> None:
+        """Add entries. Raise ConfigError, and add none, if one would change without leave."""
+        new = entries_of(d)
+        if not (self._may_change if allow_val_change is None else allow_val_change):
+            for key in (new.keys() & self._values.keys()) - self._inherited:
+                old, value = (as_config({key: side[key]}) for side in (self._values, new))
+                if old != value and repr(old) != repr(value):  # NaN equals only as text.
+                    raise ConfigError(
+                        f"The config has {old!r:.200}, and was not changed to {value!r:.200}. "
+                        "To change it, call config.update(..., allow_val_change=True)."
+                    )
+        self._store(as_config(new))
+        self._values |= new
+        self._inherited -= new.keys()
+
+    def setdefaults(self, d: Any) -> None:
+        self.update({key: value for key, value in entries_of(d).items() if key not in self})
+
+    def _bind(self, store: Callable[[Row], None], earlier: Row, *, may_change: bool) -> None:
+        self._store, self._may_change = store, may_change
+        self._inherited = earlier.keys() - self._values.keys()
+        self._values = earlier | self._values
+
+
+def entries_of(config: Any) -> Row:
+    """Take anything that has fields, absl's flags, or the path of a YAML or JSON file."""
+    if isinstance(config, str | os.PathLike):
+        import yaml
+
+        loaded = yaml.safe_load(Path(config).read_bytes()) or {}
+        # wandb's own files put each entry under `value`, beside a `desc`.
+        return {key: item["value"] if _is_described(item) else item for key, item in loaded.items()}
+    flags = getattr(config, "FLAGS", config) if type(config) is type(os) else config
+    if hasattr(type(flags), "flag_values_dict"):
+        return dict(flags.flag_values_dict())
+    return {} if config is None else dict(fields_of(config))
+
+
+def _is_described(item: Any) -> bool:
+    return isinstance(item, dict) and item.keys() - {"desc"} == {"value"}

@@ -1,0 +1,178 @@
+"""wandb's media. Each copies its data when it is made, and any fault waits for `log`'s warning."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from steptally.integrations import _media
+from steptally.integrations.wandb._server import say_once
+from steptally.integrations.wandb._storage import WandbStorage
+from steptally.storage import recipes
+from steptally.storage.recipes import Recipe
+from steptally.storage.values import as_text
+
+__all__ = ["Audio", "Histogram", "Html", "Image", "Video"]
+
+_KEY = "the data"  # For errors. The key is not known yet, and the warning names it.
+_OVERSHOOT = 0.5  # How far a model's output may stray past 0 or 1, and still mean that range.
+_OTHER_FILE = "other file"  # A recipe for what TensorBoard cannot show: an extension, and content.
+
+
+class Media:
+    def __init__(self, make: Callable[[], Recipe], caption: object = None) -> None:
+        self._caption = None if caption is None else as_text(caption)
+        self._recipe: Recipe = ()
+        self._fault: str | None = None
+        try:
+            self._recipe = tuple(p.copy() if hasattr(p, "dtype") else p for p in make())
+        except Exception as error:  # Probing a value runs its own code, which may raise anything.
+            self._fault = str(error)
+
+    def _put(self, storage: WandbStorage, key: str, step: int) -> None:
+        if self._fault is not None:
+            raise ValueError(self._fault)
+        row = {} if self._caption is None else {f"{key}/caption": self._caption}
+        if self._recipe[0] == _OTHER_FILE:
+            row[key] = storage.save_file(storage.folder_for(key), step, *self._recipe[1:])
+        else:
+            storage.put_media(key, self._recipe, step)
+        if row:
+            storage.log(row, step)
+
+    def _as_cell(self, storage: WandbStorage, folder: str, step: int) -> Any:
+        from steptally.sinks import codecs
+
+        if self._fault is not None:
+            raise ValueError(self._fault)
+        kind, *parts = codecs.finish(self._recipe)
+        return parts[0] if kind == "binned" else storage.save_file(folder, step, *parts[:2])
+
+
+class Image(Media):
+    """A path, a PIL image, a matplotlib figure, a numpy array (HWC) or a tensor (CHW)."""
+
+    def __init__(
+        self, data_or_path: Any, mode: str | None = None, caption: object = None, **options: Any
+    ) -> None:
+        if options.get("boxes") or options.get("masks"):
+            say_once("Image(boxes=, masks=)")
+        super().__init__(lambda: _image(data_or_path), caption)
+
+
+class Video(Media):
+    """A path, a file object, or pixels as TCHW or BTCHW, which become a GIF."""
+
+    def __init__(
+        self,
+        data_or_path: Any,
+        caption: object = None,
+        fps: float | None = None,
+        format: str | None = None,
+    ) -> None:
+        def make() -> Recipe:
+            if _is_file(data_or_path):
+                return _file(data_or_path, format)
+            frames = _pixels(data_or_path)
+            return _media.video(_KEY, frames, "NTCHW" if frames.ndim > 4 else "TCHW", fps or 4)
+
+        super().__init__(make, caption)
+
+
+class Audio(Media):
+    """A path, or samples with their rate."""
+
+    def __init__(
+        self, data_or_path: Any, sample_rate: int | None = None, caption: object = None
+    ) -> None:
+        def make() -> Recipe:
+            if _is_file(data_or_path):
+                return _file(data_or_path)
+            return recipes.audio(_KEY, data_or_path, sample_rate)
+
+        super().__init__(make, caption)
+
+
+class Histogram(Media):
+    """Values to bin, or `np_histogram=(counts, edges)`."""
+
+    def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
+        def make() -> Recipe:
+            if np_histogram is None:
+                return recipes.histogram(_KEY, sequence, num_bins)
+            counts, edges = np_histogram
+            return _media.binned(_KEY, counts, edges)
+
+        super().__init__(make)
+
+
+class Html(Media):
+    """Text, a file object, or the path of an `.html` file."""
+
+    def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
+        def make() -> Recipe:
+            text = os.fspath(data) if isinstance(data, os.PathLike) else data
+            is_text = isinstance(text, str) and (
+                data_is_not_path or not (text.endswith(".html") and os.path.isfile(text))
+            )
+            return _OTHER_FILE, "html", as_text(text).encode() if is_text else _content(data)
+
+        super().__init__(make)
+
+
+def as_media(value: Any) -> Any:
+    """Return an `Image` for a matplotlib figure or for pyplot, and any other value as it is."""
+    is_pyplot = isinstance(value, ModuleType) and value.__name__ == "matplotlib.pyplot"
+    return Image(value) if is_pyplot or hasattr(type(value), "savefig") else value
+
+
+def _image(data: Any) -> Recipe:
+    if isinstance(data, Image):
+        return data._recipe  # noqa: SLF001
+    if _is_file(data):
+        return _file(data)
+    if hasattr(data, "gcf") or hasattr(data, "get_figure"):  # pyplot, a figure or its axes.
+        return recipes.image(_KEY, data.gcf() if hasattr(data, "gcf") else data.figure, None)
+    if hasattr(data, "getbands"):
+        return recipes.image(_KEY, data, None)
+    pixels = _pixels(data)
+    layouts = ["HWC", "NHWC", "CHW", "NCHW"][:: -1 if hasattr(data, "detach") else 1]
+    return recipes.image(_KEY, pixels, next((x for x in layouts if recipes.fits(pixels, x)), None))
+
+
+def _pixels(data: Any) -> Any:
+    """Floats may run from 0 to 1, from -1 to 1 or from 0 to 255, as scripts for wandb have them."""
+    array = recipes.check_array(_KEY, data)
+    if array.dtype.name in ("uint8", "bool"):
+        return array
+    if array.dtype.kind != "f":
+        return array.astype("int64").clip(0, 255).astype("uint8")
+    if array.max() > 1 + _OVERSHOOT:
+        return array / 255
+    return (array + 1) / 2 if array.min() < -_OVERSHOOT else array
+
+
+def _is_file(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike) or hasattr(data, "read")
+
+
+def _content(source: Any) -> bytes:
+    if not hasattr(source, "read"):
+        return Path(source).read_bytes()
+    with suppress(AttributeError, OSError):
+        source.seek(0)  # It has usually just been written.
+    content = source.read()
+    return content if isinstance(content, bytes) else as_text(content).encode()
+
+
+def _file(source: Any, extension: str | None = None) -> Recipe:
+    content = _content(source)
+    with suppress(ValueError):
+        return _media.encoded(content)
+    if not hasattr(source, "read"):
+        extension = Path(source).suffix[1:]
+    if not (extension and extension.isalnum()):
+        raise ValueError("its kind is unknown; give the file an extension, or pass format=")
+    return _OTHER_FILE, extension, content

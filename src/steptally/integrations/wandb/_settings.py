@@ -1,0 +1,63 @@
+"""A run's settings: `init`'s arguments, or else its `settings=`, or else the environment."""
+
+import os
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from steptally.integrations.wandb._server import say_once
+from steptally.integrations.wandb.errors import UsageError
+from steptally.storage.values import as_text
+
+# For each setting that is text, the variable WANDB_...
+_VARIABLES = {
+    "mode": "MODE",
+    "root_dir": "DIR",
+    "project": "PROJECT",
+    "entity": "ENTITY",
+    "run_name": "NAME",
+    "run_id": "RUN_ID",
+    "run_notes": "NOTES",
+    "run_tags": "TAGS",
+    "run_group": "RUN_GROUP",
+    "run_job_type": "JOB_TYPE",
+    "resume": "RESUME",
+}
+_TEXTS = ("project", "entity", "run_name", "run_id", "run_notes", "run_group", "run_job_type")
+_RESUME_ALIASES = {"true": "auto", "false": None, "none": None}
+
+
+class Settings(SimpleNamespace):
+    """It takes any keyword. One that was not given is None."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return None
+
+
+def resolve(given: Settings | Mapping[str, Any] | None, **arguments: Any) -> Settings:
+    values = {name: os.environ.get(f"WANDB_{end}") or None for name, end in _VARIABLES.items()}
+    for source in (vars(given) if isinstance(given, Settings) else given or {}, arguments):
+        values |= {name: value for name, value in source.items() if value is not None}
+    values |= {name: as_text(values[name]) or None for name in _TEXTS if values[name] is not None}
+    settings = Settings(**values)
+
+    if isinstance(settings.run_tags, str):
+        settings.run_tags = settings.run_tags.split(",")
+    if settings.run_id and set(settings.run_id) & set("/\\#?%:"):
+        raise UsageError(f"The id {settings.run_id!r} must have none of / \\ # ? % and :.")
+    resume = str(settings.resume).lower()
+    settings.resume = _RESUME_ALIASES.get(resume, resume)
+    if settings.resume not in (None, "allow", "must", "never", "auto"):
+        raise UsageError(f"resume={resume!r} is not one of allow, must, never and auto.")
+    if sum(map(bool, (settings.resume, settings.resume_from, settings.fork_from))) > 1:
+        raise UsageError("Give only one of resume, resume_from and fork_from.")
+    if settings.mode not in (None, "online", "offline", "dryrun", "run", "shared", "disabled"):
+        raise UsageError(f"mode={settings.mode!r} is not one of online, offline and disabled.")
+    if settings.mode == "shared":  # So each process gets a run of its own.
+        say_once('mode="shared"')
+        settings.resume = None
+    settings.mode = "disabled" if settings.mode == "disabled" else "offline"
+    settings.project = settings.project or "uncategorized"
+    return settings

@@ -1,0 +1,79 @@
+"""From what a script gives `log` to a flat row of copies. A bad value costs only itself."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from steptally.core.records import Row
+from steptally.integrations._lenient import Lenient, as_key, as_scalar
+from steptally.integrations.wandb._media import Media, as_media
+from steptally.integrations.wandb._server import Inert
+from steptally.integrations.wandb._storage import WandbStorage
+from steptally.integrations.wandb._table import Table
+from steptally.layout import MAX_NESTING, MAX_ROW_BYTES
+from steptally.storage.tolerant import Tolerant, with_free_names
+from steptally.storage.values import LimitError, Snapshot, as_text
+
+
+def take_values(data: Row, storage: WandbStorage, step: int, lenient: Lenient) -> Row:
+    """Tables and media are not part of the row: they are written at once, at `step`."""
+    for key in data:
+        if not isinstance(key, str):
+            raise TypeError(f"the key {key!r:.100} must be a string, not {type(key).__name__}")
+    row = {}
+    for key, value in with_free_names(list(_flat(data, "", ())), as_key).items():
+        if _is_number(value):
+            row[key] = value
+            continue
+        with lenient.skipping(key):
+            if not put_apart(key, value, storage, step, lenient):
+                row[key] = copy_value(key, as_scalar(value), lenient)
+    return row
+
+
+def put_apart(key: str, value: Any, storage: WandbStorage, step: int, lenient: Lenient) -> bool:
+    """Write a table, media or a list of media. Return False for any other value."""
+    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
+        value = Table(dataframe=value)
+    if isinstance(value, Table):
+        value._put(storage, key, step, lenient)  # noqa: SLF001
+        return True
+    items = value if isinstance(value, list | tuple) and value else [value]
+    if not isinstance(as_media(items[0]), Media | Inert):
+        return False
+    for index, item in enumerate(items):
+        name = f"{key}/{index}" if items is value else key
+        with lenient.skipping(name):
+            if isinstance(media := as_media(item), Media):
+                media._put(storage, name, step)  # noqa: SLF001
+            elif not isinstance(item, Inert):
+                raise TypeError("it is in a list of media")
+    return True
+
+
+def copy_value(key: str, value: Any, lenient: Lenient) -> Any:
+    try:
+        return Snapshot(MAX_ROW_BYTES, copy_arrays=True).take(value, key)
+    except LimitError:
+        raise
+    except Exception as error:  # Probing a value runs its own code, which may raise anything.
+        lenient.warn_once(key, f"{key[:100]!r} is stored as text, and this is said once: {error}")
+        return Tolerant(MAX_ROW_BYTES).take(value, key)
+
+
+def _flat(
+    data: Mapping[Any, Any], prefix: str, outer: tuple[int, ...]
+) -> Iterator[tuple[str, Any]]:
+    for key, value in list(data.items()):
+        name = prefix + as_text(key)
+        if isinstance(value, Mapping) and id(value) not in outer and len(outer) < MAX_NESTING:
+            yield from _flat(value, f"{name}.", (*outer, id(value)))
+        else:
+            yield name, value
+
+
+def _is_number(value: Any) -> bool:
+    """numpy's scalars keep their type, by which `log` knows the next one."""
+    numpy = sys.modules.get("numpy")
+    is_numpy = numpy and isinstance(value, numpy.floating | numpy.integer) and value.itemsize <= 8
+    return type(value) is float or bool(is_numpy)

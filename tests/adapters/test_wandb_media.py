@@ -1,0 +1,152 @@
+"""The wandb layer's tables and media. TensorBoard's loader judges the media."""
+
+import io
+import wave
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pytest
+from matplotlib.figure import Figure
+
+from adapters.pages import board
+from steptally import open_run, read_stats
+from steptally.integrations import wandb
+from steptally.integrations.tensorboard import SummaryWriter
+
+from support import Tensor
+
+pytestmark = pytest.mark.usefixtures("wandb_here")
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
+
+
+def lines(run, stream, *keys):
+    return [tuple(row.get(key) for key in keys) for row in open_run(run.dir).stream(stream).rows()]
+
+
+def picture(run, key):
+    return PIL.Image.open(io.BytesIO(board(run.dir).Images(key)[0].encoded_image_string))
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected"),
+    [
+        ("IMMUTABLE", [(0, "a")]),
+        ("INCREMENTAL", [(0, "a"), (10, "b")]),
+        ("MUTABLE", [(0, "a"), (10, "a"), (10, "b")]),
+    ],
+)
+def test_a_table_that_is_logged_again(warned, mode, expected):
+    table = wandb.Table(columns=["text"], log_mode=mode)
+    with wandb.init() as run:
+        for step, text in ((0, "a"), (10, "b")):
+            table.add_data(text)
+            wandb.log({"eval/samples": table, "loss": 1}, step=step)
+        with pytest.raises(ValueError, match="cell"):
+            table.add_data(1, 2)
+    assert lines(run, "eval/samples", "_root_iter", "text") == expected
+    assert len(warned) == (mode == "IMMUTABLE") and read_stats(run.dir, "loss")[0] == [0, 10]
+    with wandb.init() as other:
+        other.summary["samples"] = table
+    assert lines(other, "samples", "text") == [("a",), ("b",)]
+
+
+def test_cells(warned):
+    chat = [{"role": "user", "content": "hi"}]
+    cells = {"iter": [1, 2], 0: [chat, {3}], "seen": [[wandb.Image(PIXELS)], wandb.Image("gone")]}
+    with wandb.init() as run:
+        wandb.log({"t": wandb.Table(dataframe=pd.DataFrame(cells)), "u": pd.DataFrame({"a": [1]})})
+    first, second = lines(run, "t", "iter_", "0", "seen")
+    assert (first[:2], second, lines(run, "u", "a")) == ((1, chat), (2, "{3}", None), [(1,)])
+    assert np.array_equal(PIL.Image.open(Path(run.dir, *first[2])), PIXELS)
+    assert [text.split(" was")[0] for text in warned] == ["'t: seen'"]
+
+
+def test_any_key_names_a_table_inside_the_run(tmp_path):
+    keys = ["../up", "/abs", "history.json", "wandb.json", ".steptally-summary", "_alerts"]
+    keys += ["t/history.json", "t", "t/u", "tfevents", "x" * 2000]
+    with wandb.init(name="a") as run:
+        wandb.log({key: wandb.Table(["key"], [[key]]) for key in keys})
+    streams = open_run(run.dir).streams
+    assert sorted(lines(run, name, "key") for name in streams) == sorted([(k,)] for k in keys)
+    outside = [path for path in tmp_path.rglob("*") if not path.is_relative_to(run.dir)]
+    assert len(outside) == 2 and open_run(run.dir).summary == {}
+
+
+def test_a_rewind_takes_the_rows_of_later_tables():
+    with wandb.init(id="a"):
+        for step in range(4):
+            wandb.log({"t": wandb.Table(["step"], [[step]])})
+    with wandb.init(resume_from="a?_step=1") as run:
+        assert run.step == 2
+    assert lines(run, "t", "step") == [(0,), (1,)]
+
+
+def test_images(tmp_path):
+    PIL.Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    reused = PIXELS.copy()
+    sources = {
+        "array": reused,
+        "integers": PIXELS.astype(int),
+        "to 1": PIXELS / 255,
+        "from -1": PIXELS / 127.5 - 1,
+        "to 255": PIXELS.astype(float),
+        "tensor": Tensor(PIXELS.transpose(2, 0, 1)),
+        "../pil": PIL.Image.fromarray(PIXELS),
+        "path": "a.png",
+    }
+    images = {key: wandb.Image(source) for key, source in sources.items()}
+    reused[:] = 0
+    with wandb.init() as run:
+        wandb.log(images | {"list": [wandb.Image(PIXELS, caption=n) for n in "ab"]}, step=7)
+        wandb.log({"figure": Figure((1, 2), dpi=20)})
+    for key in (*sources, "list/0", "list/1"):
+        assert np.array_equal(picture(run, key), PIXELS), key
+    assert read_stats(run.dir, "list/1/caption") == ([7], ["b"])
+    assert picture(run, "figure").size == (20, 40)
+
+
+def test_video_audio_histograms_and_html(tmp_path):
+    frames = np.arange(3, dtype=np.uint8).reshape(3, 1, 1, 1) * np.full((3, 3, 4, 6), 99, np.uint8)
+    (tmp_path / "page.html").write_text("<b>file</b>")
+    with wandb.init() as run:
+        wandb.log({
+            "video": wandb.Video(frames, format="mp4"),
+            "tiled": wandb.Video(np.stack([frames] * 4), fps=10),
+            "mp4": wandb.Video(io.BytesIO(b"film"), format="mp4"),
+            "audio": wandb.Audio(np.zeros(80), sample_rate=8000),
+            "values": wandb.Histogram([1, 2, 2], num_bins=2),
+            "binned": wandb.Histogram(np_histogram=np.histogram([1, 2, 2], 2)),
+            "text": wandb.Html("<b>text</b>"),
+            "page": wandb.Html("page.html"),
+        })  # fmt: skip
+    video, events = picture(run, "video"), board(run.dir)
+    assert (video.n_frames, video.size, video.info["duration"]) == (3, (6, 4), 250)
+    assert picture(run, "tiled").size == (12, 8)
+    with wave.open(io.BytesIO(events.Audio("audio")[0].encoded_audio_string)) as sound:
+        assert (sound.getframerate(), sound.getnframes()) == (8000, 80)
+    for key in ("values", "binned"):
+        assert events.Histograms(key)[0].histogram_value.bucket[-2:] == [1, 2]
+    for key, content in {"mp4": "film", "text": "<b>text</b>", "page": "<b>file</b>"}.items():
+        assert Path(run.dir, *read_stats(run.dir, key)[1]).read_text() == content
+
+
+def test_bad_media_warn_once_with_their_keys(warned):
+    with wandb.init() as run:
+        for _ in range(2):
+            bad = {"a": wandb.Image(np.zeros(3)), "b": wandb.Audio([0.0]), "c": wandb.Video("no")}
+            wandb.log(bad | {"d": [wandb.Histogram("x"), wandb.Histogram([1])], "loss": 1})
+    assert [text.split()[0] for text in warned] == ["'a'", "'b'", "'c'", "'d/0'"]
+    assert read_stats(run.dir, "loss")[0] == read_stats(run.dir, "d/1")[0] == [0, 1]
+
+
+def test_our_own_summary_writer_is_synced_once():
+    with wandb.init(sync_tensorboard=True) as run:
+        for step, directory in enumerate(["board", run.dir]):
+            with SummaryWriter(directory) as writer:
+                writer.add_scalar("loss", 0.1, step)
+    with SummaryWriter("board") as writer:
+        writer.add_scalar("loss", 0.1, 2)
+    assert read_stats(run.dir, "loss") == ([0, 1], [0.1, 0.1])

@@ -1,0 +1,199 @@
+"""Steps, commits, metrics and the summary of the wandb layer."""
+
+import math
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from steptally import get_event_storage, open_run, read_stats
+from steptally.integrations import wandb
+
+from support import Tensor, logged
+
+pytestmark = pytest.mark.usefixtures("wandb_here")
+
+VALUES = st.dictionaries(st.sampled_from("abc"), st.sampled_from([0.5, 1.5, 2, "x"]), max_size=2)
+AHEAD = st.none() | st.integers(-2, 2)
+CALLS = st.lists(st.tuples(VALUES, AHEAD, st.sampled_from([None, True, False])), max_size=25)
+
+
+class Model:
+    """wandb's five rules, except that a late call is a row of its own."""
+
+    def __init__(self):
+        self.step, self.pending, self.rows = 0, {}, []
+
+    def write(self):
+        self.rows += [{"iter": self.step, **self.pending}] if self.pending else []
+        self.pending = {}
+
+    def log(self, data, step, commit):
+        if step is not None and step < self.step:
+            self.rows += [{"iter": step, **data}] if data else []
+            return
+        if step is not None and step > self.step:
+            self.write()
+            self.step = step
+        self.pending |= data
+        if commit or (commit is None and step is None):
+            self.write()
+            self.step += 1
+
+    def summary(self):
+        return {key: value for row in self.rows for key, value in row.items() if key != "iter"}
+
+
+@settings(max_examples=80)
+@given(CALLS)
+def test_steps_and_commits_follow_the_model(tmp_path, calls):
+    model = Model()
+    with wandb.init() as run:
+        for data, ahead, commit in calls:
+            step = None if ahead is None else model.step + ahead
+            model.log(data, step, commit)
+            wandb.log(reused := dict(data), step=step, commit=commit)
+            reused.clear()
+            assert (run.step, dict(run.summary)) == (model.step, model.summary())
+    model.write()
+    assert logged(tmp_path / run.dir) == model.rows
+    assert open_run(run.dir).summary == model.summary()
+
+
+def test_threads_lose_no_row_and_misplace_none():
+    def work(name):
+        for step in range(3000):
+            run.log({name: step}, step=step)
+
+    run, interval = wandb.init(), sys.getswitchinterval()
+    threads = [threading.Thread(target=work, args=[name]) for name in "abc"]
+    sys.setswitchinterval(1e-6)
+    try:
+        for action in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                action(thread)
+    finally:
+        sys.setswitchinterval(interval)
+    run.finish()
+    for name in "abc":
+        steps, values = read_stats(run.dir, name)
+        assert steps == values and sorted(steps) == list(range(3000))
+
+
+def test_keys_and_values(tmp_path):
+    with wandb.init() as run:
+        for _ in range(2):
+            scores = np.array([1.0, 2.0])
+            data = {"iter": 7, "eval": {"a": {"b": Tensor(0.5)}, 3: np.float32(2)}, "s": scores}
+            wandb.log(data, commit=False)
+            scores[:] = 0
+            wandb.log({"one": np.array([4])})
+        assert run.summary["iter"] == 7 and run.summary["eval"] == {"a": {"b": 0.5}, "3": 2}
+        for bad in ([("a", 1)], {1: 2}):
+            with pytest.raises(TypeError):
+                wandb.log(bad, step=50)
+        assert run.step == 2
+    row = {"iter_": 7, "eval.a.b": 0.5, "eval.3": 2, "s": [1, 2], "one": 4}
+    assert logged(tmp_path / run.dir) == [{"iter": 0} | row, {"iter": 1} | row]
+
+
+def test_a_bad_value_warns_once_and_costs_no_other(warned):
+    loop = {"x": 1}
+    loop["again"] = loop
+    with wandb.init() as run:
+        wandb.log({"good": 0, "huge": 1})
+        for step in range(1, 4):
+            wandb.log({"good": step, "huge": 2**80}, step=step)
+        for step in range(4, 6):
+            wandb.log({"good": step, "odd": {1}, "loop": loop}, step=step)
+        wandb.log({"other": 1}, step=math.nan)
+    assert read_stats(run.dir, "good") == (list(range(6)), list(range(6)))
+    assert read_stats(run.dir, "odd")[1] == ["{1}"] * 2
+    assert read_stats(run.dir, "other") == ([5], [1])
+    assert [text.split()[0] for text in warned] == ["'huge'", "'odd'", "'loop.again'", "nan"]
+
+
+def test_the_summary():
+    with wandb.init() as run:
+        wandb.log({"loss": 9.0})  # It counts, though its metric is defined later.
+        wandb.define_metric("loss", summary="min")
+        wandb.define_metric("loss", summary="max,mean,first,last")
+        wandb.define_metric("eval/*", summary="max")
+        wandb.define_metric("eval/noise", summary="none")
+        for loss, score in ((1.0, math.nan), (2.0, 0.75), (4.0, 0.5)):
+            wandb.log({"loss": loss, "eval/score": score, "eval/noise": 1, "eval/n": score})
+        assert run.summary["eval/n"] == {"max": 0.75}
+        run.summary["eval/n"] = 5
+        assert run.summary.get("eval/n") == 5 and "eval/noise" not in run.summary
+        wandb.log({"eval/n": 0.25, "lr": 1, "gone": 1})
+        wandb.summary.lr = Tensor(3)
+        wandb.summary.update({"test": {"acc": 0.5}})
+        del run.summary["gone"]
+    expected = {
+        "loss": {"min": 1, "max": 9, "mean": 4, "first": 9, "last": 4},
+        "eval/score": {"max": 0.75},
+        "eval/n": {"max": 0.25},
+        "lr": 3,
+        "test": {"acc": 0.5},
+    }
+    assert open_run(run.dir).summary == run.summary._as_dict() == expected
+
+
+def test_a_resumed_summary_goes_on_and_is_never_stale():
+    with wandb.init(id="a") as run:
+        wandb.define_metric("acc", summary="max")
+        wandb.log({"acc": 0.9, "loss": np.float32(0.1), "lr": 1, "list": np.float32([0.1, 2])})
+        run.summary["lr"] = "chosen"
+    with wandb.init(id="a", resume="must") as run:
+        wandb.define_metric("acc", summary="max")
+        get_event_storage().flush_history()
+        assert open_run(run.dir).summary == {"lr": "chosen"}
+        del run.summary["list"]
+        assert dict(run.summary) == {"acc": {"max": 0.9}, "loss": np.float32(0.1), "lr": "chosen"}
+        wandb.log({"acc": 0.5, "loss": 1.0})
+    assert open_run(run.dir).summary == {"acc": {"max": 0.9}, "loss": 1.0, "lr": "chosen"}
+
+
+def test_a_row_gets_the_axis_that_it_lacks(tmp_path):
+    with wandb.init() as run:
+        epoch = wandb.define_metric("epoch")
+        wandb.define_metric("*", step_metric=epoch)
+        wandb.define_metric("val/*", step_metric="round", step_sync=False)
+        wandb.define_metric("wall", step_metric="_runtime")
+        for data in ({"a": 1}, {"epoch": 4}, {"a": 2}, {"val/a": 3}, {"_own": 4}, {"wall": 5}):
+            wandb.log(data)
+        wandb.log({"a": 6}, step=1)
+        wandb.log({"epoch": 1}, step=0)
+        wandb.log({"a": 7})
+        with pytest.raises(ValueError, match="glob"):
+            wandb.define_metric("*/loss")
+    assert [row.get("epoch") for row in logged(tmp_path / run.dir)] == [
+        *(0, 4, 4, None, None, None),
+        *(None, 1, 4),
+    ]
+
+
+def test_plot_draws_a_metric_against_its_axis(tmp_path):
+    def plot(*options):
+        command = [sys.executable, "-m", "steptally", "plot", "runs", "--key", "loss", *options]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    with wandb.init(name="tokens", config={"lr": 1}):
+        wandb.define_metric("loss", step_metric="tokens")
+        for step in range(1, 4):
+            wandb.log({"tokens": step * 100_000, "loss": 1 / step})
+        wandb.log({"loss": 0.9}, step=1)  # It is placed by the row that its step has.
+    with wandb.init(name="plain", config={"lr": 2}):
+        wandb.log({"loss": 1.0})
+
+    plain, against = plot().split("loss against tokens\n")
+    assert "plain" in plain and "tokens" not in plain
+    assert "300,000" in against and "not drawn" not in against
+    assert "against" not in plot("--step-key", "iter")
+    assert "300,000" in plot("--group-by", "lr").split("loss against tokens\n")[1]
+    plot("-o", "a.svg")
+    assert "<!-- tokens -->" in (tmp_path / "a.svg").read_text()
