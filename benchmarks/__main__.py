@@ -30,6 +30,7 @@ from benchmarks.sections import (
     tables,
     throughput,
     twin,
+    wandb_layer,
     watch,
 )
 
@@ -37,6 +38,7 @@ SECTIONS = {
     "calls": calls.run,
     "aggregates": aggregates.run,
     "media": media.run,
+    "wandb": wandb_layer.run,
     "throughput": throughput.run,
     "twin": twin.run,
     "flush": flush.run,

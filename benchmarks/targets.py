@@ -23,6 +23,7 @@ from benchmarks.sections import (
     survey,
     tables,
     throughput,
+    wandb_layer,
     watch,
 )
 from benchmarks.workloads import IMAGES
@@ -49,6 +50,7 @@ BOUNDS = {
     aggregates.TIMERS: {aggregates.IN_A_TASK: 2},
     media.SCALARS: {media.FLOAT: 1},
     media.VIDEOS: {media.SMALL: 2, media.LARGE: 2},
+    wandb_layer.CALLS: dict.fromkeys(wandb_layer.USUAL, 1),
     throughput.CPU: {throughput.THREE_FORMATS.name: 1, throughput.JSONL_ALONE.name: 0.7},
     throughput.RATES: {throughput.THREE_FORMATS.name: 1.3},
     flush.PAIRED: {flush.ONE_ROW.name: 6},
@@ -65,6 +67,7 @@ _SUBJECTS = {
     aggregates.TIMERS: "A traced `timer`, over an untraced one",
     media.SCALARS: "`add_scalar`, over an orjson row",
     media.VIDEOS: "`put_video` of 100 frames, over a copy of the array",
+    wandb_layer.CALLS: "`wandb.log`, times cheaper than orjson",
     throughput.CPU: "CPU for a row, over orjson's",
     throughput.RATES: "Rows a second, over orjson's",
     flush.PAIRED: "One row and a flush, over a `to_thread` write",

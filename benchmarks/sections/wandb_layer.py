@@ -1,0 +1,69 @@
+"""What `wandb.log` costs the caller through steptally's layer, beside orjson for the same row."""
+
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+from benchmarks.harness import Bench
+from benchmarks.peers import OrjsonBuffered
+from benchmarks.processes import settle
+from benchmarks.results import Table
+from benchmarks.workloads import ONE_FLOAT_AT_HAND, TEN_FLOATS, Row
+from steptally import get_event_storage, read_stats
+from steptally.integrations import wandb
+
+CALLS = Table("`wandb.log`, ns: times cheaper than buffered orjson", True)
+
+# The rows, and whether each call is given a step.
+USUAL = {
+    "1 float": (ONE_FLOAT_AT_HAND, False),
+    "1 float, with `step=`": (ONE_FLOAT_AT_HAND, True),
+    "10 floats": (TEN_FLOATS, False),
+    "10 floats, with `step=`": (TEN_FLOATS, True),
+}
+_WITH_AXIS = "10 floats that have a `step_metric`"
+_PAIRS = 30
+_SLICE_ROWS = 500
+
+
+async def run(bench: Bench) -> None:
+    for name in bench.interleave([*USUAL, _WITH_AXIS]):
+        with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
+            await _pairs(bench, name, Path(directory))
+
+
+async def _pairs(bench: Bench, name: str, directory: Path) -> None:
+    workload, has_steps = USUAL.get(name, (TEN_FLOATS, False))
+    peer = OrjsonBuffered(directory, workload, [])
+    await peer.open()
+    with wandb.init(dir=directory, mode="offline") as logged:
+        if name == _WITH_AXIS:
+            wandb.define_metric("*", step_metric="metric_0")
+        ours = partial(_with_steps, logged) if has_steps else partial(_without_steps, wandb.log)
+        theirs = partial(_without_steps, peer.log)
+        for number in range(-2, bench.scaled(_PAIRS)):
+            sides = ((ours, theirs), (theirs, ours))[number % 2]
+            ns = {side: side(workload.make(_SLICE_ROWS)) / _SLICE_ROWS * 1e9 for side in sides}
+            if number >= 0:
+                bench.results.add_pair(CALLS, name, ns[ours], ns[theirs], ns[theirs] / ns[ours])
+            await get_event_storage().flush(durable=False)
+            settle()
+    assert len(read_stats(logged.dir, "metric_0")[0]) == peer.step
+    await peer.close()
+
+
+def _without_steps(log: Callable[[Row], None], rows: list[Row]) -> float:
+    start = perf_counter()
+    for row in rows:
+        log(row)
+    return perf_counter() - start
+
+
+def _with_steps(logged: wandb.Run, rows: list[Row]) -> float:
+    log, numbered = logged.log, list(enumerate(rows, logged.step + 1))
+    start = perf_counter()
+    for step, row in numbered:
+        log(row, step=step)
+    return perf_counter() - start
