@@ -25,7 +25,7 @@ SANITIZED = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=dete
 	PYTHONMALLOC=malloc PYTHONPATH=$(abspath build/sanitized) STEPTALLY_TEST_NEEDS_CORE=1
 
 .PHONY: demo test lint bench fuzz sanitized
-.PHONY: test-twin test-sanitized test-oldest test-newest test-integrations test-crashes
+.PHONY: test-twin test-sanitized test-oldest test-newest test-arm test-integrations test-crashes
 
 demo: $(VENV)/.has-demo
 	$(BIN)/steptally --version
@@ -50,6 +50,9 @@ test-oldest: $(OLDEST)/.has-test
 test-newest: $(NEWEST)/.has-test
 	$(NEWEST)/bin/python --version
 	$(NEWEST)/bin/pytest -q -n 2 $(CORE_TESTS)
+
+test-arm:
+	.ci/arm
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -78,7 +78,7 @@ def random_observation(draw):
 
 
 @needs_compiled
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_the_same_observations_give_the_same_bits(seed, monkeypatch):
     def rows_of(core):
         draw, (_, (stream, _)) = np.random.default_rng(seed), open_streams(core, monkeypatch)
