@@ -95,6 +95,8 @@ def test_a_server_shows_everything_and_one_history_after_a_resume(tmp_path, rust
                 storage.log({"v": value})
             storage.put_histogram("histogram", [1, 2], step=0)
             storage.put_image("image", np.zeros((2, 2)), step=0)
+            storage.put_video("video", np.eye(2)[:, None, :], step=0)
+            storage.put_audio("audio", np.zeros(8), step=0, sample_rate=8000)
             storage.put_text("text", "hello", step=0)
 
     def shows(get, expected):
@@ -113,6 +115,8 @@ def test_a_server_shows_everything_and_one_history_after_a_resume(tmp_path, rust
         shows(get, clean)
         assert wait_until(lambda: get("histograms/histograms", run="run", tag="histogram"))
         assert wait_until(lambda: get("images/images", run="run", tag="image"))
+        assert wait_until(lambda: get("images/images", run="run", tag="video"))
+        assert wait_until(lambda: get("audio/audio", run="run", tag="audio"))
         assert "hello" in wait_until(lambda: get("text/text", run="run", tag="text"))[0]["text"]
         experiment = get("hparams/experiment", request='{"experimentName": ""}')
         assert sorted(info["name"] for info in experiment["hparamInfos"]) == ["lr", "opt"]

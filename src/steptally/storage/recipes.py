@@ -93,6 +93,8 @@ def makes_a_file(recipe: Recipe) -> bool:
 
 
 def check_array(key: str, values: Any) -> Any:
+    if (numpy := sys.modules.get("numpy")) and type(values) is numpy.ndarray and is_numeric(values):
+        return values
     try:
         array = as_numpy(values.compressed() if hasattr(values, "compressed") else values)
     except Exception as error:

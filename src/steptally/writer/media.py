@@ -20,7 +20,7 @@ _KINDS: dict[type, str] = {
     Tensor: "a tensor",
     Histogram: "a histogram",
 }
-_PLAIN = "values of rows"
+_PLAIN = "a plain value"
 _MAX_KEYS = 1 << 14
 
 
@@ -49,19 +49,20 @@ class Advice:
 
     def review(self, stream: str, usage: Usage) -> Iterator[str]:
         plain, media = self._plain[stream], self._media[stream]
-        clashes = [(*media[name], _PLAIN) for name in media.keys() & usage.plain] if media else []
+        clashes = [(name, *media[name], _PLAIN) for name in sorted(media.keys() & usage.plain)]
         if self._room > 0 and (new := usage.plain - plain):
             plain |= new
             self._room -= len(new)
         for name, key, kind in sorted(usage.media):
-            if name not in media and len(media) < _MAX_KEYS:
+            if self._room > 0 and name not in media:
                 media[name] = key, kind
+                self._room -= 1
             other = _PLAIN if name in plain else media.get(name, (key, kind))[1]
-            clashes += [(key, kind, other)] if other != kind else []
-        for key, kind, other in clashes:
+            clashes += [(name, key, kind, other)] if other != kind else []
+        for name, key, kind, other in clashes:
             yield from self._once(
                 (stream, key, True),
-                f"it is used for {kind} and for {other}. Both are kept, but TensorBoard shows one "
+                f"{kind} and {other} both write {name!r}. Both are kept, but TensorBoard shows one "
                 "kind for a key, and a table mixes them. Give each a key of its own",
             )
         for key, text in usage.warnings.items():
