@@ -87,7 +87,7 @@ def _check_last_row(path: Path, found: Row, logged: Logged) -> None:
     for key, value in logged.last_row.items():
         if isinstance(value, np.ndarray) and value.dtype == np.uint8:
             is_there = (path.parent / found[key]).is_file()  # An image's cell is its path.
-        elif isinstance(value, str):
+        elif isinstance(value, str | list):
             is_there = found[key] == value
         else:
             is_there = np.allclose(np.asarray(found[key], float), value, rtol=1e-6, atol=0)

@@ -18,7 +18,7 @@ class Contender(ABC):
 
     name: ClassVar[str]
     formats: tuple[str, ...] = ("jsonl",)
-    kinds: ClassVar[tuple[str, ...]] = ("scalars", "arrays")
+    kinds: ClassVar[tuple[str, ...]] = ("scalars", "rollouts")
     is_awaited: ClassVar[bool] = False
     needs_keys: ClassVar[bool] = False
     has_processes: ClassVar[bool] = False
@@ -85,12 +85,12 @@ class Nothing(Contender):
 class Steptally(Contender):
     name = "steptally"
     formats = ("jsonl", "csv", "tensorboard")
-    kinds = ("scalars", "arrays", "images")
+    kinds = ("scalars", "rollouts", "images")
     has_processes = True
     workers: ClassVar[int | None] = None
 
     async def open(self) -> None:
-        if self.workload.kind == "arrays":
+        if self.workload.kind == "rollouts":
             self.formats = ("jsonl",)  # As the manual advises for rollouts.
         self.storage = EventStorage(self.directory, sinks=self.formats, workers=self.workers)
         await self.storage.aopen()

@@ -225,7 +225,7 @@ class QueueThread(FilePeer):
 
     async def open(self) -> None:
         await super().open()
-        self.copy = copy.deepcopy if self.workload.kind == "arrays" else dict.copy
+        self.copy = copy.deepcopy if self.workload.kind == "rollouts" else dict.copy
         self.queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._write, daemon=True)
         self.thread.start()

@@ -14,6 +14,8 @@ Row = dict[str, Any]
 BURST = 2000
 SCOPE = "train"
 _NEW_KEYS = 100
+_MESSAGE_CHARACTERS = 5000
+_CHAT_TURNS = (6, 48, 12, 36, 24)  # From 30 to 250 KB.
 
 # Shared, so that each slice has new values and new sets of sparse keys.
 _random = random.Random(0)
@@ -24,7 +26,7 @@ _draw = _random.random
 class Workload:
     name: str
     make: Callable[[int], list[Row]]
-    kind: Literal["scalars", "arrays", "images"] = "scalars"
+    kind: Literal["scalars", "rollouts", "images"] = "scalars"
 
 
 def repeat(rows: list[Row], count: int) -> list[Row]:
@@ -75,6 +77,35 @@ def _rollouts(count: int) -> list[Row]:
     return repeat([{"states": draw((1250, 49)), "rewards": draw(1250)} for _ in range(8)], count)
 
 
+def _chats(count: int) -> list[Row]:
+    """New strings in every row: Python keeps a string's UTF-8 once somebody has asked for it."""
+    rows = []
+    for index in range(count):
+        turns = _CHAT_TURNS[index % len(_CHAT_TURNS)]
+        messages = [
+            {"role": ("user", "assistant")[turn % 2], "content": _passage(is_ascii=turn % 4 != 3)}
+            for turn in range(turns)
+        ]
+        rows.append({"reward": _draw(), "messages": messages})
+    return rows
+
+
+def _passage(is_ascii: bool) -> str:
+    text = _prose(is_ascii)
+    start = _random.randrange(len(text) - _MESSAGE_CHARACTERS)
+    return text[start : start + _MESSAGE_CHARACTERS]
+
+
+@cache
+def _prose(is_ascii: bool) -> str:
+    """Words, of which about one in fifteen holds something that JSON must escape."""
+    plain = "so the answer is that we first compute each value, then check it against x = 42."
+    words = plain.split() * 4 + ['"quoted"', "done.\n", "\n\n", "\\frac{a}{b}", "\n\treturn"]
+    if not is_ascii:
+        words += ["naïve", "≤", "答案"]
+    return " ".join(_random.choices(words, k=50_000))
+
+
 def _images(count: int) -> list[Row]:
     """Gradients with grain: like a photograph, neither flat nor incompressible."""
     generator = np.random.default_rng(0)
@@ -96,5 +127,6 @@ SPARSE = Workload("sparse keys", _sparse)
 FORMATTED = Workload("keys made by f-strings", _formatted)
 WITH_TEXT = Workload("10 floats and a short string", _with_text)
 CHANGING = Workload("changing keys", _changing)
-ROLLOUTS = Workload("250 KB rollouts", _rollouts, "arrays")
+ROLLOUTS = Workload("arrays of 250 KB", _rollouts, "rollouts")
+CHATS = Workload("chats of 30 to 250 KB", _chats, "rollouts")
 IMAGES = Workload("512x512 images", _images, "images")

@@ -46,9 +46,9 @@ async def run(bench: Bench) -> None:
     trials = _TRIALS if steptally.COMPILED and bench.scale == 1 else 1
     # A trial is over in a tenth of a second, so one spell of noise can cover all its pairs.
     for case in bench.interleave(_CASES * trials):
-        for ours_ns, peer_ns in await alternate(bench, case, _row_ns):
+        for ours_ns, peer_ns in await alternate(bench, case, row_ns):
             bench.results.add_pair(CALLS, case.name, ours_ns, peer_ns, peer_ns / ours_ns)
 
 
-async def _row_ns(contender: Contender, rows: list[Row]) -> float:
+async def row_ns(contender: Contender, rows: list[Row]) -> float:
     return await contender.time_burst(rows) / len(rows) * 1e9

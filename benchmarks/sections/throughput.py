@@ -18,13 +18,13 @@ JSONL_ALONE = Case("JSONL alone", ours=SteptallyJsonl, slice_rows=50_000, pairs=
 
 async def run(bench: Bench) -> None:
     for case in bench.interleave((THREE_FORMATS, JSONL_ALONE)):
-        pairs = await alternate(bench, case, partial(_measure, ChildrenCpu()))
+        pairs = await alternate(bench, case, partial(rate_and_cpu, ChildrenCpu()))
         for (our_rate, our_ns), (peer_rate, peer_ns) in pairs:
             bench.results.add_pair(CPU, case.name, our_ns, peer_ns, our_ns / peer_ns)
             bench.results.add_pair(RATES, case.name, our_rate, peer_rate, our_rate / peer_rate)
 
 
-async def _measure(
+async def rate_and_cpu(
     children: ChildrenCpu, contender: Contender, rows: list[Row]
 ) -> tuple[float, float]:
     """Return rows a second, and a row's nanoseconds of CPU."""
