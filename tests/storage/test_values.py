@@ -305,3 +305,20 @@ def test_any_plain_rows_come_back_as_they_went(rows):
         assert len(json_rows(Path(name))) == len(csv_rows(Path(name))) == len(rows)
         for row, back in zip(rows, read_lined_json(Path(name, "history.json")), strict=True):
             assert repr({key: back[key] for key in row}) == repr(row)
+
+
+def test_arrays_have_the_same_text_with_or_without_other_sinks(tmp_path):
+    draw = np.random.default_rng(0)
+    values = draw.normal(size=(40, 50)) * 10.0 ** draw.integers(-30, 30, (40, 50))
+    with np.errstate(all="ignore"):
+        arrays = [values.astype(dtype) for dtype in ("f8", ">f4", "f2", "i1", "u8", "?")]
+    arrays += [values.T, np.zeros((2, 0)), np.array([-0.0, 1e16, 1e-5, 5e-324]), values * np.nan]
+    texts = []
+    for sinks in (["jsonl"], ["jsonl", "csv"]):
+        with EventStorage(tmp_path / str(len(sinks)), sinks=sinks) as storage:
+            for array in arrays:
+                storage.log({"odd": np.ones(3, "u1"), "a": [array]})
+        lines = (storage.output_dir / "history.json").read_text().splitlines()
+        texts.append([line.partition('"odd"')[2] for line in lines])
+    assert texts[0] == texts[1]
+    assert all(texts[0])

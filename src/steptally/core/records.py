@@ -18,7 +18,7 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ormsgpack
@@ -34,6 +34,7 @@ DAMAGED = "a record in the queue is damaged"
 _ARRAY_EXTENSION = 1
 
 Row = dict[str, Any]
+Convert = Callable[["Head", Any], Any]
 
 
 class Head(NamedTuple):
@@ -101,7 +102,11 @@ def read_head(data: bytes | memoryview, start: int = 0) -> Head:
     return head
 
 
-def unpack(data: bytes | memoryview, *, keep_arrays: bool = False) -> Iterator[tuple[Head, Row]]:
+def as_list(head: Head, array: Any) -> Any:
+    return array.tolist()
+
+
+def unpack(data: bytes | memoryview, convert: Convert = as_list) -> Iterator[tuple[Head, Row]]:
     """Yield the head and the values of each row in a run of whole records."""
     view, start = memoryview(data), 0
     while start < len(data):
@@ -113,11 +118,11 @@ def unpack(data: bytes | memoryview, *, keep_arrays: bool = False) -> Iterator[t
         if head.kind == COLUMNS:
             yield from _unpack_columns(head, body)
         elif head.kind != MARK:
-            yield head, unpack_values(head, body, keep_arrays=keep_arrays)
+            yield head, unpack_values(head, body, convert)
 
 
-def unpack_values(head: Head, body: bytes | memoryview, *, keep_arrays: bool = False) -> Row:
-    """Undo `pack`. A row's arrays become lists, and one that was left out becomes a description."""
+def unpack_values(head: Head, body: bytes | memoryview, convert: Convert = as_list) -> Row:
+    """Undo `pack`. A row's arrays are converted, and one that was left out is described."""
 
     def resolve(_: int, reference: bytes) -> Any:
         import numpy as np
@@ -127,7 +132,7 @@ def unpack_values(head: Head, body: bytes | memoryview, *, keep_arrays: bool = F
             return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
         array = np.frombuffer(body, dtype, math.prod(shape), head.map_size + start).reshape(shape)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-        return array.tolist() if head.kind != MEDIA and not keep_arrays else array
+        return array if head.kind == MEDIA else convert(head, array)
 
     values: Row = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
     return values

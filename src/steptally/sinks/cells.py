@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from steptally.layout import NONFINITE
@@ -32,6 +33,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def find_nonfinite(container: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
     """Yield the path and spelling of each NaN or infinity in a dict or list."""
+    with suppress(TypeError, OverflowError):  # Numbers alone are cleared at the speed of C.
+        if math.isfinite(sum(container.values() if isinstance(container, dict) else container)):
+            return
     for key, value in _children(container):
         if isinstance(value, float):
             if not math.isfinite(value):

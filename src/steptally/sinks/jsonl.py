@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import orjson
@@ -14,6 +15,8 @@ from steptally.sinks.cells import find_nonfinite
 if TYPE_CHECKING:
     from steptally.core.parsed import ParsedRows
 
+_GROUP = 64
+_LONG_ROW_BYTES = 1 << 14
 _OUR_LINE = re.compile(rb'\{"iter":(-?\d+),"_time":[^,}]*(?:,"_root_iter":(-?\d+))?')
 
 
@@ -24,13 +27,15 @@ class Jsonl(Sink):
         super().__init__(name)
 
     def encode(self, rows: Sequence[Row]) -> bytes:
-        encoded = bytearray()
-        dumps, newline = orjson.dumps, orjson.OPT_APPEND_NEWLINE
-        for row in rows:
-            encoded += dumps(row, option=newline)
-        if b"null" not in encoded:
-            return bytes(encoded)
-        return b"".join([dumps(name_nonfinite(row), option=newline) for row in rows])
+        dumps = partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE)
+        # In groups, since orjson reserves a kilobyte or more for each line.
+        groups = (rows[start : start + _GROUP] for start in range(0, len(rows), _GROUP))
+        encoded = b"".join([b"".join(map(dumps, group)) for group in groups])
+        # Long rows have few values to look at, or lists that are quicker to add up than to search.
+        is_long = len(encoded) > _LONG_ROW_BYTES * len(rows)
+        if not (any(find_nonfinite(rows)) if is_long else b"null" in encoded):
+            return encoded
+        return b"".join([dumps(name_nonfinite(row)) for row in rows])
 
     def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytearray:
         return rows.jsonl(lambda row: self.encode([row]))

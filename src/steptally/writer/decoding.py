@@ -1,19 +1,19 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Container, Iterable
 from functools import cached_property, reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
+
+import orjson
 
 from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.sinks.base import Row
-from steptally.sinks.cells import flatten
+from steptally.sinks.cells import find_nonfinite, flatten
 from steptally.sinks.media import SerializedEvent, SplitRow
 from steptally.writer import media
 from steptally.writer.media import Files, Usage
@@ -69,7 +69,7 @@ def _digest(part: Part) -> Digest:
 
 def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:
     for row in rows:
-        if (path := _nonfinite_path(row)) is not None:
+        for path, _ in find_nonfinite(row):
             return {
                 "key": path[:_MAX_PATH_CHARS],
                 "step": row[STEP],
@@ -79,32 +79,34 @@ def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:
     return None
 
 
-def _nonfinite_path(container: Row | list[Any]) -> str | None:
-    with suppress(TypeError):  # Numbers alone are cleared at the speed of C.
-        if math.isfinite(sum(container.values() if isinstance(container, dict) else container)):
-            return None
-    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if type(value) is float and not math.isfinite(value):
-            return str(key)
-        if type(value) in (dict, list) and (inner := _nonfinite_path(value)) is not None:
-            return f"{key}/{inner}"
-    return None
-
-
 def rows_of(part: Part) -> list[Row]:
     return part if isinstance(part, list) else part.rows()
 
 
-def decode(data: bytes | memoryview) -> dict[int, Decoded]:
-    """Sort records by stream."""
+def decode(data: bytes | memoryview, only_jsonl: Container[int] = ()) -> dict[int, Decoded]:
+    """Sort records by stream. In those that only JSON lines will see, arrays need not be lists."""
+
+    def convert(head: records.Head, array: Any) -> Any:
+        return (head.stream in only_jsonl and _as_json(array)) or array.tolist()
+
     streams: dict[int, Decoded] = defaultdict(Decoded)
     for run in core.split(data):
         if isinstance(run, bytes):
-            _add_rows(streams, records.unpack(run))
+            _add_rows(streams, records.unpack(run, convert))
         else:
             streams[run.stream].parts.append(run)
             streams[run.stream].usage.plain.update(run.flat_keys())
     return streams
+
+
+def _as_json(array: Any) -> orjson.Fragment | None:
+    """Return the text that its list would have, unless `_nonfinite` must name some of it."""
+    import numpy as np
+
+    if not array.size or not np.isfinite(array).all():
+        return None
+    wide = np.array(array, float if array.dtype.kind == "f" else None)  # A copy is aligned.
+    return orjson.Fragment(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def decode_some(
@@ -112,7 +114,7 @@ def decode_some(
 ) -> dict[int, Decoded]:
     """Decode only some rows, in Python. With `arrays_aside`, each array becomes a file as it is."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
-    found = records.unpack(data, keep_arrays=arrays_aside)
+    found = records.unpack(data, (lambda head, array: array) if arrays_aside else records.as_list)
     for head, values in islice(found, wanted.start, wanted.stop):
         if arrays_aside and head.kind != records.SERIALIZED:
             values = media.with_arrays_aside(values, head.step, streams[head.stream].files)

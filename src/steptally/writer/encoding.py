@@ -79,7 +79,10 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     extend_import_path(job.import_path)
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
-        streams = decode(data)
+        others = {
+            key[0] for key, source in job.sinks.items() if type(load_sink(source)) is not Jsonl
+        }
+        streams = decode(data, only_jsonl={key[0] for key in job.sinks} - others)
     else:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()

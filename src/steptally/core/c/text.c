@@ -41,27 +41,50 @@ static bool add_from_python(Buffer *out, PyObject *encode, const Rows *rows, con
     return is_bytes;
 }
 
+/* Return the top bit of the first byte that JSON escapes, and maybe of later ones. */
+static inline uint64_t find_escapes(uint64_t word)
+{
+    const uint64_t ones = 0x0101010101010101u;
+    uint64_t quotes = word ^ ones * '"', slashes = word ^ ones * '\\';
+    return ((word - ones * ' ') | (quotes - ones) | (slashes - ones)) & ~word & ones << 7;
+}
+
 static void add_json_string(Buffer *out, Text text)
 {
     static const char letters[] = {
         ['\b'] = 'b', ['\t'] = 't', ['\n'] = 'n',  ['\f'] = 'f',
         ['\r'] = 'r', ['"'] = '"',  ['\\'] = '\\',
     };
-    size_t copied = 0;
     buffer_add_byte(out, '"');
-    for (size_t index = 0; index < text.size; index++) {
-        unsigned char byte = (unsigned char)text.data[index];
-        if (byte >= ' ' && byte != '"' && byte != '\\')
+    for (const char *from = text.data, *end = from + text.size; from < end;) {
+        uint64_t word = 0x2020202020202020u;
+        size_t size = Py_MIN((size_t)(end - from), sizeof word);
+        char *at = buffer_room(out, 2 * sizeof word);
+        if (!at)
+            return;
+        if (size == sizeof word)
+            memcpy(&word, from, sizeof word);
+        else
+            memcpy(&word, from, size);
+        memcpy(at, &word, sizeof word);
+        uint64_t escapes = find_escapes(word);
+        if (!escapes) {
+            buffer_used(out, at + size);
+            from += size;
             continue;
-        char escape[] = {
-            '\\', 'u', '0', '0', (char)('0' + byte / 16), "0123456789abcdef"[byte % 16]};
-        if (letters[byte])
-            escape[1] = letters[byte];
-        buffer_add(out, text.data + copied, index - copied);
-        buffer_add(out, escape, letters[byte] ? 2 : 6);
-        copied = index + 1;
+        }
+        size = (size_t)__builtin_ctzll(escapes) / 8;
+        unsigned char byte = (unsigned char)from[size];
+        char escape[] = {'\\',
+                         letters[byte] ? letters[byte] : 'u',
+                         '0',
+                         '0',
+                         (char)('0' + byte / 16),
+                         "0123456789abcdef"[byte % 16]};
+        memcpy(at + size, escape, sizeof escape);
+        buffer_used(out, at + size + (letters[byte] ? 2 : sizeof escape));
+        from += size + 1;
     }
-    buffer_add(out, text.data + copied, text.size - copied);
     buffer_add_byte(out, '"');
 }
 
