@@ -103,6 +103,26 @@ def test_forking_and_rewinding():
     assert steps_of(parent) == [0, 1, 2] and open_run(parent.dir).summary == {"loss": 2}
 
 
+def test_a_rewind_takes_what_was_assigned_at_later_steps():
+    with wandb.init(id="a"):
+        for step in (100, 200):
+            wandb.log({"loss": 1}, step=step)
+            wandb.summary["best_step"] = step
+    assert train(0, resume_from="a?_step=100").summary["best_step"] == 100
+
+
+def test_a_killed_run_keeps_its_committed_rows_and_resumes_itself(script):
+    script(f"""
+        import os
+        {IMPORT}
+
+        wandb.init(name="a", resume="auto")
+        wandb.log({{"loss": 0.0}}, step=4, commit=True)
+        os.kill(os.getpid(), 9)
+    """).finish(-9)
+    assert steps_of(train(name="a", resume="auto")) == [4, 5, 6]
+
+
 def test_the_globals_and_reinit(warned):
     early_log = wandb.log
     for use in (lambda: wandb.log({}), lambda: wandb.config.lr, lambda: wandb.summary["a"]):

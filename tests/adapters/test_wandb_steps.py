@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from steptally import get_event_storage, open_run, read_stats
 from steptally.integrations import wandb
@@ -111,10 +112,13 @@ def test_a_bad_value_warns_once_and_costs_no_other(warned):
         for step in range(4, 6):
             wandb.log({"good": step, "odd": {1}, "loop": loop}, step=step)
         wandb.log({"other": 1}, step=math.nan)
+        wandb.log({"config": OmegaConf.create({"unset": "???", "lr": 1})})
+    assert read_stats(run.dir, "config.lr") == ([5], [1])
     assert read_stats(run.dir, "good") == (list(range(6)), list(range(6)))
     assert read_stats(run.dir, "odd")[1] == ["{1}"] * 2
     assert read_stats(run.dir, "other") == ([5], [1])
-    assert [text.split()[0] for text in warned] == ["'huge'", "'odd'", "'loop.again'", "nan"]
+    subjects = [text.split()[0].strip("'") for text in warned]
+    assert subjects == ["huge", "odd", "loop.again", "nan", "config.unset"]
 
 
 def test_the_summary():

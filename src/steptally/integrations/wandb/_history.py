@@ -18,8 +18,8 @@ from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._storage import WandbStorage
 from steptally.integrations.wandb._values import take_values
 from steptally.integrations.wandb.errors import UsageError
-
-_STEP_LIMIT = 1 << 62
+from steptally.layout import MAX_STEP
+from steptally.storage.values import as_text, check_step
 
 
 class History:
@@ -51,7 +51,7 @@ class History:
         if step is None and commit is None and not self._open_row:
             at = self.step
             self.step = at + 1
-        elif type(step) is int and not commit and self.step < step < _STEP_LIMIT:
+        elif type(step) is int and not commit and self.step < step < MAX_STEP:
             row, self._open_row = self._open_row, row
             at, self.step = self.step, step
         else:
@@ -64,14 +64,18 @@ class History:
         self._write(self._take({**data}, step), step, is_late=step < self.step)
 
     def whole(self, step: Any) -> int | None:
-        if step is None or (type(step) is int and abs(step) < _STEP_LIMIT):
-            return step
-        return self._lenient.step(step, self)  # type: ignore[arg-type]
+        try:
+            return None if step is None else check_step(int(step))
+        except Exception:
+            self._lenient.warn_once(
+                "\0step", f"{as_text(step)[:100]} is no step; run.step is used."
+            )
+            return self.step
 
-    @property
-    def iter(self) -> int:
-        """What `Lenient` takes in the place of a bad step."""
-        return self.step
+    def catch_up(self) -> None:
+        """Move the storage to the open row's step, by which it rewinds changes to the summary."""
+        if self._open_row:
+            self._storage.iter = self.step
 
     def close(self) -> None:
         self._is_closed = True
@@ -112,6 +116,5 @@ class History:
         except SteptallyError:
             raise
         except Exception:  # A huge integer, say, has the type of a good one.
-            self._lenient.log(
-                self._storage, take_values(row, self._storage, step, self._lenient), step
-            )
+            mended = take_values(row, self._storage, step, self._lenient)
+            self._lenient.log(self._storage, mended, step)

@@ -122,10 +122,10 @@ class Html(Media):
         super().__init__(make)
 
 
-def as_media(value: Any) -> Any:
-    """Return an `Image` for a matplotlib figure or for pyplot, and any other value as it is."""
+def is_figure(value: Any) -> bool:
+    """Scripts also log pyplot itself, for its current figure."""
     is_pyplot = isinstance(value, ModuleType) and value.__name__ == "matplotlib.pyplot"
-    return Image(value) if is_pyplot or hasattr(type(value), "savefig") else value
+    return is_pyplot or hasattr(type(value), "savefig")
 
 
 def _image(data: Any) -> Recipe:

@@ -55,6 +55,7 @@ class Summary(ItemsAsAttributes, MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         key = as_key(key)
+        self._history.catch_up()
         with self._lenient.skipping(key):
             if not put_apart(key, value, self._storage, self._history.step, self._lenient):
                 self._stored[key] = copy_value(key, as_scalar(value), self._lenient)

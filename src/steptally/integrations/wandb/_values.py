@@ -1,18 +1,18 @@
 """From what a script gives `log` to a flat row of copies. A bad value costs only itself."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from steptally.core.records import Row
 from steptally.integrations._lenient import Lenient, as_key, as_scalar
-from steptally.integrations.wandb._media import Media, as_media
+from steptally.integrations.wandb._media import Image, Media, is_figure
 from steptally.integrations.wandb._server import Inert
 from steptally.integrations.wandb._storage import WandbStorage
 from steptally.integrations.wandb._table import Table
 from steptally.layout import MAX_NESTING, MAX_ROW_BYTES
 from steptally.storage.tolerant import Tolerant, with_free_names
-from steptally.storage.values import LimitError, Snapshot, as_text
+from steptally.storage.values import Items, LimitError, Snapshot, as_text
 
 
 def take_values(data: Row, storage: WandbStorage, step: int, lenient: Lenient) -> Row:
@@ -21,7 +21,7 @@ def take_values(data: Row, storage: WandbStorage, step: int, lenient: Lenient) -
         if not isinstance(key, str):
             raise TypeError(f"the key {key!r:.100} must be a string, not {type(key).__name__}")
     row = {}
-    for key, value in with_free_names(list(_flat(data, "", ())), as_key).items():
+    for key, value in with_free_names(_flat(data, "", (), lenient), as_key).items():
         if _is_number(value):
             row[key] = value
             continue
@@ -39,12 +39,12 @@ def put_apart(key: str, value: Any, storage: WandbStorage, step: int, lenient: L
         value._put(storage, key, step, lenient)  # noqa: SLF001
         return True
     items = value if isinstance(value, list | tuple) and value else [value]
-    if not isinstance(as_media(items[0]), Media | Inert):
+    if not (isinstance(items[0], Media | Inert) or is_figure(items[0])):
         return False
     for index, item in enumerate(items):
         name = f"{key}/{index}" if items is value else key
         with lenient.skipping(name):
-            if isinstance(media := as_media(item), Media):
+            if isinstance(media := Image(item) if is_figure(item) else item, Media):
                 media._put(storage, name, step)  # noqa: SLF001
             elif not isinstance(item, Inert):
                 raise TypeError("it is in a list of media")
@@ -61,15 +61,19 @@ def copy_value(key: str, value: Any, lenient: Lenient) -> Any:
         return Tolerant(MAX_ROW_BYTES).take(value, key)
 
 
-def _flat(
-    data: Mapping[Any, Any], prefix: str, outer: tuple[int, ...]
-) -> Iterator[tuple[str, Any]]:
-    for key, value in list(data.items()):
+def _flat(data: Mapping[Any, Any], prefix: str, outer: tuple[int, ...], lenient: Lenient) -> Items:
+    items: Items = []
+    for key in list(data):
         name = prefix + as_text(key)
-        if isinstance(value, Mapping) and id(value) not in outer and len(outer) < MAX_NESTING:
-            yield from _flat(value, f"{name}.", (*outer, id(value)))
-        else:
-            yield name, value
+        try:
+            value = data[key]  # A config's entry may raise.
+            if isinstance(value, Mapping) and id(value) not in outer and len(outer) < MAX_NESTING:
+                items += _flat(value, f"{name}.", (*outer, id(value)), lenient)
+            else:
+                items.append((name, value))
+        except Exception as error:
+            lenient.skip(name, str(error))
+    return items
 
 
 def _is_number(value: Any) -> bool:
