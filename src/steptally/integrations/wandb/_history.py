@@ -47,7 +47,7 @@ class History:
                     raise KeyError(key)
         except KeyError:
             row = self._take(row, step)
-        # The two usual calls are spelt out, for speed. `_merge` has the rules.
+        # The two usual calls are spelt out, for speed. `_merge` and `_write` have the rules.
         if step is None and commit is None and not self._open_row:
             at = self.step
             self.step = at + 1
@@ -56,7 +56,14 @@ class History:
             at, self.step = self.step, step
         else:
             return self._merge(row, self.whole(step), step is None if commit is None else commit)
-        return self._write(row, at)
+        if self._defined or not row:
+            return self._write(row, at)
+        self._last |= row
+        append = self._append
+        try:
+            return append(row, at)
+        except Exception as error:
+            return self._mend(row, at, error)
 
     def log_apart(self, data: Mapping[str, Any], step: int) -> None:
         """Write a row at once, which no later value replaces."""
@@ -113,8 +120,11 @@ class History:
         self._last |= row
         try:
             self._append(row, step)
-        except SteptallyError:
-            raise
-        except Exception:  # A huge integer, say, has the type of a good one.
-            mended = take_values(row, self._storage, step, self._lenient)
-            self._lenient.log(self._storage, mended, step)
+        except Exception as error:
+            self._mend(row, step, error)
+
+    def _mend(self, row: Row, step: int, error: Exception) -> None:
+        """A bad value may have the type of a good one, as a huge integer does."""
+        if isinstance(error, SteptallyError):
+            raise error
+        self._lenient.log(self._storage, take_values(row, self._storage, step, self._lenient), step)
