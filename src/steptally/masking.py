@@ -1,4 +1,4 @@
-"""Keeping secrets out of what a run stores about itself: its config and its command line.
+"""Keeping secrets out of what a run stores about itself: its config, command line and error.
 
 A secret is known by the name that it is given, by its place in a URL, or by a well-known prefix.
 Masking twice changes nothing more, and takes time in proportion to the text.
@@ -29,19 +29,22 @@ _MODELS_TOKEN = (
 )
 _NO_SECRET = r"(?i)|true|false|none|null|<[^<>\s]*>|\[[a-z]+\]"  # Such as "<s>" and "[CLS]".
 
-# In text: `name=`, `"name": ` and `--name `; also `name: ` and `name = `, but not in a sentence.
+# In text: `name=`, `"name": `, `--name ` and `"--name", `; also `name: ` and `name = `, but not in
+# a sentence.
 _NAMING = (
-    r"(?<![\w.-])(?:([\w.-]++)=|(--[\w.-]++) +(?!--)|(?<!\w )([\w.-]++)[\"']?(?::(?!//)| =) *)"
+    r"(?<![\w.-])(?:([\w.-]++)=|(--[\w.-]++)(?:[\"'],)? ++(?![\"']?--)"
+    r"|(?<!\w )([\w.-]++)[\"']?(?::(?!//)| =) *)"
 )
 _VALUE = (
     r"""b?(["'])((?:\\.|(?!\1)[^\\])*+)"""
     r"|\[[^\]]*+\]?|(?:(?i:basic|bearer|token) +)?[^\s\"'&;,)}]*+"
 )
+_PREFIXED = r"(?:hf_[A-Za-z]{30,}|sk-[\w-]{32,}|gh[opsu]_\w{30,}|github_pat_\w{30,})"
 _UNNAMED = (
     r"(://[^\s/:@\[]*+:)(?!\d+/)[^\s@]{1,256}+(?:@[^\s@/]*+(?=@))*+(?=@(?!sha256:))"  # A password.
     r"|(https?://)[^\s/:@]++(?=@)"  # A token in the place of the user.
     r"|([?&]sig=)[^\s&\"']++"
-    r"|(?<![\w-])(?:hf_[A-Za-z]{30,}|sk-[\w-]{32,}|gh[opsu]_\w{30,}|github_pat_\w{30,})"
+    rf"|(?<![\w-]){_PREFIXED}"
 )
 
 
@@ -87,6 +90,8 @@ def mask_config(value: Any, name: str = "", is_inside_secret: bool = False) -> A
 
 def mask_text(text: str) -> str:
     """Mask the secrets inside a URL, a connection string, a command, JSON or an object's repr."""
+    if not ("=" in text or ":" in text or "--" in text or re.search(_PREFIXED, text)):
+        return text  # A config may list a million file names.
     text = re.sub(_UNNAMED, lambda found: "".join(found.groups("")) + MASK, text)
     parts, done = [], 0
     for naming in re.finditer(_NAMING, text):

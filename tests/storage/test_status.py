@@ -70,6 +70,28 @@ def git(directory, *arguments):
 # Endings.
 
 
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (SHAPES["with"], ("failed", "StopIteration: ")),
+        (SHAPES["never closed"], ("failed", "StopIteration: ")),
+        (OPENS + "\ntry:\n    {}\nexcept StopIteration:\n    storage.close()", ("finished", None)),
+    ],
+)
+def test_running_out_of_data_is_a_failure_unless_it_is_handled(tmp_path, run, shape, expected):
+    program = IMPORTS + shape.replace("{}", "next(iter([]))")
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert ending(run) == expected
+
+
+def test_an_error_is_stored_without_its_secrets(run):
+    command = ["upload", "--api-key", "made-up", "https://me:made-up@host.invalid"]
+    with pytest.raises(subprocess.CalledProcessError), EventStorage(run):
+        raise subprocess.CalledProcessError(1, command)
+    assert not [path for path in run.rglob("*") if path.is_file() and b"made-" in path.read_bytes()]
+    assert "['upload', '--api-key', '***', 'https://me:***@host.invalid']" in ending(run)[1]
+
+
 @pytest.mark.parametrize("last_line", ENDINGS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_program_ends(script, run, shape, last_line):

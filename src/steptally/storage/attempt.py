@@ -63,9 +63,13 @@ class Attempt:
         self._ending = self._ending or done({"status": status})
 
     def look_for_exception(self) -> None:
-        """One that was being handled at the open, as in a retry, is not this attempt's."""
+        """One that was being handled at the open, as in a retry, is not this attempt's.
+
+        Nor is the end of the data, in `except StopIteration: storage.close()`.
+        """
         error = sys.exception()
-        if error is not None and _identity(error) != self._handled_before:
+        is_usual = isinstance(error, StopIteration | StopAsyncIteration | None)
+        if not is_usual and _identity(error) != self._handled_before:
             self.end_by(error)
 
     def ending(self, open_exit_file: Callable[[str], int]) -> Promise[Ending]:
@@ -104,7 +108,7 @@ def _status(error: BaseException | None) -> str:
     if isinstance(error, SystemExit):
         is_zero = error.code is None or (isinstance(error.code, int) and not error.code)
         return "finished" if is_zero else "failed"
-    if error is None or isinstance(error, GeneratorExit | StopIteration | StopAsyncIteration):
+    if error is None or isinstance(error, GeneratorExit):
         return "finished"
     cancellations = [
         getattr(sys.modules.get(module), name, KeyboardInterrupt)
@@ -115,15 +119,17 @@ def _status(error: BaseException | None) -> str:
 
 def _describe(status: str, error: BaseException, traceback: TracebackType | None) -> Ending:
     """A group is named for the first of its exceptions that gave it its status."""
+    from steptally.masking import mask_text
+
     cause, message, text = error, "", ""
     while isinstance(cause, BaseExceptionGroup):
         cause = next(inner for inner in cause.exceptions if _status(inner) == status)
     with suppress(Exception):
-        message = str(cause)[:_MAX_MESSAGE_CHARS]
+        message = mask_text(str(cause))[:_MAX_MESSAGE_CHARS]
     with suppress(Exception):
         from traceback import format_exception
 
-        text = "".join(format_exception(type(error), error, traceback))
+        text = mask_text("".join(format_exception(type(error), error, traceback)))
     if len(text) > _MAX_TRACEBACK_CHARS:
         text = f"{text[: _MAX_TRACEBACK_CHARS // 2]}\n...\n{text[-_MAX_TRACEBACK_CHARS // 2 :]}"
     described = {"type": type(cause).__name__, "message": message, "traceback": text}
