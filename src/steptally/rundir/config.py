@@ -19,6 +19,8 @@ from steptally.sinks.cells import flatten, restore_nonfinite
 from steptally.sinks.jsonl import name_nonfinite, parse_line
 
 _MAX_CHANGES_SHOWN = 20
+_OBJECT_TEXT = re.compile(r"[<(=\[\n]")  # What tells an object's text from a name, such as "adam".
+_OUTLINE = re.compile(r"<\w+ of .*>")
 _LATER_CONFIG = re.compile(r"config\.\d+\.json")
 
 
@@ -28,13 +30,20 @@ def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -
     if not path.exists():
         path.write_whole([content])
         return config
+    if (stored := path.read_bytes()) == content:
+        return config
     # An earlier version may have left secrets in it.
-    first: Row = mask_config(restore_nonfinite(parse_line(path.read_bytes()) or {}))
+    first: Row = mask_config(restore_nonfinite(parse_line(stored) or {}))
     if changes := _describe_changes(first, config):
         others = (directory / f"config.{number}.json" for number in count(1))
         other = next(new for new in others if not new.exists() or new.read_bytes() == content)
         other.write_whole([content])
-        warn(f"The config differs from {path}, which is kept: {changes}. The new one is {other}.")
+        if not _is_recorded(directory, stored):
+            changes = _describe_changes(mask_config(_in_form_of(config, first)), config)
+        if changes:
+            warn(
+                f"The config differs from {path}, which is kept: {changes}. The new one is {other}."
+            )
     return first
 
 
@@ -45,8 +54,8 @@ def config_checksum(config: Row) -> int:
 
 def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
-    old, attempts = zlib.crc32((directory / CONFIG).read_bytes()), read_attempts(directory).values()
-    if old == config_checksum(new) or not any(old == each.get("config") for each in attempts):
+    old = (directory / CONFIG).read_bytes()
+    if old == _encode(new) or not _is_recorded(directory, old):
         return
     folders = (directory / f"{PRIVATE_DIR}/replaced/{number:04d}" for number in count(1))
     aside = next(folder for folder in folders if not (folder / CONFIG).exists())
@@ -56,6 +65,30 @@ def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[A
     updates.parent.sync()
     for name in [*filter(_LATER_CONFIG.fullmatch, directory.names()), CONFIG]:  # That one last.
         (directory / name).move(aside / name)
+
+
+def _is_recorded(directory: HeldPath, content: bytes) -> bool:
+    checksums = [attempt.get("config") for attempt in read_attempts(directory).values()]
+    return zlib.crc32(content) in checksums
+
+
+def _in_form_of(new: Any, old: Any) -> Any:
+    """Return an earlier release's value as it is stored now. What it left out is taken from `new`.
+
+    It had objects as text, and named tuples and Series as lists.
+    """
+    match old, new:
+        case dict(), dict():
+            return {key: _in_form_of(new.get(key), item) for key, item in old.items()}
+        case list(), list() if len(old) == len(new):
+            return list(map(_in_form_of, new, old))
+        case list(), dict() if len(old) == len(new):
+            return _in_form_of(new, dict(zip(new, old, strict=True)))
+        case str(), dict() | list() if _OBJECT_TEXT.search(old):
+            return new
+        case str(), str() if old.startswith(("[", "tensor(")) and _OUTLINE.fullmatch(new):
+            return new
+    return old
 
 
 def _encode(config: Row) -> bytes:

@@ -11,7 +11,7 @@ from steptally.storage import objects
 from steptally.storage.tolerant import Tolerant, outline
 from steptally.storage.values import RowTooLargeError, as_text, element_count
 
-_MAX_BYTES = 16 << 20
+_MAX_BYTES = 1 << 30  # Past any list of files. A container repeated in itself is soon there.
 _BYTES_A_VALUE = 16  # Each is counted with its whole path too, as TensorBoard's table has it.
 _TYPE_KEY = "_type"
 
@@ -48,7 +48,7 @@ def fields_of(config: Any) -> objects.Fields:
 
 
 class _Config(Tolerant):
-    max_elements = 1 << 17  # Of an array. A larger one is not even fetched from its device.
+    max_elements = 1 << 20  # Of an array. A larger one is not even fetched from its device.
     max_characters = 1 << 16  # Of an object's text.
 
     def __init__(self, outer: set[int]) -> None:
@@ -80,7 +80,7 @@ class _Config(Tolerant):
         if isinstance(value, Set):
             return sorted(value, key=as_text)
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range):
-            self._grow(len(value), "config")  # First: it may load each item.
+            self._grow(len(value) * _BYTES_A_VALUE, "config")  # First: it may load each item.
             return list(objects.read_each(range(len(value)), value.__getitem__).values())
         fields = objects.typed_fields(value)
         return None if fields is None else _with_type(value, fields)
