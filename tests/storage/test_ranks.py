@@ -85,3 +85,12 @@ def test_nothing_else_is_rewound(run, alone, warned):
     assert [contents(run / name) for name in ("evaluator", "rank01", "rank7")] == before
     (warning,) = warned
     assert "rank1 belongs to no rank of this job" in warning
+
+
+def test_a_departed_ranks_failure_is_not_the_resumed_runs(run, alone):
+    with pytest.raises(MemoryError), EventStorage(run, shard=1) as storage:
+        storage.log({"n": 0}, step=90)
+        raise MemoryError
+    with EventStorage(run, shard="auto", resume=100):
+        assert open_run(run).status == "running"
+    assert open_run(run).status == "finished"

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from steptally.attempts import read_attempts
 from steptally.errors import SteptallyError
 from steptally.layout import MAX_STEP
 from steptally.manifest import read_manifest
@@ -25,7 +26,7 @@ def rewind_departed(settings: Settings, own_shard: Path) -> None:
     for shard in sorted(own_shard.parent.glob("rank*")):
         rank = _RANK.fullmatch(shard.name)
         try:
-            if rank and int(rank[1]) >= settings.ranks and _may_reach(shard, step):
+            if rank and int(rank[1]) >= settings.ranks and _needs_opening(shard, step):
                 its_settings = quiet._replace(shard=shard.name, mark=None, resume_step=step)
                 run = OpenRun(its_settings, shard, Attempt(), None, lambda: None)
                 run.start_closing()
@@ -34,12 +35,16 @@ def rewind_departed(settings: Settings, own_shard: Path) -> None:
             warn(f"{shard} belongs to no rank of this job, and was not rewound to {step}: {error}")
 
 
-def _may_reach(shard: Path, step: int) -> bool:
-    """A shard that left before an earlier checkpoint need not be opened at each resume."""
+def _needs_opening(shard: Path, step: int) -> bool:
+    """A shard that left before an earlier checkpoint need not be opened at each resume.
+
+    One that ended badly is, or the run would keep its status for good.
+    """
     if (manifest := read_manifest(shard)) is None:
         return False
     highest = (manifest.closed or {}).get("highest_step")
-    return highest is None or highest + 1 >= step
+    statuses = [attempt["status"] for attempt in read_attempts(shard).values()]
+    return highest is None or highest + 1 >= step or statuses[-1:] not in ([], ["finished"])
 
 
 def _first_abandoned_step(settings: Settings) -> int | None:
