@@ -82,6 +82,19 @@ def test_it_sees_both_processes_killed_and_goes_on_past_a_damaged_run(script, tm
         terminal.wait_for(shows("live +killed"))
 
 
+def test_a_long_path_gives_way_and_a_problem_leaves_with_its_run(tmp_path):
+    with EventStorage(tmp_path / "runs" / ("long_" * 20) / "seed=1") as storage:
+        storage.log({"loss": 0.5}, step=12_345)
+    (tmp_path / "runs/bad/.steptally").mkdir(parents=True)
+    (tmp_path / "runs/bad/.steptally/run.json").write_text("{")
+    with Terminal("watch", "runs", "-k", "loss", cwd=tmp_path, columns=80) as terminal:
+        terminal.wait_for(shows(r"^….*_/seed=1 +finished +12,345 .* ago", r"^/.*\Z"))
+        shutil.rmtree(tmp_path / "runs/bad")
+        terminal.wait_for(shows(r"^Ctrl-C quits\Z"))
+        terminal.process.terminate()
+        terminal.wait_for(lambda _: b"\x1b[?1049l" in terminal.output)
+
+
 def test_without_a_terminal_it_names_the_other_commands(tmp_path):
     command = [sys.executable, "-m", "steptally", "watch", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)

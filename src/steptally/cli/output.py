@@ -68,9 +68,13 @@ def new_table() -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
-def print_wide(table: Table) -> None:
+def table_width() -> int:
     """In a pipe, a row stays on one line for grep."""
-    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+    return Console().width if sys.stdout.isatty() else _UNLIMITED_WIDTH
+
+
+def print_wide(table: Table) -> None:
+    Console(width=table_width()).print(table)
 
 
 def print_json(document: Any, *, indent: int | None = 2) -> None:

@@ -1,23 +1,36 @@
 """`steptally status`: one line a run."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
+from rich.cells import cell_len, chop_cells
+from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
 from steptally.attempts import STATUSES
-from steptally.cli.output import format_age, new_table, note, print_json, print_wide, printable
+from steptally.cli.output import (
+    format_age,
+    new_table,
+    note,
+    print_json,
+    print_wide,
+    printable,
+    table_width,
+)
 from steptally.cli.selection import PATH, json_option
 from steptally.reading import open_run
 from steptally.reading.search import find_runs
 from steptally.reading.status import RunStatus, read_status
 
 _COLOURS = {"failed": "red", "killed": "red", "interrupted": "yellow", "running": "green"}
+_HEADER = ("run", "status", "step", "steps/s", "last row", "non-finite", "error")
+_GAP = 3
+_MIN_PATH_WIDTH = 8
 _MAX_TEXT_CHARS = 120
 
 
@@ -47,34 +60,49 @@ def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         print_json([_document(line, now) for line in shown])
     elif shown:
-        print_wide(status_table(shown, now))
+        print_wide(status_table(shown, now, table_width()))
     if problems := [line.problem for line in lines if line.problem]:
         for problem in problems:
             note(f"error: {problem}")
         click.get_current_context().exit(1)
 
 
-def status_table(lines: Iterable[RunStatus], now: float) -> Table:
-    """In a narrow terminal the texts give way, so that a run keeps to one line."""
+def status_table(lines: Sequence[RunStatus], now: float, width: int) -> Table:
+    """In a narrow terminal the paths and texts give way, so that a run keeps to one line."""
+    rows = [_cells(line, now) for line in lines]
+    columns = zip(_HEADER, *rows, strict=True)
+    _, *figures, nonfinite, error = (max(map(cell_len, column)) for column in columns)
+    room = width - sum(figures) - _GAP * (len(_HEADER) - 1)
+    path_width = max(room - nonfinite - error, room // 2, _MIN_PATH_WIDTH)
     table = new_table()
-    table.add_column("run", no_wrap=True)
-    table.add_column("status", no_wrap=True)
-    for name in ("step", "steps/s", "last row"):
-        table.add_column(name, justify="right", no_wrap=True)
-    for name in ("non-finite", "error"):
-        table.add_column(name)
-    for line in lines:
-        age_s, rate = _age_s(line, now), line.steps_per_second
-        table.add_row(
-            _text(str(line.path)),
-            _text(line.status + (f" ({line.shard})" if line.shard else ""), line.status),
-            "" if line.step is None else f"{line.step:,}",
-            "" if rate is None or line.status != "running" else _format_rate(rate),
-            "" if age_s is None else f"{format_age(age_s)} ago",
-            _text(_describe_nonfinite(line.nonfinite)),
-            _text(_shorten(line.problem or _describe_error(line.error))),
-        )
+    for index, name in enumerate(_HEADER):
+        is_text = index > len(figures)
+        justify: JustifyMethod = "left" if index < 2 or is_text else "right"
+        table.add_column(_text(name), justify=justify, no_wrap=not is_text)
+    for line, (path, state, *others) in zip(lines, rows, strict=True):
+        table.add_row(_text(_end(path, path_width)), _text(state, line.status), *map(_text, others))
     return table
+
+
+def _cells(line: RunStatus, now: float) -> list[str]:
+    age_s, rate = _age_s(line, now), line.steps_per_second
+    cells = (
+        str(line.path),
+        line.status + (f" ({line.shard})" if line.shard else ""),
+        "" if line.step is None else f"{line.step:,}",
+        "" if rate is None or line.status != "running" else _format_rate(rate),
+        "" if age_s is None else f"{format_age(age_s)} ago",
+        _describe_nonfinite(line.nonfinite),
+        _shorten(line.problem or _describe_error(line.error)),
+    )
+    return list(map(printable, cells))
+
+
+def _end(path: str, width: int) -> str:
+    """The runs of a sweep differ at the end of their paths."""
+    return (
+        path if cell_len(path) <= width else "\u2026" + chop_cells(path[::-1], width - 1)[0][::-1]
+    )
 
 
 def _document(line: RunStatus, now: float) -> dict[str, Any]:
@@ -105,4 +133,4 @@ def _shorten(text: str) -> str:
 
 
 def _text(text: str, status: str = "") -> Text:
-    return Text(printable(text), _COLOURS.get(status, ""), no_wrap=True, overflow="ellipsis")
+    return Text(text, _COLOURS.get(status, ""), no_wrap=True, overflow="ellipsis")

@@ -1,5 +1,6 @@
 """One run's points for the watched keys. Only what its files have gained is read."""
 
+import warnings
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any
 from steptally.cli.curves import as_floats
 from steptally.cli.selection import Part, parts_of
 from steptally.cli.watch.runs import Stamps
+from steptally.errors import ReadError
 from steptally.layout import STEP, TRACE_STREAM
 from steptally.reading import open_run, pooling
 from steptally.reading.folders import Place
@@ -23,6 +25,8 @@ Series = tuple["array[float]", "array[float]"]
 
 class WatchedPoints:
     def __init__(self, path: Path, patterns: tuple[str, ...], step_key: str | None) -> None:
+        self.problem = ""  # Why it cannot be read, or else the last warning.
+        self._warning = ""
         self._path = path
         self._patterns = patterns
         self._step_key = step_key
@@ -44,6 +48,16 @@ class WatchedPoints:
         """Say whether a file had changed."""
         if self._files and not self._files.have_changed():
             return False
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            try:
+                self._read()
+            except (ReadError, OSError) as error:  # One run must not hide the others.
+                before, self.problem = self.problem, str(error)
+                return self.problem != before
+        self.problem = self._warning = str(caught[-1].message) if caught else self._warning
+        return True
+
+    def _read(self) -> None:
         run = open_run(self._path, self._step_key)
         parts = [part for part in parts_of(run) if part.stream != TRACE_STREAM]
         places = {part.stream: part.run._find_writers() for part in parts}
@@ -56,7 +70,6 @@ class WatchedPoints:
                 points = _PartPoints(part, self._patterns, self._step_key)
                 points.read_on(places[part.stream])
             self._parts[part.stream] = points
-        return True
 
 
 class _PartPoints:

@@ -1,5 +1,6 @@
 """What `watch` draws, and when. While nothing changes, it does next to nothing."""
 
+import signal
 import time
 import warnings
 from contextlib import suppress
@@ -20,7 +21,6 @@ from steptally.cli.output import printable
 from steptally.cli.status import status_table
 from steptally.cli.watch.points import WatchedPoints
 from steptally.cli.watch.runs import WatchedRuns
-from steptally.errors import ReadError
 from steptally.reading.records import suggest
 from steptally.reading.status import RunStatus
 
@@ -55,14 +55,14 @@ class Screen:
         self._statuses: list[RunStatus] = []
         self._points: dict[Path, WatchedPoints] = {}
         self._drawn: list[Path] = []
-        self._problem = ""
         self._charts, self._hidden_keys = SegmentLines([]), 0
         self._charts_size: tuple[int, int] | None = None  # None once they are out of date.
 
     def show(self) -> None:
         live = Live(console=self._console, screen=True, auto_refresh=False)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # To give the screen back.
         with warnings.catch_warnings(), suppress(KeyboardInterrupt), live:
-            warnings.showwarning = lambda message, *_, **__: self._note(message)
+            warnings.simplefilter("ignore")  # Nothing may be printed over the screen.
             live.update(_line(f"Reading {self._path} ..."), refresh=True)
             poll_at, ages_at, size = 0.0, 0.0, None
             while True:
@@ -75,9 +75,6 @@ class Screen:
                     poll_at = now + max(_POLL_S, (time.process_time() - start) / _BUSY_SHARE)
                 time.sleep(_TICK_S)
 
-    def _note(self, problem: object) -> None:
-        self._problem = str(problem)
-
     def _poll(self) -> bool:
         """Say whether there is anything new to show."""
         before, drawn_before = self._news(), self._drawn
@@ -89,10 +86,7 @@ class Screen:
                     run.path, self._patterns, self._step_key
                 )
                 self._points[run.path] = points
-                try:
-                    has_new_rows |= points.update()
-                except (ReadError, OSError) as error:  # One run must not hide the others.
-                    self._note(error)
+                has_new_rows |= points.update()
                 self._drawn += [run.path] if points.series() else []
         if has_new_rows or self._drawn != drawn_before:
             self._charts_size = None
@@ -100,13 +94,17 @@ class Screen:
 
     def _news(self) -> object:
         """An idle run's rate sinks, as its age grows, and neither is worth a redraw of its own."""
-        return self._problem, [replace(run, steps_per_second=None) for run in self._statuses]
+        return self._problems(), [replace(run, steps_per_second=None) for run in self._statuses]
+
+    def _problems(self) -> list[str]:
+        return [points.problem for points in self._points.values() if points.problem]
 
     def _render(self, width: int, height: int) -> RenderableType:
         room = height - 1 - _TABLE_HEAD
         most_runs = max(room // 3 if self._drawn else room, 1)
         shown = {run.path for run in _most_telling_first(self._statuses)[:most_runs]}
-        table = status_table([run for run in self._statuses if run.path in shown], time.time())
+        lines = [run for run in self._statuses if run.path in shown]
+        table = status_table(lines, time.time(), width)
         if (size := (width, max(room - len(shown), 0))) != self._charts_size:
             (self._charts, self._hidden_keys), self._charts_size = self._draw(*size), size
         hidden = {"runs": len(self._statuses) - len(shown), "keys": self._hidden_keys}
@@ -151,7 +149,7 @@ class Screen:
             if not any(points.has(pattern) for points in self._points.values()):
                 labels = {label: None for p in self._points.values() for label in p.labels()}
                 notes.append(f"no numbers under {pattern!r} yet. {suggest(pattern, list(labels))}")
-        return _line("; ".join(filter(None, [*notes, self._problem, "Ctrl-C quits"])), "dim")
+        return _line("; ".join([*notes, *self._problems(), "Ctrl-C quits"]), "dim")
 
 
 def _most_telling_first(statuses: list[RunStatus]) -> list[RunStatus]:
