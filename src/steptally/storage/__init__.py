@@ -1,1 +1,1 @@
-"""The caller's side: it checks and copies values into the queue, and never waits for a disk."""
+"""The caller's side: it checks and copies values into the queue, and leaves the disk to the writer."""
