@@ -64,6 +64,18 @@ def test_rows_appended_after_a_torn_one(tmp_path, name, gap):
         assert steps_in(tmp_path / name, data) == [0, 1, 3, 4, 5]
 
 
+def test_zero_bytes_cost_no_whole_row_and_make_no_number(tmp_path):
+    data = b"step,loss\n0,0.125\n" + bytes(99) + b"1,1.125\n2,2.1\0" + b"5\n3,3.1\0\0\n4,4.125\n"
+    with pytest.warns(SteptallyWarning, match="zero"):
+        assert steps_in(tmp_path / "a.csv", data) == [0, 1, 4]
+
+
+def test_a_cut_within_a_character_leaves_the_encoding_alone(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"größe": 1}\n{"grö'.encode()[:-1])
+    with pytest.warns(SteptallyWarning, match="unfinished"):
+        assert open_run(tmp_path / "a.jsonl").keys() == ["größe"]
+
+
 def test_a_stray_quote_costs_one_line(tmp_path):
     with pytest.warns(SteptallyWarning, match="line 3"):
         assert steps_in(tmp_path / "a.csv", b'step,loss\n0,0.125\n1,"1\n2,2.125\n') == [0, 2]

@@ -55,6 +55,16 @@ async def test_a_file_that_is_torn_cut_back_and_written_again(tmp_path):
     await rows.aclose()
 
 
+async def test_a_key_that_a_csv_held_in_extra_and_then_gave_a_column(tmp_path):
+    path = tmp_path / "progress.csv"
+    path.write_text('iter,_time,x,_extra\n0,1.5,7,"{""text"":""[1,2]""}"\n')
+    rows = open_run(path).follow()
+    assert await take(rows, 1) == [(0, 7)]
+    path.write_text('iter,_time,x,text\n0,1.5,7,"[1,2]"\n1,2.5,8,\n')
+    assert await take(rows, 1) == [(1, 8)]
+    await rows.aclose()
+
+
 async def test_a_shard_that_appears_later_and_no_blocking_call(run):
     async with EventStorage(run, shard="a") as storage:
         storage.log({"x": 1})

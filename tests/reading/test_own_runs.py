@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import json
 import math
 import re
 import shutil
@@ -211,6 +212,21 @@ def test_missing_rows_are_pointed_out_without_the_manifest(run, warned):
     shutil.rmtree(run / ".steptally")
     read_stats(run, "x")
     assert len(warned) == 1 and warned[0].endswith(": progress.csv.")
+
+
+@pytest.mark.parametrize("rows", [2, 8000])
+@pytest.mark.parametrize("middle", [[ALL], [["csv"]], [["tensorboard"]], [["jsonl"], ["csv"]]])
+def test_a_manifest_that_does_not_say_which_files_are_whole(run, warned, middle, rows):
+    write_sessions(run, [ALL, *middle], rows)
+    path = run / ".steptally" / "run.json"
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "whole"})
+    )
+    for more_sessions in ([], [ALL])[: 1 if middle[1:] else 2]:
+        write_sessions(run, more_sessions, rows)
+        warned.clear()
+        read_stats(run, "x")
+        assert len(warned) == (middle != [ALL])
 
 
 def test_times_that_a_spreadsheet_rounded_are_the_same_rows(run, warned):

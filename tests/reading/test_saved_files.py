@@ -45,6 +45,26 @@ def saved(tmp_path):
         "My run, of May\nseed,42\n\n" + CLEAN,
         "Results,,\n" + CLEAN,
         "sep=;\n" + GERMAN,
+        *(
+            title + "\n" + CLEAN
+            for title in (
+                "Step, loss, and size",
+                "Epoch,results,\nseed,42,",
+                "steps,2000,of 4000\n2024,5,17",
+                '"Baseline',
+                "{run 7}",
+                "[run 7]",
+                '{"lr": 0.1}',
+                "a note\n" * 120,
+            )
+        ),
+        CLEAN.replace(",", " "),
+        "# " + CLEAN.replace(",", "    ").replace("\n", "\n  ").replace("café", '"café"'),
+        *(CLEAN.replace("\n1000", f"\n{stray}1000") for stray in "\0\x1a\ufeff\u200b"),
+        CLEAN.replace("café", "café\0").replace("0.25", "0.25\0"),
+        "\0" + CLEAN,
+        LINES.replace("\n", ",\n"),
+        LINES.replace("1000", '"1000"').replace("0.25", '"0.25"'),
         CLEAN.replace("1000", "\ufeffstep,loss,größe\n1000"),
         CLEAN.replace("2000,-1234.125,c", "größe,step,loss\nc,2000,-1234.125"),
         "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
@@ -77,6 +97,9 @@ def test_encodings_and_line_ends(saved, text, line_end, encoding):
         ("step;a;b\n1.000;0.5;0,5\n", "1.000 may be a fraction or"),
         ("step,loss\n1,0,5\n2,0,25\n", "decimal comma"),
         ("1,0.5\n2,0.25\n", "no header"),
+        ("  0/1  2.05G  0.07\n  1/1  2.05G  0.06\n", "no header"),
+        ("17 0.5 3\n", "no header"),
+        ("Epoch 1 loss 0.5\nEpoch 2 loss 0.25\n", "no header"),
         ("step,loss,loss\n1,2,3\n", "2 columns are named 'loss'"),
         ("Dear reader,\nthis is no log\nat all\n", "not a table"),
         ('{\n "lr": 0.1\n}\n', "not a log"),
@@ -100,6 +123,31 @@ def test_a_header_repeated_by_each_of_three_sessions(saved):
 @pytest.mark.parametrize("text", ["loss\n0.5\n0.25\n", "loss\n0,5\n0,25\n", "a,loss\nx,.5\ny,.25"])
 def test_rows_are_numbered_without_a_step_column(saved, text):
     assert saved(text).series("loss") == ([0, 1], [0.5, 0.25])
+
+
+@pytest.mark.parametrize(
+    "title", ["Run, May", "A, b, c, d", "name,baseline\nseed,42", "Run 7,2024", "Run; May"]
+)
+@pytest.mark.parametrize("table", ["loss,a\n0.5,1\n0.25,2\n", "loss;a\n0,5;1\n0,25;2\n"])
+def test_a_title_above_a_table_without_a_step_column(saved, title, table):
+    assert saved(f"{title}\n{table}").series("loss") == ([0, 1], [0.5, 0.25])
+
+
+def test_spaces_between_cells_are_not_thousands_separators(saved):
+    assert saved("step count\n1 100\n2 200\n").series("count") == ([1, 2], [100, 200])
+    assert saved("total count\n1 100\n2 200\n").series("total count")[1] == [1100, 2200]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_the_first_accent_comes_late(saved, encoding):
+    text = "step,note\n" + "1,plain\n" * 40_000 + "2,“café” €5"
+    assert saved(text, encoding).series("note")[1][-2:] == ["plain", "“café” €5"]
+
+
+@pytest.mark.parametrize("name", ["потери", "损失", "Δλ", "😊"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_a_tiny_file_in_another_script(saved, name, encoding):
+    assert saved(f"step,{name}\n1,0.5\n", encoding).series(name) == ([1], [0.5])
 
 
 def test_step_key(saved):

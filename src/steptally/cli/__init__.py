@@ -79,4 +79,6 @@ def _run() -> int:
         return _INTERRUPTED
     except (SteptallyError, ImportError, OSError) as error:
         note(f"error: {error}")
+    except MemoryError:
+        note("error: out of memory. Ask for fewer runs or keys, or allow the process more.")
     return 1

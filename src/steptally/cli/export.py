@@ -13,7 +13,14 @@ from rich.progress import Progress
 
 from steptally.cli.exporters import EVENT_SINKS, FILE_WRITERS, ReadRows, write_events
 from steptally.cli.output import note
-from steptally.cli.selection import PATH, open_stream, parts_of, step_key_option, stream_option
+from steptally.cli.selection import (
+    PATH,
+    open_stream,
+    parts_of,
+    parts_with_steps,
+    step_key_option,
+    stream_option,
+)
 from steptally.cli.trace import open_trace, write_trace
 from steptally.layout import PRIVATE_DIR
 from steptally.reading import Run
@@ -131,7 +138,7 @@ def _export_events(run: Run, target: str, staged: Path, progress: Progress) -> i
     count = 0
     staged.mkdir()
     for shard, place in run._find_writers().items():
-        for stream, part in parts_of(run._only(place)):
+        for stream, part in parts_with_steps(run._only(place)):
             directory = staged / (shard or "") / (stream or "")
             count += write_events(_reader(part, progress), directory, EVENT_SINKS[target]())
     return count

@@ -1,5 +1,6 @@
 """Turn the command line's paths and key patterns into runs and keys."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -71,7 +72,10 @@ def open_runs(paths: Sequence[Path], step_key: str | None) -> list[Run]:
         below = find_runs(path)
         first = next(below, path)
         found += [path] if first == path else [first, *below]
-    return [open_run(path, step_key) for path in dict.fromkeys(found)]
+    once: dict[str, Path] = {}
+    for path in found:
+        once.setdefault(os.path.realpath(path), path)
+    return [open_run(path, step_key) for path in once.values()]
 
 
 def open_stream(path: Path, stream: str | None, step_key: str | None) -> Run:
@@ -85,8 +89,7 @@ def open_stream(path: Path, stream: str | None, step_key: str | None) -> Run:
 def parts_of(run: Run) -> Iterator[Part]:
     yield Part(None, run)
     own_files = set(run._files())
-    for name in run.streams:
-        stream = run.stream(name)
+    for name, stream in run._streams().items():
         # drytorch's models are streams, and their files are the run's own as well.
         if own_files.isdisjoint(stream._files()):
             yield Part(name, stream)

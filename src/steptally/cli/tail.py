@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from steptally.cli.selection import (
     stream_option,
 )
 from steptally.layout import STEP
-from steptally.reading import Run
+from steptally.reading.ending import near_end
 from steptally.reading.follow import POLL_SECONDS
 from steptally.reading.records import SHARD, Row
 from steptally.reading.run import NOT_METRICS, by_time
@@ -57,11 +58,16 @@ def tail(
       steptally tail runs/cartpole -f --stream episodes --key return
     """
     run = open_stream(path, stream, step_key)
+
+    def is_enough(rows: Iterator[Row]) -> bool:
+        return sum(1 for _ in _select(rows, patterns)) >= lines
+
+    begin = partial(near_end, is_enough=is_enough)
     rows: Iterator[Row] | deque[Row]
     if follow:
-        rows = _follow(run, lines, patterns)
+        rows = _follow(run._poll(begin), lines, patterns)
     else:
-        rows = deque(_select(run.rows(), patterns), lines)
+        rows = deque(_select(run._rows(lambda byte_count: None, begin), patterns), lines)
         if lines and not rows:
             streams = f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
             note(f"{run.path} has no rows{' with such a key' if patterns else ''}.{streams}")
@@ -72,8 +78,9 @@ def tail(
             click.echo(_format(row))
 
 
-def _follow(run: Run, lines: int, patterns: tuple[str, ...]) -> Iterator[Row]:
-    batches = run._poll()
+def _follow(
+    batches: Iterator[list[Row] | None], lines: int, patterns: tuple[str, ...]
+) -> Iterator[Row]:
     latest: defaultdict[object, deque[Row]] = defaultdict(lambda: deque(maxlen=lines))
     for row in _select(chain.from_iterable(iter(batches.__next__, None)), patterns):
         latest[str(row.get(SHARD))].append(row)

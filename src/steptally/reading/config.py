@@ -6,7 +6,7 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.layout import CONFIG, CONFIG_STREAM, MANIFEST
 from steptally.reading.changes import read_changes
-from steptally.reading.cursor import unreadable
+from steptally.reading.cursor import read_head, unreadable
 from steptally.reading.events.parser import Events, is_event_file_name
 from steptally.reading.folders import Place
 from steptally.reading.jsonl import is_too_deep, parse_json
@@ -15,8 +15,7 @@ from steptally.reading.records import Row
 from steptally.reading.text import BOM, decode
 from steptally.sinks.cells import restore_nonfinite
 
-_NAMES = (CONFIG, "params.json", "hparams.yaml", "args.yaml", "config.yaml")
-_MAX_YAML_VALUES = 1_000_000
+_NAMES = (CONFIG, "params.json", "hparams.yaml", "args.yaml", "config.yaml", "params.yaml")
 
 
 def read_config(place: Place) -> Row:
@@ -27,6 +26,8 @@ def _first_config(place: Place) -> Row:
     for name in _NAMES:
         if (path := place.directory / name).is_file():
             return _load(path)
+    if (place.directory / "meta.yaml").is_file() and (place.directory / "params").is_dir():
+        return _mlflow_params(place.directory / "params")
     hparams: Row = {}
     for log in place.logs():
         if is_event_file_name(log.path.name):
@@ -55,25 +56,11 @@ def _load(path: Path) -> Row:
 
 
 def _parse_yaml(text: str) -> Any:
-    """Build plain values only: Lightning tags Python objects, and none of them is constructed."""
-    import yaml
+    from steptally.reading.yaml_values import parse_yaml  # Most runs have no YAML.
 
-    scalars = yaml.SafeLoader("")
-    values_left = _MAX_YAML_VALUES  # Aliases can multiply a small file without end.
+    return parse_yaml(text)
 
-    def plain(node: yaml.Node) -> Any:
-        nonlocal values_left
-        if (values_left := values_left - 1) < 0:
-            raise ValueError(f"it holds over {_MAX_YAML_VALUES:,} values")
-        if isinstance(node, yaml.MappingNode):
-            return {str(plain(key)): plain(value) for key, value in node.value}
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        is_typed = node.tag in {f"tag:yaml.org,2002:{t}" for t in ("null", "bool", "int", "float")}
-        return scalars.construct_object(node) if is_typed else node.value
 
-    try:
-        root = yaml.compose(text, yaml.SafeLoader)
-        return {} if root is None else plain(root)
-    except (yaml.YAMLError, LookupError) as error:
-        raise ValueError(" ".join(str(error).split())) from None
+def _mlflow_params(top: Path) -> Row:
+    paths = sorted(path for path in top.rglob("*") if path.is_file())
+    return {p.relative_to(top).as_posix(): decode(read_head(p, 1 << 16), p) for p in paths}

@@ -26,6 +26,8 @@ class Cursor:
         self.offset = 0
         self.size = 0
         self.stale = False
+        self.has_faults = False
+        self.skipped_to = 0
         self._writer_open = writer_open
         self._warnings_left = 0 if quiet else _MAX_WARNINGS
         self._inode: int | None = None
@@ -63,7 +65,16 @@ class Cursor:
         self.offset += len(data)
         self._anchor = (self._anchor + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
 
+    def skip_to(self, offset: int) -> bool:
+        if is_ahead := offset >= self.offset:
+            self._anchor = self.read_at(max(0, offset - _ANCHOR_BYTES), min(offset, _ANCHOR_BYTES))
+            self.offset = self.skipped_to = offset
+        return is_ahead
+
     def warn(self, place: str, problem: str) -> None:
+        self.has_faults = True
+        if self.skipped_to and place.startswith("line"):
+            place += f" after byte {self.skipped_to}"
         if self._warnings_left:
             self._warnings_left -= 1
             more = "" if self._warnings_left else " Further faults in this file are not listed."

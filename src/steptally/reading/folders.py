@@ -10,7 +10,11 @@ from steptally.errors import ReadError
 from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.manifest import Manifest, read_manifest
 from steptally.reading.cursor import read_head, stamp, unreadable
-from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
+from steptally.reading.events.parser import (
+    is_event_file_name,
+    is_mindspore_name,
+    is_own_event_file_name,
+)
 from steptally.reading.logfile import LogFile
 from steptally.reading.steps import step_rank
 from steptally.reading.tables.layouts import is_drytorch_file
@@ -19,13 +23,16 @@ from steptally.reading.tables.layouts import is_drytorch_file
 _KNOWN_NAMES = (
     *("history.json", "result.json", "metrics.json", "progress.json", "trainer_state.json"),
     *("progress.csv", "metrics.csv", "results.csv", "progress.txt"),
+    *("scalars.json", "wandb-history.jsonl"),
 )
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 # Most files that end like these are not logs, so they count only if they have a step column.
 _VAGUE_SUFFIXES = (".json", ".log", ".txt")
-_MAX_VAGUE_FILES = 20
-_OWN_EVENTS = (".steptally", ".steptally_MS")
+MAX_VAGUE_FILES = 1000
+# What tools write beside a known log: the same rows again, or episodes, which are a stream.
+_COMPANION = re.compile(r"progress\.csv|trainer_log\.jsonl|.*monitor\.csv")
 _MONITOR = "monitor"
+_DVCLIVE = "plots/metrics"
 _SHARD_NAME = re.compile(r"rank[-_]?\d+")
 
 
@@ -73,7 +80,14 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _manifest(path)
-        self.names, self.children = _list(path)
+        self.names, folders = _list(path)
+        # What the manifest lists needs no looking at, and a run may have thousands of streams.
+        listed = {PRIVATE_DIR, *(self.manifest.streams if self.manifest else ())}
+        others = [path / name for name in folders if name not in listed]
+        self.closed = {child for child in others if not os.access(child, os.R_OK | os.X_OK)}
+        others = [child for child in others if child not in self.closed]
+        self.hidden = [child for child in others if child.name.startswith(".")]
+        self.children = [child for child in others if not child.name.startswith(".")]
 
     def logs(self) -> list[LogFile]:
         if (known := self.known_logs()) or self.manifest:
@@ -87,10 +101,12 @@ class Folder:
 
     def known_logs(self) -> list[LogFile]:
         """Return the logs that mark this directory as a run, unlike a table lying about."""
-        if drytorch := self._drytorch():
-            return drytorch
+        if spread := self._drytorch() or self._metric_files():
+            return spread
         named = self._named()
         filled = [log for log in named if stamp(log.path)[0]]
+        if not self.manifest and (filled[1:] or self._events()):
+            filled = [log for log in filled if not _is_one_object(log)]
         if not filled and self._events():
             with suppress(SeveralLogsError):
                 filled = self._renamed()
@@ -102,7 +118,7 @@ class Folder:
 
     def own_logs(self) -> list[LogFile]:
         """Return the files that our built-in sinks wrote, in every format."""
-        events = [n for n in self.names if is_event_file_name(n) and n.endswith(_OWN_EVENTS)]
+        events = filter(is_own_event_file_name, self.names)
         named = [
             log for log in self._named() if log.settings or TIME in (log.first_counters() or ())
         ]
@@ -125,10 +141,30 @@ class Folder:
         }
         if (monitors := self.monitors()) and self.known_logs() != monitors:
             streams.setdefault(_MONITOR, Place(self.path, only_monitors=True))
-        return streams
+        return self._tables_beside() | streams
 
     def shards(self) -> dict[str, Place]:
-        return {child.name: Place(child) for child in self.children if _is_shard(child)}
+        return {
+            child.name: Place(child) for child in (*self.hidden, *self.children) if _is_shard(child)
+        }
+
+    def vague_names(self) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(_VAGUE_SUFFIXES)]
+
+    def logs_with_steps(self) -> list[LogFile]:
+        return list(filter(_has_steps, self._candidates()))
+
+    def _tables_beside(self) -> dict[str, Place]:
+        """Another tool's run may have more logs, such as eval.csv. Each is a stream."""
+        stems = {log.path.stem for log in self.known_logs()} if not self.manifest else ()
+        # Other JSON beside a log is a config, a summary or a tokenizer.
+        logs = self._candidates(skipped=(".json",)) if stems else []
+        return {
+            log.path.stem: Place(log.path)
+            for log in logs
+            if log.path.stem not in stems and not _COMPANION.fullmatch(log.path.name)
+            if _has_steps(log) and TIME not in (log.first_counters() or ())
+        }
 
     def _file(self, name: str) -> LogFile:
         return _log_file(self.path / name, self.manifest)
@@ -183,34 +219,49 @@ class Folder:
         """A model's folder has a file for each source, and a run's has a folder for each model."""
         own = [self.path / name for name in self.names if name.endswith(".csv")]
         if not own and not any(name in self.names for name in _KNOWN_NAMES):
+            streams = [
+                self.path / name for name in (self.manifest.streams if self.manifest else ())
+            ]
             own = [
                 child / name
-                for child in self.children
+                for child in sorted(
+                    {*streams, *self.children}, key=lambda c: _natural_order(c.name)
+                )
                 for name in _list(child)[0]
                 if name.endswith(".csv")
             ]
         return [_log_file(path, _manifest(path.parent)) for path in own if is_drytorch_file(path)]
 
-    def _candidates(self) -> list[LogFile]:
+    def _metric_files(self) -> list[LogFile]:
+        """MLflow and DVCLive keep a file for each metric, whose path is its key."""
+        is_mlflow = "meta.yaml" in self.names
+        top, suffix = (self.path / "metrics", "") if is_mlflow else (self.path / _DVCLIVE, ".tsv")
+        if self.manifest or not os.path.isdir(top):
+            return []
+        paths = sorted(path for path in top.rglob(f"[!.]*{suffix}") if path.is_file())
+        return [
+            LogFile(p, metric=p.relative_to(top).as_posix().removesuffix(suffix)) for p in paths
+        ]
+
+    def _candidates(self, skipped: tuple[str, ...] = ()) -> list[LogFile]:
         tables = [name for name in self.names if name.lower().endswith(_TABLE_SUFFIXES)]
-        vague = [name for name in self.names if name.lower().endswith(_VAGUE_SUFFIXES)]
-        maybe = [self._file(name) for name in vague] if len(vague) <= _MAX_VAGUE_FILES else []
+        vague = [name for name in self.vague_names() if not name.endswith(skipped)]
+        maybe = [self._file(name) for name in vague] if len(vague) <= MAX_VAGUE_FILES else []
         return [self._file(name) for name in tables] + [log for log in maybe if _has_steps(log)]
 
 
-def _list(directory: Path) -> tuple[list[str], list[Path]]:
-    """Return the names of the files, and the subdirectories, less hidden and closed ones."""
+def _list(directory: Path) -> tuple[list[str], list[str]]:
+    """Return the names of the files, and of the subdirectories."""
     try:
         with os.scandir(directory) as scan:
-            entries = sorted(scan, key=lambda entry: _natural_order(entry.name))
-            files = [entry.name for entry in entries if entry.is_file()]
-            folders = [entry.name for entry in entries if entry.is_dir()]
+            # A link that leads nowhere, or to itself, is neither.
+            found = [entry for entry in scan if not entry.is_symlink() or os.path.exists(entry)]
+        found.sort(key=lambda entry: _natural_order(entry.name))
+        return [e.name for e in found if e.is_file()], [e.name for e in found if e.is_dir()]
     except (FileNotFoundError, NotADirectoryError):
         return [], []
     except OSError as error:
         raise unreadable(directory, error) from error
-    children = [directory / name for name in folders if not name.startswith(".")]
-    return files, [child for child in children if os.access(child, os.R_OK | os.X_OK)]
 
 
 def _natural_order(name: str) -> list[str | int]:
@@ -261,6 +312,14 @@ def _log_file(path: Path, manifest: Manifest | None) -> LogFile:
 
 def _is_summary(log: LogFile) -> bool:
     return read_head(log.path, 8).split(b"\n")[0].strip() == b"{" and log.first_counters() is None
+
+
+def _is_one_object(log: LogFile) -> bool:
+    """Beside another log, a short JSON object with no step is a summary."""
+    head = read_head(log.path, 1 << 16).strip()
+    return (
+        head[:1] + head[-1:] == b"{}" and not set(b"\n[") & set(head) and not log.first_counters()
+    )
 
 
 def _was_continued(log: LogFile) -> bool:

@@ -4,6 +4,7 @@ While files only grow, reading goes on where it stopped. Once one is rewritten, 
 are read again, and rows that were given before are known by their fingerprints: 8 bytes a row.
 """
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Generator
@@ -12,17 +13,19 @@ from contextlib import closing
 import orjson
 
 from steptally.errors import ReadError
-from steptally.layout import MANIFEST
+from steptally.layout import MANIFEST, STEP, TIME
 from steptally.reading.cursor import stamp
 from steptally.reading.folders import Place
 from steptally.reading.gaps import warn_of_gaps
-from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.records import SHARD, Row
 
 POLL_SECONDS = 0.2
 _CHUNK_ROWS = 10_000
 
 Writers = dict[str | None, Place]
+# Makes a reader for a file and a step key. It may leave out the file's first rows.
+Begin = Callable[[LogFile, str | None], FileReader]
 
 
 async def follow(find_writers: Callable[[], Writers], step_key: str | None) -> AsyncIterator[Row]:
@@ -41,15 +44,19 @@ async def follow(find_writers: Callable[[], Writers], step_key: str | None) -> A
 
 
 def poll(
-    find_writers: Callable[[], Writers], step_key: str | None
+    find_writers: Callable[[], Writers], step_key: str | None, begin: Begin = FileReader
 ) -> Generator[list[Row] | None, None, None]:
-    """Yield lists of new rows without end, and None whenever it has caught up."""
+    """Yield lists of new rows without end, and None whenever it has caught up.
+
+    `begin` serves for the files that are there at first.
+    """
     followers: dict[Place, _Follower] = {}
     while True:
         for shard, place in find_writers().items():
             follower = followers.setdefault(place, _Follower(place, step_key))
-            for rows in follower.new_rows():
+            for rows in follower.new_rows(begin):
                 yield rows if shard is None else [row | {SHARD: shard} for row in rows]
+        begin = FileReader
         yield None
 
 
@@ -59,22 +66,31 @@ class _Follower:
         self._step_key = step_key
         self._readers: dict[LogFile, FileReader] = {}
         self._manifest_stamp: tuple[int, int] | None = None
-        self._has_warned = False
+        self._has_warned = self._has_started_again = False
         self._given = array("q")
         self._to_skip: Counter[int] = Counter()
+        # Rows that were left out have no fingerprints, and are known by being no later than this.
+        self._left_out_until = -math.inf
 
-    def new_rows(self) -> Generator[list[Row], None, None]:
+    def new_rows(self, begin: Begin) -> Generator[list[Row], None, None]:
         try:
             logs = self._place.logs()
             self._look_for_gaps(logs)
             has_changed = any(reader.cursor.stale for reader in self._readers.values())
             if has_changed or not self._readers.keys() <= set(logs):
                 self._start_again()
-            for log in logs:
-                reader = self._readers.setdefault(log, FileReader(log, self._step_key))
+            if not self._readers.keys() >= set(logs):
+                for log in with_restarts(logs):
+                    if log not in self._readers:
+                        self._readers[log] = begin(log, self._step_key)
+            for reader in map(self._readers.__getitem__, logs):
                 with closing(reader.batches(final=False)) as batches:
                     for batch in batches:
-                        yield [row for row in batch.flat_rows() if self._is_new(row)]
+                        rows = [row for row in batch.flat_rows() if self._is_new(row)]
+                        if begin is not FileReader and reader.cursor.skipped_to:
+                            times = filter(None, map(_time, rows))
+                            self._left_out_until = max([self._left_out_until, *times])
+                        yield rows
                 if reader.cursor.stale:
                     return  # The later files may now hold rows that this one gave.
         except ReadError as error:
@@ -89,6 +105,7 @@ class _Follower:
             self._has_warned = warn_of_gaps(self._place, logs)
 
     def _start_again(self) -> None:
+        self._has_started_again = True
         self._readers = {}
         self._to_skip = Counter()
         # In pieces, since one long call would keep the GIL from the event loop.
@@ -102,10 +119,16 @@ class _Follower:
                 self._to_skip[fingerprint] = count - 1
             return False
         self._given.append(fingerprint)
-        return True
+        return not self._has_started_again or (_time(row) or math.inf) > self._left_out_until
+
+
+def _time(row: Row) -> float | None:
+    return at if type(at := row.get(TIME)) is float else None
 
 
 def _fingerprint(row: Row) -> int:
+    if _time(row):  # Its values may read otherwise once a CSV has moved them out of `_extra`.
+        return hash(f"{row[STEP]} {row[TIME]}")
     try:
         return hash(orjson.dumps(row, option=orjson.OPT_SORT_KEYS))
     except TypeError:

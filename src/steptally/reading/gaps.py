@@ -7,6 +7,7 @@ files are whole. Where it does not vouch for one, rows are compared by their tim
 import time
 import warnings
 from array import array
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -14,11 +15,15 @@ from itertools import islice
 
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.layout import TIME
-from steptally.reading.cursor import LIVE_SECONDS, stamp
+from steptally.reading.cursor import BLOCK_BYTES, LIVE_SECONDS, stamp
+from steptally.reading.ending import near_end
 from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.folders import Folder, Place
 from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.tables.parser import Table
 
+# Below this, comparing every row costs next to nothing.
+_SMALL_BYTES = 256 << 10
 # A spreadsheet that saves the CSV again keeps 15 digits.
 _ROUNDING_SECONDS = 1e-5
 
@@ -50,11 +55,15 @@ def _holders_of_other_rows(folder: Folder, logs: list[LogFile]) -> list[LogFile]
     elif whole and main.writer_open and _sink_name(main) not in whole:
         return [log for log in unread if _sink_name(log) in whole]
     stamps = tuple(stamp(log.path) for log in (*logs, *unread))
-    return _compare(tuple(logs), tuple(unread), stamps) if unread else []
+    return _compare(tuple(logs), tuple(unread), stamps)
 
 
 @lru_cache(maxsize=256)
 def _compare(logs: tuple[LogFile, ...], unread: tuple[LogFile, ...], _: object) -> list[LogFile]:
+    if len(logs) == 1 and stamp(logs[0].path)[0] > _SMALL_BYTES:
+        unread = tuple(log for log in unread if not _agrees(log, logs[0]))
+    if not unread:
+        return []
     import numpy as np
 
     ours = np.sort(_times(logs))
@@ -65,13 +74,28 @@ def _compare(logs: tuple[LogFile, ...], unread: tuple[LogFile, ...], _: object) 
     due = max([time.time() - LIVE_SECONDS, *ours[-2:-1]]) if logs[-1].writer_open else np.inf
 
     def has_more(log: LogFile) -> bool:
-        # An event file is one session's, so its first row speaks for all.
-        is_session = is_event_file_name(log.path.name)
-        times = np.array(_times([log], only_first=is_session))
+        times = np.array(_times([log], only_first=is_event_file_name(log.path.name)))
         nearest = ours[np.searchsorted(ours, times - _ROUNDING_SECONDS)]
         return bool(((nearest > times + _ROUNDING_SECONDS) & (times <= due)).any())
 
     return list(filter(has_more, unread))
+
+
+def _agrees(log: LogFile, main: LogFile) -> bool:
+    """A quick test for large files. An event file is one session, so its first row tells."""
+    if (log.first_counters() or {}).get(TIME) != (main.first_counters() or {}).get(TIME):
+        return False
+    return is_event_file_name(log.path.name) or _outline(log) == _outline(main)
+
+
+def _outline(log: LogFile) -> tuple[int, object]:
+    """Return the number of lines under any header, and the last row's time."""
+    reader = near_end(log, None, is_enough=any, quiet=True)
+    last = deque((row for batch in reader.batches(final=False) for row in batch.rows), 1)
+    with reader.cursor.opened():
+        starts = range(0, reader.cursor.size, BLOCK_BYTES)
+        lines = sum(reader.cursor.read_at(at, BLOCK_BYTES).count(b"\n") for at in starts)
+    return lines - isinstance(reader.parser, Table), last[0].get(TIME) if last else None
 
 
 def _times(logs: Iterable[LogFile], *, only_first: bool = False) -> "array[float]":

@@ -1,4 +1,4 @@
-"""Parse JSON lines, and JSON documents that hold a list of rows."""
+"""Parse JSON lines, going on past damage."""
 
 import gc
 import json
@@ -10,16 +10,15 @@ import orjson
 
 from steptally.errors import ReadError
 from steptally.layout import NONFINITE
-from steptally.reading.cursor import MAX_RECORD_BYTES, Cursor
+from steptally.reading.cursor import Cursor
 from steptally.reading.records import Records, Row
-from steptally.reading.text import BOM, Lines, decode
+from steptally.reading.text import BOM, Lines
 from steptally.sinks.cells import restore_nonfinite
 
 MAX_DEPTH = 128
 
-# Hugging Face's trainer_state.json keeps its rows here.
-LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+# Around a whole row, these hide nothing.
+_STRAY = f"{BOM}\u200b\u00a0\x0c\x1a\x1e\t, "
 # An object that opens a row, unlike a nested one, follows no colon, comma or bracket.
 _ROW_START = re.compile(rb'(?<![:,\[ ])(?=\{")')
 
@@ -47,7 +46,7 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
-def _too_deep(cursor: Cursor, line_number: int) -> ReadError:
+def too_deep(cursor: Cursor, line_number: int) -> ReadError:
     return ReadError(
         f"{cursor.path}, line {line_number}: a record is nested over the limit of {MAX_DEPTH} "
         "levels. Remove that record from a copy of the file, and read the copy."
@@ -64,6 +63,10 @@ class JsonLines:
         # It is offered each block first, and returns how many lines it took: all or none.
         # For a block that it took, `read` yields no rows.
         self.take_block: Callable[[bytes], int] = lambda block: 0
+
+    def skip_to(self, offset: int) -> bool:
+        self._next_line = 1
+        return self._lines.skip_to(offset)
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
@@ -117,70 +120,20 @@ class JsonLines:
 
     def _parse_line(self, line: bytes, number: int) -> Row | None:
         try:
-            row = parse_json(line.decode().lstrip(BOM))
+            row = parse_json(line.decode().strip(_STRAY))
         except ValueError:
             return None
         except RecursionError:
-            raise _too_deep(self._cursor, number) from None
+            raise too_deep(self._cursor, number) from None
         self._check_depth(line, row, number)
         return row if isinstance(row, dict) else None
 
     def _check_depth(self, line: bytes, row: Any, number: int) -> None:
         if line.count(b"{") + line.count(b"[") > MAX_DEPTH and is_too_deep(row):
-            raise _too_deep(self._cursor, number)
+            raise too_deep(self._cursor, number)
 
     def _salvage(self, line: bytes, number: int) -> list[Row]:
-        """Find whole rows in a line that a restarted logger glued to a torn or zero-filled one."""
-        rows = (self._parse_line(piece.strip(b"\0"), number) for piece in _ROW_START.split(line))
+        """Find whole rows in a line that also has stray bytes, or a torn or zero-filled row."""
+        pieces = (piece[: piece.rfind(b"}") + 1] for piece in _ROW_START.split(line))
+        rows = (self._parse_line(piece, number) for piece in pieces)
         return [row for row in rows if row]
-
-
-class JsonDocument:
-    """An array of rows, a `log_history`, or indented objects one after another."""
-
-    place_unit = "row"
-
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-
-    def read(self, *, final: bool) -> Iterator[Records]:
-        cursor = self._cursor
-        if cursor.offset:
-            cursor.stale |= cursor.size != cursor.offset  # A document is rewritten as a whole.
-            return
-        if cursor.size > MAX_RECORD_BYTES:
-            raise cursor.too_big("byte 0")
-        data = cursor.peek(cursor.size)
-        cursor.consume(data)
-        text = decode(data, cursor.path).rstrip()
-        opening = re.match(r"\s*\[", text) or LOG_HISTORY.search(text)
-        rows, position = self._parse_rows(text, opening.end() if opening else 0)
-        is_whole = text.startswith("]", position) if opening else position == len(text)
-        if final and not (opening and is_whole) and len(rows) < (1 if opening else 2):
-            raise ReadError(
-                f"{cursor.path} is not a log: it holds neither one JSON object a line, nor a "
-                "list of objects, nor a log_history."
-            )
-        if final and not is_whole:
-            line = text.count("\n", 0, position) + 1
-            cursor.warn(f"line {line}", "the list of rows breaks off. The rows before it were read")
-        yield Records(rows, range(1, len(rows) + 1))
-
-    def _parse_rows(self, text: str, position: int) -> tuple[list[Row], int]:
-        rows: list[Row] = []
-        decoder = json.JSONDecoder()
-        while True:
-            gap = _BETWEEN_ROWS.match(text, position)
-            position = gap.end() if gap else position
-            try:
-                row, end = decoder.raw_decode(text, position)
-                if is_too_deep(row):
-                    raise RecursionError
-            except ValueError:
-                return rows, position
-            except RecursionError:
-                raise _too_deep(self._cursor, text.count("\n", 0, position) + 1) from None
-            if not isinstance(row, dict):
-                return rows, position
-            rows.append(restore_nonfinite(row))
-            position = end

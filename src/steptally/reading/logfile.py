@@ -1,19 +1,28 @@
 """Tell a file's format by its content, and read it as batches of rows with their steps."""
 
+import math
 import re
+from bisect import bisect_right
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import compress, takewhile
+from itertools import accumulate, compress, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
 from steptally.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import BLOCK_BYTES, Cursor, read_head, stamp
-from steptally.reading.events.parser import Events, is_event_file_name, starts_with_record
-from steptally.reading.jsonl import LOG_HISTORY, JsonDocument, JsonLines
+from steptally.reading.documents import LOG_HISTORY, JsonDocument
+from steptally.reading.events.parser import (
+    Events,
+    is_event_file_name,
+    is_own_event_file_name,
+    starts_with_record,
+)
+from steptally.reading.events.restarts import find_restarts
+from steptally.reading.jsonl import JsonLines
 from steptally.reading.records import Parser, Points, Records, Row, column
 from steptally.reading.steps import Batch, StepFinder, step_rank
 from steptally.reading.tables.parser import Table
@@ -24,6 +33,7 @@ Format = Literal["jsonl", "json", "csv", "events"]
 
 _HEAD_BYTES = 16 << 10
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
+_HOLDS_A_LIST = re.compile(r'\{(?!"iter":\d).*?:\s*(\[|\{\s*"0")')
 _OTHER_FORMATS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
@@ -41,6 +51,10 @@ class LogFile:
     writer_open: bool = field(default=False, compare=False)
     # Only the rows older than this time belong to the run: another file has the rest.
     before: float | None = None
+    # The key of its values, where a tool keeps a file for each.
+    metric: str | None = None
+    # Offsets and steps, in order. The events before the offset are purged from the step on.
+    restarts: tuple[tuple[float, int], ...] = field(default=(), compare=False)
 
     def first_counters(self) -> Row | None:
         """Return the first row's steps and time, or None if there is no row or no reading it."""
@@ -50,6 +64,20 @@ class LogFile:
             is_long = size > BLOCK_BYTES and head.count(b"\n") > 1
             return _first_counters(self, (hash(head), is_long or (size, changed)))
         return None
+
+
+def with_restarts(logs: list[LogFile]) -> list[LogFile]:
+    """Give each event file its own restarts and the later files'. Ours have been rewound."""
+    names = [log.path.name for log in logs]
+    if not all(map(is_event_file_name, names)) or all(map(is_own_event_file_name, names)):
+        return logs
+    marked: list[LogFile] = []
+    later: list[tuple[float, int]] = []
+    for log in reversed(logs):
+        restarts = (*find_restarts(log.path), *later)
+        marked.append(replace(log, restarts=tuple(sorted(restarts))))
+        later = [(math.inf, min(step for _, step in restarts))] if restarts else []
+    return marked[::-1]
 
 
 @lru_cache(maxsize=1024)
@@ -79,6 +107,7 @@ class FileReader:
         self.parser: Parser | None = None
         self._log = log
         self._step_key = step_key
+        self._key = key
         self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
         self._steps: StepFinder | None = None
 
@@ -89,6 +118,14 @@ class FileReader:
     def batches(self, *, final: bool) -> Generator[Batch, None, None]:
         with self.cursor.opened():
             yield from self._batches(final=final)
+
+    def skip_to(self, offset: int) -> bool:
+        """Learn the file's kind from its first rows, and go on after `offset`, if that can be."""
+        with closing(self.batches(final=False)) as batches:
+            first = next((batch for batch in batches if batch.steps), None)
+            if not (first and first.step_column and self.parser) or self._log.before:
+                return False
+            return self.parser.skip_to(offset)
 
     def points(self, key: str, *, with_times: bool) -> Iterator[Points]:
         with self.cursor.opened():
@@ -130,12 +167,14 @@ class FileReader:
 
     @property
     def _is_plain(self) -> bool:
-        return self._step_key is None and self._log.before is None
+        return self._step_key is None and self._log.before is None and not self._log.restarts
 
     def _batches(self, *, final: bool) -> Iterator[Batch]:
         for records in self._records(final=final):
             if self.parser and records.rows and self._steps is None:
-                self._steps = StepFinder(self.cursor, self._step_key, self.parser.place_unit)
+                self._steps = StepFinder(
+                    self.cursor, self._step_key, self.parser.place_unit, self._key
+                )
             yield (
                 self._steps.assign(records) if self._steps and records.rows else Batch([], [], None)
             )
@@ -146,6 +185,8 @@ class FileReader:
         self.parser = self.parser or self._choose_parser(final=final)
         if self.parser:
             batches = self.parser.read(final=final)
+            if self._log.restarts and isinstance(self.parser, Events):
+                batches = _unpurged(batches, self._log.restarts)
             before = self._log.before
             yield from batches if before is None else _older(batches, before)
 
@@ -154,18 +195,19 @@ class FileReader:
         head = cursor.peek(_HEAD_BYTES)
         if not final and len(head) < _HEAD_BYTES and b"\n" not in head and b"\r" not in head:
             return None  # Too little to tell the format by.
-        match settings.get("format") or detect_format(cursor.path, head):
+        match settings.get("format") or detect_format(cursor, head, final=final):
             case "events":
                 return Events(cursor)
             case "json":
                 return JsonDocument(cursor)
             case "csv":
-                return Table(cursor, settings, self._wanted)
+                return Table(cursor, settings, self._wanted, self._log.metric)
             case _:
                 return JsonLines(cursor, is_own=bool(settings))
 
 
-def detect_format(path: Path, head: bytes) -> Format:
+def detect_format(cursor: Cursor, head: bytes, *, final: bool) -> Format:
+    path = cursor.path
     if starts_with_record(head):
         return "events"
     for magic, description in _OTHER_FORMATS.items():
@@ -175,18 +217,38 @@ def detect_format(path: Path, head: bytes) -> Format:
         return "events"
     text = decode(head, path).replace("\0", "").strip()
     lines = [line for line in map(str.strip, re.split(r"[\r\n]+", text)) if line]
-    objects = sum(bool(re.match(r'\{\s*"[^"].*\}$', line)) for line in lines)
     if re.match(r"\[\s*(\{|\]$|$)", text) or re.match(r"\{[ \t]*[\r\n]", text):
         return "json"
-    if text.startswith("{"):
-        return "json" if len(lines) == 1 and LOG_HISTORY.search(text) else "jsonl"
-    if "{" in lines[:20] and LOG_HISTORY.search(text):
+    if (len(lines) == 1 or "{" in lines[:20]) and LOG_HISTORY.search(text):
         return "json"
-    if 2 * objects >= len(lines):
+    if final and len(lines) == 1 and _HOLDS_A_LIST.match(text) and _is_one_line(cursor):
+        return "json"
+    objects = sum('{"' in line.replace(" ", "")[:4] for line in lines)
+    # One object above other lines may be a table's title.
+    if 2 * objects >= len(lines) or (text.startswith("{") and (objects > 1 or len(lines) < 3)):
         return "jsonl"
     if len(_CONTROL.findall(text)) > len(text) / 20 and STEP not in lines[0]:
         raise ReadError(f"{path} is not a log: it is neither text nor an event file.")
     return "csv"
+
+
+def _is_one_line(cursor: Cursor) -> bool:
+    last = cursor.size - 8  # Its own line end is at most this long.
+    starts = range(0, last, BLOCK_BYTES)
+    return not any(b"\n" in cursor.read_at(at, min(BLOCK_BYTES, last - at)) for at in starts)
+
+
+def _unpurged(
+    batches: Iterator[Records], restarts: tuple[tuple[float, int], ...]
+) -> Iterator[Records]:
+    offsets = [offset for offset, _ in restarts]
+    limits = [*accumulate((step for _, step in restarts[::-1]), min, initial=math.inf)][::-1]
+    for rows, places in batches:
+        is_kept = [
+            row[STEP] < limits[bisect_right(offsets, place)]
+            for row, place in zip(rows, places, strict=True)
+        ]
+        yield Records(list(compress(rows, is_kept)), list(compress(places, is_kept)))
 
 
 def _older(batches: Iterator[Records], before: float) -> Iterator[Records]:

@@ -32,6 +32,9 @@ class Points(NamedTuple):
 class Parser(Protocol):
     place_unit: str
 
+    def skip_to(self, offset: int) -> bool:
+        """Go to the first record after an offset, if the rows in between need not be known."""
+
     def read(self, *, final: bool) -> Iterator[Records]:
         """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
 

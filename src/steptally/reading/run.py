@@ -3,23 +3,22 @@
 import heapq
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from itertools import compress, islice
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steptally.errors import ReadError
 from steptally.layout import MAPPING_STREAMS, RESERVED_KEYS, STEP, TIME
 from steptally.reading import frames
 from steptally.reading.changes import read_summary
 from steptally.reading.config import read_config
-from steptally.reading.folders import Place, SeveralLogsError
-from steptally.reading.follow import Writers, follow, poll
+from steptally.reading.folders import Place
+from steptally.reading.follow import Begin, Writers, follow, poll
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.jsonl import JsonLines
-from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.records import SHARD, Points, Row, after_restarts, suggest
 from steptally.reading.reduction import Reduce, check_reduce, reduce_series
-from steptally.reading.search import find_runs
+from steptally.reading.search import find_one_run
 from steptally.reading.status import attempts_of, status_of
 
 if TYPE_CHECKING:
@@ -65,8 +64,7 @@ class Run:
     @property
     def streams(self) -> list[str]:
         """The names that `stream()` takes."""
-        names = {name for place in self._find_writers().values() for name in place.streams()}
-        return sorted(names.difference(MAPPING_STREAMS))
+        return list(self._streams())
 
     @property
     def shards(self) -> list[str]:
@@ -148,27 +146,40 @@ class Run:
         """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
         return follow(self._find_writers, self._step_key)
 
-    # The command uses `_only`, `_files`, `_poll`, `_rows`, `_rows_of` and `_series`.
+    # The command uses the next methods, as far as `_series`.
 
     def _only(self, place: Place) -> "Run":
         return Run(place.path, lambda: {None: place}, self._step_key)
 
+    def _streams(self) -> dict[str, "Run"]:
+        """Every stream, where it is now: `stream()` looks for it anew at each call."""
+        found: dict[str, Writers] = {}
+        for shard, place in self._find_writers().items():
+            for name, stream in place.streams().items():
+                found.setdefault(name, {})[shard] = stream
+        names = sorted(found.keys() - set(MAPPING_STREAMS))
+        return {name: Run(self.path / name, found[name].copy, self._step_key) for name in names}
+
     def _files(self) -> list[Path]:
         return [log.path for place in self._find_writers().values() for log in place.logs()]
 
-    def _poll(self) -> Iterator[list[Row] | None]:
-        return poll(self._find_writers, self._step_key)
+    def _poll(self, begin: Begin) -> Iterator[list[Row] | None]:
+        return poll(self._find_writers, self._step_key, begin)
 
-    def _rows(self, advance: Callable[[int], None]) -> Iterator[Row]:
+    def _rows(self, advance: Callable[[int], None], begin: Begin = FileReader) -> Iterator[Row]:
         """`advance` is told how many more bytes of the files have been read."""
         writers = self._find_writers().items()
-        return by_time([self._rows_of(shard, place, advance) for shard, place in writers])
+        return by_time([self._rows_of(shard, place, advance, begin) for shard, place in writers])
 
     def _rows_of(
-        self, shard: str | None, place: Place, advance: Callable[[int], None] = lambda count: None
+        self,
+        shard: str | None,
+        place: Place,
+        advance: Callable[[int], None] = lambda count: None,
+        begin: Begin = FileReader,
     ) -> Iterator[Row]:
         for log in _checked_logs(place):
-            reader, reported = FileReader(log, self._step_key), 0
+            reader, reported = begin(log, self._step_key), 0
             for batch in reader.batches(final=True):
                 advance(reader.cursor.offset - reported)
                 reported = reader.cursor.offset
@@ -235,30 +246,19 @@ def open_run(path: StrPath, step_key: str | None = None) -> Run:
     `step_key` names the column to use as the step, in place of the one found by content.
     Raise ReadError if the path holds no run, or several.
     """
-    path = Path(path)
-    if not path.is_file() and not path.is_dir():
-        reason = "is not a regular file or a directory" if path.exists() else "does not exist"
-        raise ReadError(f"{path} {reason}.")
-    found = list(islice(find_runs(path), 1))
-    if found != [path]:
-        found = list(islice(find_runs(path), 6))
-    if not found:
-        raise ReadError(f"{path} holds no run: no JSON lines, CSV or event file was found in it.")
-    if len(found) > 1:
-        raise SeveralLogsError(path, found)
-    return _run_at(found[0], step_key)
+    return _run_at(find_one_run(Path(os.fsdecode(path))), step_key)
 
 
 def read_stats(dirname: StrPath | None, key: str) -> tuple[list[Any], list[Any]]:
     """Return the steps and values of `key`: two empty lists if there is no such run or key."""
     if dirname is None:
         return [], []
-    return _run_at(Path(dirname), None)._series(key, last_run=False)
+    return _run_at(Path(os.fsdecode(dirname)), None)._series(key, last_run=False)
 
 
 def read_lined_json(path: StrPath) -> Iterator[dict[str, Any]]:
     """Yield the rows of a JSON lines file as they were logged, nested values and NaN included."""
-    cursor = FileReader(Place(Path(path)).as_file()).cursor
+    cursor = FileReader(Place(Path(os.fsdecode(path))).as_file()).cursor
     with cursor.opened():
         for records in JsonLines(cursor).read(final=True):
             yield from records.rows
@@ -282,7 +282,7 @@ def _run_at(path: Path, step_key: str | None) -> Run:
 def _checked_logs(place: Place) -> list[LogFile]:
     logs = place.logs()
     warn_of_gaps(place, logs)
-    return logs
+    return with_restarts(logs)
 
 
 def _seconds(time: Any) -> float:

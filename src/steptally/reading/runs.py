@@ -1,6 +1,7 @@
 """Several runs at once: finding them, what sets them apart, and one table of them all."""
 
 import json
+import os
 import warnings
 from collections import UserList
 from collections.abc import Mapping, Sequence
@@ -68,7 +69,8 @@ def open_runs(path: StrPath, step_key: str | None = None) -> Runs:
 
     Raise ReadError if there is none.
     """
-    return Runs(open_run(found, step_key) for found in list(find_runs(Path(path))) or [Path(path)])
+    top = Path(os.fsdecode(path))
+    return Runs(open_run(found, step_key) for found in list(find_runs(top)) or [top])
 
 
 def flat_config(run: Run) -> dict[str, Any]:

@@ -1,58 +1,144 @@
-"""Find the runs in a tree of directories."""
+"""Find the runs in a tree of directories: each once, and no log passed over in silence."""
 
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from steptally.errors import ReadError
+from steptally.errors import ReadError, SteptallyWarning
 from steptally.layout import MANIFEST
-from steptally.reading.folders import Folder, SeveralLogsError
+from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError
 
-_MAX_SEARCH_DEPTH = 8
+_MAX_DEPTH = 100
+_TRAINER_STATE = "trainer_state.json"
 
 
-def find_runs(path: Path, depth: int = _MAX_SEARCH_DEPTH, in_run: bool = False) -> Iterator[Path]:
-    """Yield the runs at or below a path. Streams and shards count as parts of their run.
+def find_runs(path: Path) -> Iterator[Path]:
+    """Yield the runs at or below a path. Streams and shards count as parts of their run."""
+    return _Search(path, _warn).runs()
 
-    A table under an unknown name is a run only where it cannot be an artifact or a summary of
-    other runs: not inside a run, and not above one.
-    """
-    if path.is_file():
-        yield path
-        return
-    try:
-        folder = Folder(path)
-    except ReadError:
-        yield path  # Opening it tells what is wrong, and the runs beside it are still found.
-        return
-    parts = set()
-    with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
-        parts |= {log.path.parent for log in folder.known_logs()}
-        parts |= {part.path for part in (*folder.streams().values(), *folder.shards().values())}
-    if has_found := bool(folder.manifest or parts):
-        in_run = True
-        yield path
-    if os.path.isfile(path / "steptally" / MANIFEST):
-        # Where our Transformers callback logs. Each checkpoint has a copy of the history so far.
-        parts |= set(filter(_is_trainer_checkpoint, folder.children))
-    for child in folder.children if depth else ():
-        # A link to a folder above would list the same runs again and again.
-        if child not in parts and not path.resolve().is_relative_to(child.resolve()):
-            for run in find_runs(child, depth - 1, in_run):
+
+def find_one_run(path: Path) -> Path:
+    if not path.is_file() and not path.is_dir():
+        reason = "is not a regular file or a directory" if path.exists() else "does not exist"
+        raise ReadError(f"{path} {reason}.")
+    notes: list[str] = []
+    runs = _Search(path, notes.append).runs()
+    if (found := list(islice(runs, 1))) != [path]:
+        found += islice(runs, 5)
+    if not found:
+        problem = f"{path} holds no run: no JSON lines, CSV or event file was found in it."
+        raise ReadError(" ".join([problem, *notes[:3]]))
+    if len(found) > 1:
+        raise SeveralLogsError(path, found)
+    for note in notes:
+        _warn(note)
+    return found[0]
+
+
+def _warn(note: str) -> None:
+    warnings.warn(note, SteptallyWarning, stacklevel=2)
+
+
+class _Search:
+    def __init__(self, top: Path, report: Callable[[str], None]) -> None:
+        self._top = top
+        self._report = report
+        self._real_top = Path(os.path.realpath(top))
+        self._seen: set[str] = set()
+        self._parts: set[Path] = set()  # Of the runs found so far. A stream may lie levels down.
+
+    def runs(self) -> Iterator[Path]:
+        return iter([self._top]) if self._top.is_file() else self._visit(self._top, None)
+
+    def _visit(self, path: Path, outer: Folder | None) -> Iterator[Path]:
+        """`outer` is the run that this folder is in."""
+        try:
+            folder = Folder(path)
+        except ReadError:
+            yield path  # Opening it tells what is wrong, and the runs beside it are still found.
+            return
+        parts = set()
+        with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
+            parts |= {path / log.path.relative_to(path).parts[0] for log in folder.known_logs()}
+            parts |= {part.path for part in (*folder.streams().values(), *folder.shards().values())}
+        if has_found := bool(folder.manifest or parts - self._parts):
+            outer = folder
+            yield path
+        self._parts |= parts | _copies_in_checkpoints(folder)
+        for child in self._children(folder):
+            for run in self._visit(child, outer):
                 has_found = True
                 yield run
-    if not has_found and not in_run:
+        if outer and outer.manifest:
+            return  # The other files of one of our runs are its artifacts.
+        others = [run for child in folder.hidden if child not in parts for run in _own_runs(child)]
+        if not has_found and not outer:
+            found = self._loose(folder) or others
+            others = [run for run in others if run not in found]
+            yield from found
+        elif outer is not folder:
+            others += [log.path for log in folder.logs_with_steps()]
+        if others:
+            names = ", ".join(map(str, others[:5])) + (", ..." if others[5:] else "")
+            self._report(f"Passed over, beside other runs: {names}. Open each by its own path.")
+
+    def _loose(self, folder: Folder) -> list[Path]:
+        """A table under an unknown name is a run where it cannot be a summary of other runs."""
         try:
-            loose = [path] if folder.logs() else []
+            return [folder.path] if folder.logs() else []
         except SeveralLogsError as several:
-            loose = several.paths
+            return several.paths
         except ReadError:
-            loose = [path]
-        yield from loose
+            return [folder.path]
+
+    def _children(self, folder: Folder) -> Iterator[Path]:
+        for closed in folder.closed:
+            self._report(f"{closed} was not searched for runs: permission denied.")
+        if not folder.manifest and len(folder.vague_names()) > MAX_VAGUE_FILES:
+            self._report(
+                f"{folder.path} has over {MAX_VAGUE_FILES:,} .json, .log and .txt files, which "
+                "were not searched for logs."
+            )
+        for child in folder.children:
+            if len(child.parts) - len(self._top.parts) > _MAX_DEPTH:
+                self._report(f"{child} was not searched for runs: it is {_MAX_DEPTH} levels down.")
+            elif child not in self._parts and self._is_new(child):
+                yield child
+
+    def _is_new(self, child: Path) -> bool:
+        real = Path(os.path.realpath(child))
+        # A link such as `latest` leads to what the search finds under its own name.
+        is_inside = real.is_relative_to(self._real_top) and child.is_symlink()
+        if is_inside and "/." not in f"/{real.relative_to(self._real_top)}":
+            return False
+        is_new = str(real) not in self._seen and not self._real_top.is_relative_to(real)
+        self._seen.add(str(real))
+        return is_new
 
 
-def _is_trainer_checkpoint(path: Path) -> bool:
-    is_named_so = re.fullmatch(r"checkpoint-[0-9]+", path.name)
-    return bool(is_named_so) and os.path.isfile(path / "trainer_state.json")
+def _own_runs(hidden: Path) -> Iterator[Path]:
+    """Hidden folders hold caches and editors' copies, so only a manifest counts there."""
+    for path, children, names in os.walk(hidden):
+        children.sort()
+        if is_run := os.path.isfile(os.path.join(path, MANIFEST)):
+            yield Path(path)
+        if is_run or "pyvenv.cfg" in names or hidden.name == ".git":
+            children.clear()
+
+
+def _copies_in_checkpoints(folder: Folder) -> set[Path]:
+    """Each checkpoint of a Transformers run has a copy of the history so far."""
+    checkpoints = [
+        child
+        for child in folder.children
+        if re.fullmatch(r"checkpoint-[0-9]+", child.name) and os.path.isfile(child / _TRAINER_STATE)
+    ]
+    # Our callback logs to the folder `steptally`.
+    is_whole = _TRAINER_STATE in folder.names or os.path.isfile(
+        folder.path / "steptally" / MANIFEST
+    )
+    return set(checkpoints if is_whole else checkpoints[:-1])

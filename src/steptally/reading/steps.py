@@ -11,14 +11,16 @@ from steptally.errors import ReadError
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import Cursor
 from steptally.reading.records import Records, Row, Step, column
+from steptally.reading.tables.cells import is_integer, is_plain_number
 from steptally.sinks.cells import flatten
 
 # Best first. The first four are in the order in which a continued file's counter is found.
 _STEP_NAMES = (
     *(STEP, "training_iteration", "iteration", "step"),
     *("global_step", "_step", "trainer/global_step", "time/total_timesteps"),
-    *("total_timesteps", "timesteps_total", "timestep", "epoch", "episode"),
-    *("steps", "timesteps", "iterations", "epochs"),
+    *("total_timesteps", "timesteps_total", "timestep", "current_steps", "current_step"),
+    *("global_steps", "train/global_step", "training/global_step", "train_step", "training_step"),
+    *("iter_num", "num_updates", "epoch", "episode", "steps", "timesteps", "iterations", "epochs"),
 )
 _RANKS = {name: rank for rank, name in enumerate(_STEP_NAMES)}
 _SAMPLE_ROWS = 200
@@ -50,9 +52,15 @@ class Batch(NamedTuple):
 
 
 class StepFinder:
-    """A row's step is its `iter`, else the file's own step column, else its number from 0."""
+    """A row's step is its `iter`, else the file's own step column, else its number from 0.
 
-    def __init__(self, cursor: Cursor, step_key: str | None, place_unit: str) -> None:
+    If one `key` is asked for, the rows without it need no step.
+    """
+
+    def __init__(
+        self, cursor: Cursor, step_key: str | None, place_unit: str, key: str | None
+    ) -> None:
+        self._key = key
         self._cursor = cursor
         self._step_key = step_key
         self._place_unit = place_unit
@@ -78,12 +86,17 @@ class StepFinder:
                     other if own is None else own
                     for own, other in zip(steps, self._other_steps(rows), strict=True)
                 ]
+            for step, row in zip(steps, rows, strict=True):
+                if type(step) is str and type(row.get(STEP)) is not int and is_plain_number(step):
+                    _unquote_numbers(row)
             steps = list(map(_as_step, steps))
         self._rows_seen += len(rows)
         if None in steps:
-            if not self._stepless:
-                self._first_stepless = records.places[steps.index(None)]
-            self._stepless += steps.count(None)
+            asked = column(rows, self._key) if self._key else rows
+            lost = [n for n, step in enumerate(steps) if step is None and asked[n] is not None]
+            if lost and not self._stepless:
+                self._first_stepless = records.places[lost[0]]
+            self._stepless += len(lost)
             has_step = [step is not None for step in steps]
             steps, rows = list(compress(steps, has_step)), list(compress(rows, has_step))
         self._rows_kept += len(rows)
@@ -119,6 +132,15 @@ def _rename_iter_metric(rows: list[Row]) -> None:
     for row in rows:
         if STEP in row and TIME not in row and _TUNE_STEP in row and _ITER_METRIC not in row:
             row[_ITER_METRIC] = row.pop(STEP)
+
+
+def _unquote_numbers(row: Row) -> None:
+    """What wrote a row's step as text, such as a converter from CSV, wrote every number so."""
+    for key, value in row.items():
+        if type(value) is dict:
+            _unquote_numbers(value)
+        elif type(value) is str and is_plain_number(value):
+            row[key] = int(value) if is_integer(value) else float(value)
 
 
 def _choose_column(sample: list[Row]) -> str | None:

@@ -62,6 +62,19 @@ class Lines:
             self.tail_is_zero_filled = False
             yield block
 
+    def skip_to(self, offset: int, quote: bytes | None = None) -> bool:
+        """Go to the next line that starts outside quotes, as the file's end does."""
+        if self._encoding != _UTF8:
+            return False
+        rest = self.cursor.read_at(offset, self.cursor.size)
+        start, quotes = 0, rest.count(quote) if quote else 0
+        while end := rest.find(b"\n", start) + 1:
+            quotes -= rest.count(quote, start, end) if quote else 0
+            if quotes % 2 == 0:
+                return self.cursor.skip_to(offset + end)
+            start = end
+        return False
+
     def _whole_lines(self, data: bytes) -> int:
         """Count their bytes. The encoding stays open for as long as the text is plain ASCII."""
         if not self._is_settled:

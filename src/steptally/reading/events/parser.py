@@ -28,6 +28,10 @@ def is_event_file_name(name: str) -> bool:
     return "tfevents" in name or ".tf-events." in name or is_mindspore_name(name)
 
 
+def is_own_event_file_name(name: str) -> bool:
+    return is_event_file_name(name) and name.endswith((".steptally", ".steptally_MS"))
+
+
 def is_mindspore_name(name: str) -> bool:
     return bool(re.search(r"summary\.\d+|\.events\.summary-\d+", name)) and not name.endswith(
         "_lineage"
@@ -44,6 +48,10 @@ class Events:
 
     def read(self, *, final: bool) -> Iterator[Records]:
         return self._read(self._parse_block, final=final)
+
+    def skip_to(self, offset: int) -> bool:
+        start = self._next_record(offset)
+        return start is not None and self._cursor.skip_to(start)
 
     def read_points(self, key: str) -> Iterator[Points]:
         """Several times faster than `read`, since it makes no rows."""
@@ -109,28 +117,22 @@ class Events:
             position = end + FOOTER.size
         return Records(rows, places), position
 
-    def _skip_damage(self) -> bool:
-        """Move to the next record header, if there is one."""
-        cursor = self._cursor
-        start = cursor.offset + 1
+    def _next_record(self, start: int) -> int | None:
         size = 1024  # Small at first: the next record is usually near.
-        while len(data := cursor.read_at(start, size + HEADER.size)) >= HEADER.size:
+        while len(data := self._cursor.read_at(start, size + HEADER.size)) >= HEADER.size:
             matches = () if data == bytes(len(data)) else _LENGTH_END.finditer(data)
             for match in matches:
                 for position in range(max(0, match.start() - 3), match.start() + 1):
                     if starts_with_record(data, position):
-                        return self._skip_to(start + position)
+                        return start + position
             start += size
             size = BLOCK_BYTES
-        return False
+        return None
 
-    def _skip_to(self, offset: int) -> bool:
-        cursor = self._cursor
-        place, count = f"byte {cursor.offset}", offset - cursor.offset
-        while data := cursor.peek(min(BLOCK_BYTES, offset - cursor.offset)):
-            cursor.consume(data)
-        if not cursor.stale:
-            cursor.warn(
-                place, f"a bad checksum; {count:,} bytes up to the next record were left out"
-            )
-        return cursor.offset == offset
+    def _skip_damage(self) -> bool:
+        cursor, start = self._cursor, self._cursor.offset
+        if (end := self._next_record(start + 1)) is None or not cursor.peek(1):
+            return False
+        problem = f"a bad checksum; {end - start:,} bytes up to the next record were left out"
+        cursor.warn(f"byte {start}", problem)
+        return cursor.skip_to(end)

@@ -1,4 +1,7 @@
-"""Tables whose steps or keys are not simply their columns: drytorch's and SB3's monitor."""
+"""Tables whose steps or keys are not simply their columns.
+
+They are drytorch's, SB3's monitor, and the file that DVCLive or MLflow keeps for each metric.
+"""
 
 import re
 from collections.abc import Callable
@@ -14,9 +17,15 @@ from steptally.reading.text import decode
 Layout = Callable[[Row, list[str]], Row]
 
 _DRYTORCH_HEADER = re.compile(r"(?i)\W*model\W+source\W+epoch\b.*")
+_MLFLOW_NAMES = ["timestamp", "mlflow_value", "step"]
+_MLFLOW_ROW = re.compile(r"[0-9]{13} [^ ,;]+ -?[0-9]+\s*")
 
 
-def layout_for(names: list[str]) -> Layout | None:
+def layout_for(names: list[str], path: Path, metric: str | None) -> Layout | None:
+    if names == _MLFLOW_NAMES:
+        return lambda row, cells: _metric_row(row, names[1], metric or path.name)
+    if metric:
+        return lambda row, cells: _metric_row(row, names[-1], metric)
     first_three = [name.casefold() for name in names[:3]]
     if first_three == ["model", "source", "epoch"]:
         return lambda row, cells: _drytorch_row(names, row, cells)
@@ -31,7 +40,9 @@ def is_drytorch_file(path: Path) -> bool:
 
 
 def with_borrowed_header(path: Path, sample: list[Line]) -> list[Line]:
-    """drytorch gives a source's header only to the first model that has that source."""
+    """MLflow writes none, and drytorch only for the first model that has a source."""
+    if _MLFLOW_ROW.fullmatch(sample[0].text):
+        return [Line(0, " ".join(_MLFLOW_NAMES)), *sample]
     if _lacks_drytorch_header(path, sample[0].text):
         siblings = (model / path.name for model in path.absolute().parent.parent.iterdir())
         headers = {line for line in map(_first_line, siblings) if _DRYTORCH_HEADER.match(line)}
@@ -61,6 +72,16 @@ def _drytorch_row(names: list[str], row: Row, cells: list[str]) -> Row:
         if name not in names[:3]
     }
     return {names[2]: row.get(names[2]), **metrics}
+
+
+def _metric_row(row: Row, name: str, key: str) -> Row:
+    milliseconds = row.get("timestamp")
+    time = {TIME: milliseconds / 1000} if isinstance(milliseconds, int | float) else {}
+    return {
+        STEP: row.get("step"),
+        **time,
+        f"{key}_" if key in RESERVED_KEYS else key: row.get(name),
+    }
 
 
 class _Monitor:

@@ -25,15 +25,26 @@ class Table:
     place_unit = "line"
 
     def __init__(
-        self, cursor: Cursor, settings: Mapping[str, Any], wanted: frozenset[str] | None
+        self,
+        cursor: Cursor,
+        settings: Mapping[str, Any],
+        wanted: frozenset[str] | None,
+        metric: str | None,
     ) -> None:
         self._cursor = cursor
         self._settings = settings
         self._wanted = wanted
+        self._metric = metric
         self._lines = Lines(cursor, is_own=bool(settings))
         self._next_line = 1
         self._sample: list[Line] = []
         self._rows: RowMaker | None = None
+
+    def skip_to(self, offset: int) -> bool:
+        if not (self._rows and self._rows.is_own):
+            return False  # Another tool's header may change anywhere.
+        self._next_line, self._rows.splitter.unfinished = 1, []
+        return self._lines.skip_to(offset, self._rows.shape.quote.encode())
 
     def read(self, *, final: bool) -> Iterator[Records]:
         for block in self._lines.blocks():
@@ -60,7 +71,7 @@ class Table:
             shape = self._find_shape([*self._sample, *tail], final=final)
             if shape is None:
                 return Records([], [])
-            self._rows = RowMaker(self._cursor, shape, self._settings, self._wanted)
+            self._rows = RowMaker(self._cursor, shape, self._settings, self._wanted, self._metric)
             self._sample = [line for line in self._sample if line.number > shape.header_line]
         lines, self._sample = self._sample, []
         splitter = self._rows.splitter
@@ -88,8 +99,8 @@ class Table:
             raise ReadError(
                 f"{path} is not a table of numbers: most rows do not have the {len(shape.header)} "
                 f"cell(s) of the header on line {shape.header_line}, or hold no number. Cells "
-                "must be separated by commas, tabs, semicolons or bars, and a cell that holds "
-                "the separator, such as a decimal comma, must be quoted."
+                "must be separated by commas, tabs, semicolons, bars or spaces, and a cell that "
+                "holds the separator, such as a decimal comma, must be quoted."
             )
         return shape
 

@@ -30,8 +30,7 @@ from steptally.reading.tables.shape import (
     is_own_header,
     names_a_step,
 )
-from steptally.reading.tables.split import Splitter
-from steptally.reading.text import BOM
+from steptally.reading.tables.split import SPACES, Splitter
 from steptally.sinks.cells import restore_nonfinite, unescape_formula
 
 
@@ -44,11 +43,13 @@ class RowMaker:
         shape: Shape,
         settings: Mapping[str, Any],
         wanted: frozenset[str] | None,
+        metric: str | None,
     ) -> None:
         self.shape = shape
         self.splitter = Splitter(shape.delimiter, shape.quote)
         self._cursor = cursor
         self._wanted = wanted
+        self._metric = metric
         self._escaped = settings.get("escape_formulas", True)
         self._is_listed = bool(settings)
         self._own_values = [
@@ -84,7 +85,7 @@ class RowMaker:
             return None
         if not block.isascii() or self.shape.quote.encode() in block or b"\0" in block:
             return None
-        delimiter = self.shape.delimiter.encode()
+        delimiter = None if self.shape.delimiter == SPACES else self.shape.delimiter.encode()
         lines = [line.split(delimiter) for line in block.splitlines()]
         if set(map(len, lines)) != {len(self._header)}:
             return None
@@ -117,7 +118,7 @@ class RowMaker:
         self._header = [cell.strip() for cell in cells]
         self._width = len(cells) if self.is_own else filled_width(cells)
         self._counters = [names.index(key) for key in (STEP, TIME) if is_own_header(names)]
-        self._layout = layouts.layout_for(names)
+        self._layout = layouts.layout_for(names, self._cursor.path, self._metric)
         wanted = None if self._layout else self._wanted
         self._columns = [
             (index, name)
@@ -129,11 +130,15 @@ class RowMaker:
         # We quote a name that has spaces, so bare ones are another tool's padding.
         if self.is_own and cell and (type(cell) is Quoted or cell == cell.strip(" ")):
             return unescape_formula(str(cell)) if self._escaped else str(cell)
-        return cell.lstrip(BOM).strip() or f"column {index + 1}"
+        return cell.strip() or f"column {index + 1}"
 
     def _is_row(self, cells: list[str], number: int) -> bool:
+        if type(cells[0]) is str and cells[0].startswith("\0"):
+            # A crash leaves them between two lines, and the next session writes on after them.
+            self._cursor.warn(f"line {number}", "zero bytes were left out")
+            cells[0] = cells[0].lstrip("\0")
         if not is_number(cells[0]):
-            if is_blank(cells) or [cell.lstrip(BOM).strip() for cell in cells] == self._header:
+            if is_blank(cells) or [cell.strip() for cell in cells] == self._header:
                 return False
             if not self._is_listed and self._is_new_header(cells):
                 self._use_header(cells, number)

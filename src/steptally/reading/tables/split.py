@@ -6,6 +6,14 @@ from typing import NamedTuple
 
 from steptally.reading.tables.cells import Quoted
 
+# Stands for any run of spaces and tabs, unlike the single space that a dialect may have.
+SPACES = "  "
+_COMMENT_MARK = re.compile(r"^#\s*(?=[^\W\d])")  # numpy.savetxt puts one before the header.
+
+# What editors, terminals and fixed-width exports leave. Several zero bytes are damage instead.
+_STRAY = re.compile(r"[\0-\x08\x0e-\x1f\x7f-\x9f\u200b-\u200f\ufeff]")
+_STRAY_AT_EDGE = re.compile(rf"^{_STRAY.pattern}(?!\0)|(?<!\0){_STRAY.pattern}$")
+
 
 class Line(NamedTuple):
     number: int
@@ -15,15 +23,17 @@ class Line(NamedTuple):
 class Splitter:
     """Joins the lines of a quoted cell. A stray quote costs its own line, not those after it."""
 
-    def __init__(self, delimiter: str, quote: str) -> None:
+    def __init__(self, delimiter: str, quote: str, *, drops_strays: bool = True) -> None:
+        self._drops_strays = drops_strays
         self.delimiter = delimiter
         self.quote = quote
         self.unfinished: list[Line] = []
         self.unfinished_chars = 0
         d, q = re.escape(delimiter), re.escape(quote)
-        pad = "" if delimiter == " " else " *+"
+        pad = "" if delimiter in (" ", SPACES) else " *+"
+        gap, bare = (r"\s+", r"\S") if delimiter == SPACES else (d, rf"[^{d}\r\n]")
         self._cell = re.compile(
-            rf"(?:{pad}{q}((?:[^{q}]++|{q}{q})*+){q}{pad}|(?!{pad}{q})([^{d}\r\n]*+))({d}|\Z)"
+            rf"(?:{pad}{q}((?:[^{q}]++|{q}{q})*+){q}{pad}|(?!{pad}{q})({bare}*+))({gap}|\Z)"
         )
 
     def feed(self, lines: Iterable[Line]) -> Iterator[tuple[int, list[str] | None]]:
@@ -49,7 +59,15 @@ class Splitter:
 
     def split(self, record: str) -> list[str] | None:
         record = record.rstrip("\r\n")
-        if self.quote not in record:
+        if not (self._drops_strays and _STRAY.search(record)):
+            return self._split(record)
+        cells = self._split(_STRAY_AT_EDGE.sub("", record))
+        return cells and [c if type(c) is Quoted else _STRAY_AT_EDGE.sub("", c) for c in cells]
+
+    def _split(self, record: str) -> list[str] | None:
+        if self.delimiter == SPACES:
+            record = _COMMENT_MARK.sub("", record.strip())
+        elif self.quote not in record:
             return record.split(self.delimiter)
         cells: list[str] = []
         position = 0

@@ -1,0 +1,110 @@
+"""Reading does no more work than the job needs. Work is counted in bytes and files, never timed."""
+
+import json
+import random
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from steptally import EventStorage, SteptallyWarning, open_run
+from steptally.cli import steptally
+from steptally.reading.ending import near_end
+from steptally.sinks import Jsonl
+
+ROWS = 60_000
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(steptally, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def tail(*arguments):
+    return list(map(json.loads, invoke("tail", "--json", *arguments).stdout.splitlines()))
+
+
+def work(call, unit="read_chars"):
+    call()  # Imports read files too.
+    before = psutil.Process().io_counters()
+    call()
+    return getattr(psutil.Process().io_counters(), unit) - getattr(before, unit)
+
+
+def write(run, sinks, count=ROWS):
+    generator = random.Random(0)
+    # Texts that look like rows, which a reader that starts in the middle must not take for some.
+    texts = ["a", "\n1,2.5,3,4,5\n" * 9, 'say "x"\n']
+    with EventStorage(run, sinks=sinks) as storage:
+        storage.log({"x": 0.5, "text": "", "rare": 1})
+        for step in range(1, count):
+            storage.log({"x": step + 0.5, "text": generator.choice(texts)})
+
+
+def size(run):
+    return max(path.stat().st_size for path in run.iterdir())
+
+
+@pytest.mark.parametrize("sinks", [["jsonl", "csv", "tensorboard"], ["csv"], ["tensorboard"]])
+def test_tail_reads_the_end(run, sinks):
+    write(run, sinks)
+    rows = list(open_run(run).rows())
+    for count in (0, 10, 2000):
+        assert tail(run, "-n", count) == rows[len(rows) - count :]
+    assert [row["rare"] for row in tail(run, "--key", "rare")] == [1]
+    assert work(lambda: tail(run)) < min(1 << 20, size(run) / 2)
+
+
+def test_tail_numbers_rows_and_lines_from_the_start(tmp_path):
+    path = tmp_path / "log.jsonl"
+    path.write_text('{"x": 1}\n' * ROWS)
+    assert tail(path, "-n", 1) == [{"iter": ROWS - 1, "x": 1}]
+    path.write_text('{"step": 1}\n' * ROWS + 'torn\n{"step": 2}\n')
+    with pytest.warns(SteptallyWarning, match=f"line {ROWS + 1}:"):
+        assert tail(path, "-n", 1) == [{"iter": 2}]
+
+
+def test_following_from_the_end_repeats_nothing_after_a_rewrite(run):
+    write(run, ["csv"], 20_000)
+    batches = open_run(run)._poll(lambda log, key: near_end(log, key, is_enough=any))
+
+    def new_steps():
+        return [row["iter"] for rows in iter(batches.__next__, None) for row in rows]
+
+    assert 0 < len(new_steps()) < 5000
+    with EventStorage(run, sinks=["csv"]) as storage:
+        storage.log({"late": 1})
+    assert new_steps() + new_steps() == [20_000]
+
+
+def test_a_run_that_kept_its_sinks_is_read_once(run):
+    for _ in range(2):
+        write(run, ["jsonl", "csv", "tensorboard"], ROWS // 4)
+    open_run(run).series("x")
+    with (run / "history.json").open("ab") as file:  # So that nothing is remembered of it.
+        file.write(Jsonl().encode([{"iter": 0, "_time": 1.5}]))
+    before = psutil.Process().io_counters().read_chars
+    open_run(run).series("x")
+    assert psutil.Process().io_counters().read_chars - before < 1.5 * size(run)
+
+
+def test_ls_grows_with_the_streams_and_no_faster(tmp_path):
+    for count in (5, 50):
+        with EventStorage(tmp_path / str(count), sinks=["jsonl"]) as storage:
+            for number in range(count):
+                storage.stream(f"env{number}").log({"return": 1.0})
+    few, many = (work(lambda n=n: invoke("ls", tmp_path / n), "read_count") for n in ("5", "50"))
+    assert many < 11 * few
+
+
+def test_only_what_is_asked_for_needs_the_step_key(run):
+    with EventStorage(run) as storage:
+        for tokens in (10, 20):
+            storage.stream("episodes").log({"return": 1.0})
+            storage.log({"loss": 1 / tokens, "tokens": tokens})
+            storage.log({"accuracy": 0.5})
+    assert open_run(run, "tokens").series("loss") == ([10, 20], [0.1, 0.05])
+    with pytest.warns(SteptallyWarning, match="no number under 'tokens'"):
+        assert open_run(run, "tokens")._series("accuracy", last_run=False) == ([], [])
+    assert open_run(run, "tokens").stream("episodes")._series("loss", last_run=False) == ([], [])
