@@ -24,16 +24,18 @@ from benchmarks.sections import (
     loop,
     media,
     memory,
+    pool,
     recovery,
+    rivals,
     rollouts,
     status,
-    survey,
     tables,
     throughput,
     twin,
     wandb_layer,
     watch,
 )
+from benchmarks.summary import summarize
 
 SECTIONS = {
     "calls": calls.run,
@@ -47,7 +49,8 @@ SECTIONS = {
     "imports": imports.run,
     "loop": loop.run,
     "stall": loop.run_stalled,
-    "survey": survey.run,
+    "rivals": rivals.run,
+    "pool": pool.run,
     "actors": actors.run,
     "footprint": footprint.run,
     "growth": growth.run,
@@ -112,23 +115,20 @@ def main() -> None:
 
     smoke_warning = "**A smoke run: these figures mean nothing.** " if options.smoke else ""
     preamble = f"{smoke_warning}{machine} Rounds: {options.rounds}."
+    (output / "samples.json").write_text(results.to_json())
+    summary, all_tables = summarize(results), report.render_tables(results)
+    parts = [preamble, summary, "## All tables", all_tables]
+    (output / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    print(all_tables, summary, preamble, f"Saved in {output}.", sep="\n\n")
     picture = output / "benchmark.png"
     picture.unlink(missing_ok=True)
-    link = picture.name if chart.draw(results, picture) else None
-    (output / "results.md").write_text(report.render(results, preamble, link), encoding="utf-8")
-    (output / "samples.json").write_text(results.to_json())
-    footer = f"{preamble}\nAll tables: {output}/results.md"
-    for part in filter(
-        None, (report.render_pairs(results), report.render_targets(results), footer)
-    ):
-        print(f"\n{part}")
+    chart.draw(results, picture)
 
     if options.publish:
         docs = ROOT / "docs"
-        (docs / "images").mkdir(exist_ok=True)
         shutil.copyfile(picture, docs / "images" / picture.name)
-        text = report.render(results, preamble, f"images/{picture.name}")
-        report.publish(docs / "benchmarks.md", text)
+        link = f"![steptally beside its peers](images/{picture.name})"
+        report.publish(docs / "benchmarks.md", "\n\n".join([preamble, link, summary]))
         print("Published in docs/benchmarks.md.")
 
 

@@ -7,13 +7,15 @@ from matplotlib.figure import Figure
 
 from benchmarks.contenders import Nothing, Steptally
 from benchmarks.results import RATIO, TWIN_RATIO, Results, Table, format_number
-from benchmarks.sections import calls, loop, throughput
-from benchmarks.targets import BOUNDS
+from benchmarks.sections import calls, loop, rivals, rollouts, throughput
+from benchmarks.targets import TARGETS
 
 _TITLES = {
     calls.CALLS: "The call: times cheaper than buffered orjson",
+    rivals.CALLS: "The call: times cheaper than other loggers",
     throughput.CPU: "CPU of all processes over orjson's (lower is better)",
     throughput.RATES: "Rows a second over orjson's",
+    rollouts.RATES: "Rollouts a second over orjson's (JSONL alone)",
     loop.BUSY: "p99 of a call beside a busy thread, µs",
     loop.STALLED: "Worst loop lag in a 1 s disk stall, ms",
 }
@@ -26,12 +28,12 @@ _TARGET = {"label": "target", "marker": "|", "color": "#c2410c", "markersize": 1
 _LEGEND = {"loc": "outside upper right", "ncols": 3, "frameon": False, "fontsize": 9}
 
 
-def draw(results: Results, path: Path) -> bool:
-    """Draw the panels whose sections ran, and say whether there were any."""
+def draw(results: Results, path: Path) -> None:
+    """Draw the panels whose sections ran, if any did."""
     compared = [table for table in _TITLES if results.has(table, RATIO)]
     ranked = [table for table in _RANKED_BY if table in results.tables]
     if not (tables := compared + ranked):
-        return False
+        return
     heights = [len(results.tables[table]) + 1 for table in tables]
     figure = Figure(
         figsize=(9, 0.22 * sum(heights) + 0.6 * len(tables) + 0.8), layout="constrained"
@@ -50,12 +52,12 @@ def draw(results: Results, path: Path) -> bool:
     note = "Log scales. steptally writes JSONL, CSV and TensorBoard files; a peer writes one."
     figure.supxlabel(note, fontsize=9, color="#555555")
     figure.savefig(path, dpi=130)
-    return True
 
 
 def _draw_ratios(axes: Axes, results: Results, table: Table) -> None:
     ratios, twins = results.column(table, RATIO), results.column(table, TWIN_RATIO)
-    rows, bounds = list(ratios), BOUNDS[table]
+    rows = list(ratios)
+    bounds = {row: one.bound for one in TARGETS if one.table is table for row in one.cases}
     axes.set_yticks(range(len(rows)), [row.replace("`", "") for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.axvline(1, color="#333333", linewidth=0.8)
@@ -64,7 +66,7 @@ def _draw_ratios(axes: Axes, results: Results, table: Table) -> None:
             places = [rows.index(row) for row in figures]
             axes.plot(list(figures.values()), places, linestyle="", **style)
     for place, row in enumerate(rows):
-        quartiles = results.quartiles(table, row, RATIO)
+        quartiles = results.figure(table, row).quartiles or (ratios[row],) * 2
         axes.plot(quartiles, (place, place), color=_OUR_COLOUR)
         # In the margin, where no mark can hide it.
         margin = {"xy": (1.01, place), "xycoords": ("axes fraction", "data"), "va": "center"}

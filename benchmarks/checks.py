@@ -2,8 +2,11 @@
 
 import csv
 import json
+import sqlite3
 import struct
+from contextlib import closing
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +42,12 @@ def _flatten(row: Row, prefix: str = "") -> Row:
 
 
 def check_files(directory: Path, formats: tuple[str, ...], logged: Logged) -> None:
-    checkers = {"jsonl": _check_jsonl, "csv": _check_csv, "tensorboard": _check_events}
+    checkers = {
+        "jsonl": _check_jsonl,
+        "csv": _check_csv,
+        "tensorboard": _check_events,
+        "sqlite": _check_sqlite,
+    }
     for name in formats:
         checkers[name](directory, logged)
 
@@ -49,7 +57,7 @@ def _check_jsonl(directory: Path, logged: Logged) -> None:
     lines = path.read_bytes().splitlines()
     steps = [int(line[len(b'{"iter":') : line.index(b",")]) for line in lines]
     _check_steps(path, steps, logged)
-    _check_last_row(path, _flatten(json.loads(lines[steps.index(logged.rows - 1)])), logged)
+    _check_last_row(path, _flatten(json.loads(lines[-1])), logged)
 
 
 def _check_csv(directory: Path, logged: Logged) -> None:
@@ -70,14 +78,25 @@ def _check_events(directory: Path, logged: Logged) -> None:
         if count := len(event.summary.value):
             steps.add(event.step)
             values += count
-    _check_steps(path, list(steps), logged)
+    _check_steps(path, sorted(steps), logged)
     if values != logged.values:
         raise MissingRowsError(f"{path} holds {values:,} values, not {logged.values:,}")
 
 
+def _check_sqlite(directory: Path, logged: Logged) -> None:
+    path = directory / "trackio.db"
+    with closing(sqlite3.connect(path)) as database:
+        rows = database.execute(
+            "SELECT step, timestamp, metrics FROM metrics ORDER BY id"
+        ).fetchall()
+    _check_steps(path, [step for step, _, _ in rows], logged)
+    _, timestamp, metrics = rows[-1]
+    stamp = {"_time": datetime.fromisoformat(timestamp).timestamp()}
+    _check_last_row(path, json.loads(metrics) | stamp, logged)
+
+
 def _check_steps(path: Path, steps: list[int], logged: Logged) -> None:
-    # Sorted, because aiologger does not promise an order.
-    if sorted(steps) != list(range(logged.rows)):
+    if steps != list(range(logged.rows)):
         raise MissingRowsError(
             f"{path} holds {len(steps):,} rows, not each of the {logged.rows:,} logged once"
         )

@@ -18,19 +18,15 @@ class Contender(ABC):
 
     name: ClassVar[str]
     formats: tuple[str, ...] = ("jsonl",)
-    kinds: ClassVar[tuple[str, ...]] = ("scalars", "rollouts")
     is_awaited: ClassVar[bool] = False
-    needs_keys: ClassVar[bool] = False
     has_processes: ClassVar[bool] = False
     log: Callable[[Row], Any]
 
-    def __init__(self, directory: Path, workload: Workload, keys: list[str]) -> None:
+    def __init__(self, directory: Path, workload: Workload) -> None:
         self.directory = directory
         self.workload = workload
-        self.keys = keys
         self.step = 0
         self.logged = Logged()
-        self.is_finished = False
 
     @abstractmethod
     async def open(self) -> None: ...
@@ -85,7 +81,6 @@ class Nothing(Contender):
 class Steptally(Contender):
     name = "steptally"
     formats = ("jsonl", "csv", "tensorboard")
-    kinds = ("scalars", "rollouts", "images")
     has_processes = True
     workers: ClassVar[int | None] = None
 
@@ -110,7 +105,6 @@ class Steptally(Contender):
 class SteptallyJsonl(Steptally):
     name = "steptally, JSONL alone"
     formats = ("jsonl",)
-    kinds = ("scalars",)
 
 
 class SteptallyNoPool(Steptally):

@@ -2,7 +2,9 @@
 
 import json
 import statistics
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Self
 
 # The columns of a table of pairs. Its title says which way round the ratio is.
 OURS, PEER, RATIO, TWIN, TWIN_RATIO = "steptally", "peer", "ratio", "twin", "twin's ratio"
@@ -12,6 +14,31 @@ OURS, PEER, RATIO, TWIN, TWIN_RATIO = "steptally", "peer", "ratio", "twin", "twi
 class Table:
     title: str
     higher_is_better: bool = False
+    is_inverse: bool = False  # A pair's ratio is the peer's figure over ours.
+
+    @classmethod
+    def times_cheaper(cls, title: str) -> Self:
+        return cls(title, higher_is_better=True, is_inverse=True)
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    quartiles: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, samples: list[float]) -> Self:
+        if len(samples) == 1:
+            return cls(samples[0])
+        lower, median, upper = statistics.quantiles(samples, method="inclusive")
+        return cls(median, (lower, upper))
+
+    def __str__(self) -> str:
+        if self.quartiles is None:
+            return format_number(self.value)
+        lower, upper = map(format_number, self.quartiles)
+        dash = " to " if self.quartiles[0] < 0 else "\N{EN DASH}"
+        return f"{format_number(self.value)} ({lower}{dash}{upper})"
 
 
 class Results:
@@ -25,16 +52,13 @@ class Results:
         for column, value in cells.items():
             samples.setdefault(column, []).append(value)
 
-    def add_pair(self, table: Table, row: str, ours: float, peer: float, ratio: float) -> None:
-        self.add(table, row, {OURS: ours, PEER: peer, RATIO: ratio})
+    def add_pairs(self, table: Table, row: str, pairs: Iterable[tuple[float, float]]) -> None:
+        for ours, peer in pairs:
+            ratio = peer / ours if table.is_inverse else ours / peer
+            self.add(table, row, {OURS: ours, PEER: peer, RATIO: ratio})
 
-    def quartiles(self, table: Table, row: str, column: str) -> tuple[float, float]:
-        """Return the lower and the upper one."""
-        samples = self.tables[table][row][column]
-        if len(samples) == 1:
-            return samples[0], samples[0]
-        lower, _, upper = statistics.quantiles(samples, method="inclusive")
-        return lower, upper
+    def figure(self, table: Table, row: str, column: str = RATIO) -> Figure:
+        return Figure.of(self.tables[table][row][column])
 
     def median(self, table: Table, row: str, column: str) -> float:
         return statistics.median(self.tables[table][row][column])

@@ -1,11 +1,14 @@
-"""The targets. Each judges medians of one run, and is left out if its section did not run."""
+"""The targets, one to a published line. A line is left out if its section did not run."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from benchmarks import peers
 from benchmarks.contenders import Nothing, Steptally
-from benchmarks.results import RATIO, Results
+from benchmarks.pairs import Case
+from benchmarks.peers import OrjsonPerRow
+from benchmarks.results import RATIO, TWIN, TWIN_RATIO, Figure, Results, Table
 from benchmarks.sections import (
     actors,
     aggregates,
@@ -18,73 +21,20 @@ from benchmarks.sections import (
     loop,
     media,
     memory,
+    pool,
     recovery,
+    rivals,
     rollouts,
     status,
-    survey,
     tables,
     throughput,
     wandb_layer,
     watch,
 )
-from benchmarks.workloads import IMAGES
+from benchmarks.workloads import CHATS, IMAGES, ROLLOUTS
 
-# The bound on a row's median ratio: a floor if higher is better in its table, or else a ceiling.
-BOUNDS = {
-    calls.CALLS: {
-        calls.ONE_FLOAT.name: 8,
-        calls.TEN_FLOATS.name: 8,
-        calls.ONE_UNBUFFERED.name: 10,
-        calls.TEN_UNBUFFERED.name: 10,
-        calls.WIDE.name: 5,
-        calls.NUMPY_SCALARS.name: 5,
-        calls.NESTED.name: 5,
-        calls.SCOPED.name: 5,
-        calls.SPARSE.name: 3,
-        calls.FORMATTED.name: 3,
-        calls.WITH_TEXT.name: 3,
-        calls.PUTS.name: 3,
-        calls.BATCH.name: 50,
-    },
-    aggregates.NUMBERS: {aggregates.ONE_FLOAT: 5},
-    aggregates.ARRAYS: {aggregates.FLOAT64: 2, aggregates.FLOAT32: 2},
-    aggregates.TIMERS: {aggregates.IN_A_TASK: 2},
-    media.SCALARS: {media.FLOAT: 1},
-    media.VIDEOS: {media.SMALL: 2, media.LARGE: 2},
-    wandb_layer.CALLS: dict.fromkeys(wandb_layer.USUAL, 1),
-    throughput.CPU: {throughput.THREE_FORMATS.name: 1, throughput.JSONL_ALONE.name: 0.7},
-    throughput.RATES: {throughput.THREE_FORMATS.name: 1.3},
-    rollouts.CALLS: {case.name: 3 for case in rollouts.CASES},
-    rollouts.RATES: {case.name: 0.8 for case in rollouts.CASES},
-    rollouts.CPU: {},
-    flush.PAIRED: {flush.ONE_ROW.name: 6},
-    tables.SERIES: {tables.ONE_SERIES: 1},
-    tables.TABLES: {tables.TO_POLARS: 2, tables.TO_PANDAS: 2},
-    imports.IMPORTS: {imports.IMPORT: 0.5},
-    status.STATUS: {status.RUNS: 1.1},
-    status.OPENS: {status.LATER_OPEN: 1.1},
-}
-_SUBJECTS = {
-    calls.CALLS: "The call, times cheaper than orjson",
-    aggregates.NUMBERS: "`observe`, times cheaper than an orjson row",
-    aggregates.ARRAYS: "`observe` of 4,096 values, over numpy's sum, min and max",
-    aggregates.TIMERS: "A traced `timer`, over an untraced one",
-    media.SCALARS: "`add_scalar`, over an orjson row",
-    media.VIDEOS: "`put_video` of 100 frames, over a copy of the array",
-    wandb_layer.CALLS: "`wandb.log`, times cheaper than orjson",
-    throughput.CPU: "CPU for a row, over orjson's",
-    throughput.RATES: "Rows a second, over orjson's",
-    rollouts.CALLS: "Logging a rollout, times cheaper than orjson",
-    rollouts.RATES: "Rollouts a second, over orjson's",
-    flush.PAIRED: "One row and a flush, over a `to_thread` write",
-    tables.SERIES: "Reading, CPU over polars'",
-    tables.TABLES: "Reading, time over polars'",
-    imports.IMPORTS: f"Time, over that at {imports.RELEASE}",
-    status.STATUS: "`status` of 100,000 rows a run, over 1,000",
-    status.OPENS: f"An open, over one at {imports.RELEASE}",
-}
+Measure = Callable[[Results, Table], Figure]
 
-_OURS = Steptally.name
 _ABOUT_TEN = 12
 _FLAT = 1.1
 _SAME_TIME = 1.5  # For a few fsyncs, whose times vary that much.
@@ -92,131 +42,186 @@ _WRITER_BOUND_MB = 50  # The 48 MiB of docs/promises.md, with nothing for the ba
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Target:
     what: str
-    measured: float
+    table: Table
     bound: float
-    is_ceiling: bool = False
-    unit: str = "x"
+    cases: dict[str, Measure]  # A single case's name is not shown.
+    is_floor: bool = False
 
-    @property
-    def is_met(self) -> bool:
-        return self.measured <= self.bound if self.is_ceiling else self.measured >= self.bound
+    def is_met(self, figure: Figure) -> bool:
+        return figure.value >= self.bound if self.is_floor else figure.value <= self.bound
 
-
-def judge(results: Results) -> Iterator[Verdict]:
-    yield from _ratios(results)
-    for table, verdicts in (
-        (memory.MEMORY, _memory),
-        (aggregates.MEMORY, _quantiles),
-        (tables.MEMORY, _tables),
-        (answers.SORTING, _answers),
-        (watch.WATCH, _watch),
-        (loop.BUSY, _busy),
-        (loop.STALLED, _stalled),
-        (survey.POOL, _media),
-        (actors.ACTORS, _actors),
-        (footprint.FOOTPRINT, _footprint),
-        (growth.GROWTH, _growth),
-        (recovery.REOPENING, _recovery),
-    ):
-        if table in results.tables:
-            yield from verdicts(results)
+    def figures(self, results: Results) -> dict[str, Figure]:
+        # The twin alone makes tables too, but without the core's ratios.
+        if self.table not in results.tables or results.columns(self.table) == [TWIN, TWIN_RATIO]:
+            return {}
+        return {name: measure(results, self.table) for name, measure in self.cases.items()}
 
 
-def _ratios(results: Results) -> Iterator[Verdict]:
-    for table, bounds in BOUNDS.items():
-        if results.has(table, RATIO):
-            for row, bound in bounds.items():
-                ratio = results.median(table, row, RATIO)
-                what = f"{_SUBJECTS[table]}: {row}"
-                yield Verdict(what, ratio, bound, is_ceiling=not table.higher_is_better)
+def _paired(what: str, table: Table, bound: float, *rows: str | Case) -> Target:
+    names = [row.name if isinstance(row, Case) else row for row in rows]
+    cases = {name: _cell(name, RATIO) for name in names}
+    return Target(what, table, bound, cases, is_floor=table.higher_is_better)
 
 
-def _memory(results: Results) -> Iterator[Verdict]:
-    first, whole = (results.column(memory.MEMORY, span) for span in (memory.FIRST, memory.WHOLE))
-    for row in first:
-        what = f"Memory, 10 million rows over 1 million: {row}"
-        yield Verdict(what, whole[row] / first[row], _FLAT, True)
+def _single(what: str, table: Table, bound: float, measure: Measure) -> Target:
+    return Target(what, table, bound, {"": measure})
 
 
-def _quantiles(results: Results) -> Iterator[Verdict]:
-    peak_mb = max(results.column(aggregates.MEMORY, aggregates.PEAK).values())
-    yield Verdict("Ten million values with quantiles: peak memory", peak_mb, 10, True, " MB")
+def _cell(row: str, column: str) -> Measure:
+    return lambda results, table: results.figure(table, row, column)
 
 
-def _tables(results: Results) -> Iterator[Verdict]:
-    multiples = results.column(tables.MEMORY, tables.MULTIPLE)
-    for way in (tables.TO_POLARS, tables.TO_PANDAS):
-        yield Verdict(f"Reading, peak memory over the table's: {way}", multiples[way], 3, True)
+def _worst(column: str) -> Measure:
+    return lambda results, table: Figure(max(results.column(table, column).values()))
 
 
-def _answers(results: Results) -> Iterator[Verdict]:
-    peaks = results.column(answers.SORTING, answers.PEAK)
-    ratio = peaks[answers.LARGE] / peaks[answers.SMALL]
-    yield Verdict("`rows --sort -n 10`: peak memory for ten times the rows", ratio, _FLAT, True)
+def _by_round(
+    first: tuple[str, str],
+    second: tuple[str, str],
+    combine: Callable[[float, float], float] = operator.truediv,
+) -> Measure:
+    """Combine the samples of two cells, each given by its row and column."""
+
+    def measure(results: Results, table: Table) -> Figure:
+        samples = [results.tables[table][row][column] for row, column in (first, second)]
+        return Figure.of(list(map(combine, *samples)))
+
+    return measure
 
 
-def _watch(results: Results) -> Iterator[Verdict]:
-    (percent,) = results.column(watch.WATCH, watch.CPU).values()
-    yield Verdict("`watch` of 30 idle runs: share of a core", percent, 2, True, "%")
+def _tenfold(row: str, small: str, large: str) -> Measure:
+    return _by_round((row, large), (row, small))
 
 
-def _busy(results: Results) -> Iterator[Verdict]:
-    p99, peer = results.column(loop.BUSY, loop.CALL_P99), peers.OrjsonPerRow.name
-    yield Verdict(f"Beside a busy thread: p99 below {peer}", p99[peer] / p99[_OURS], 50)
+def _memory_growth(results: Results, table: Table) -> Figure:
+    first, whole = (results.column(table, span) for span in (memory.FIRST, memory.WHOLE))
+    return Figure(max(whole[row] / first[row] for row in first))
 
 
-def _stalled(results: Results) -> Iterator[Verdict]:
-    lag = results.column(loop.STALLED, loop.WORST_LAG)
-    excess_ms = lag[_OURS] - lag[Nothing.name]
-    yield Verdict("Stalled disk: worst lag over no logging", excess_ms, 5, True, " ms")
+_call = partial(_paired, "`log()`, times cheaper", calls.CALLS)
+_OURS = Steptally.name
+_READERS = (tables.TO_POLARS, tables.TO_PANDAS)
 
+_LOGGING = (
+    _call(8, calls.ONE_FLOAT, calls.TEN_FLOATS),
+    _call(10, calls.ONE_UNBUFFERED, calls.TEN_UNBUFFERED),
+    _call(5, calls.WIDE, calls.NUMPY_SCALARS, calls.NESTED, calls.SCOPED),
+    _call(3, calls.SPARSE, calls.FORMATTED, calls.WITH_TEXT, calls.PUTS),
+    _paired("`log_batch` of 4,096 rows, times cheaper", calls.CALLS, 50, calls.BATCH),
+    _paired("CPU for a row, over orjson's", throughput.CPU, 1, throughput.THREE_FORMATS),
+    _paired("The same, JSONL alone", throughput.CPU, 0.7, throughput.JSONL_ALONE),
+    _paired("Rows a second, over orjson's", throughput.RATES, 1.3, throughput.THREE_FORMATS),
+    _paired("A rollout's call, times cheaper", rollouts.CALLS, 3, ROLLOUTS.name, CHATS.name),
+    _paired("Rollouts a second, over orjson's", rollouts.RATES, 0.8, ROLLOUTS.name, CHATS.name),
+    _paired("A row and a flush, over a `to_thread` write", flush.FLUSH, 6, flush.ONE_ROW),
+    _paired("`observe` of a float, times cheaper", aggregates.NUMBERS, 5, aggregates.ONE_FLOAT),
+    _paired(
+        "`observe` of 4,096, over numpy's sum, min and max",
+        aggregates.ARRAYS,
+        2,
+        aggregates.FLOAT64,
+        aggregates.FLOAT32,
+    ),
+    _paired("A traced `timer`, over an untraced", aggregates.TIMERS, 2, aggregates.IN_A_TASK),
+    _paired("`wandb.log`, times cheaper", wandb_layer.CALLS, 1, *wandb_layer.USUAL),
+    _paired("`add_scalar`, over orjson", media.SCALARS, 1, media.FLOAT),
+    _paired("`put_video` of 100 frames, over a copy", media.VIDEOS, 2, media.SMALL, media.LARGE),
+    _paired("`put_image`, times cheaper than tensorboardX", rivals.PUT_IMAGE, 20, IMAGES.name),
+    _paired("Images a second, over `workers=0`", pool.GAINS, 1.4, IMAGES.name),
+    _paired("The same, array rollouts", pool.GAINS, 0.9, ROLLOUTS.name),
+)
+_LOOP = (
+    _paired("Speed that logging actors keep", actors.ACTORS, 0.85, actors.SPEED),
+    Target(
+        "p99 beside a busy thread, times below unbuffered orjson",
+        loop.BUSY,
+        50,
+        {"": _by_round((OrjsonPerRow.name, loop.CALL_P99), (_OURS, loop.CALL_P99))},
+        is_floor=True,
+    ),
+    _single(
+        "Loop lag added in a 1 s disk stall, ms",
+        loop.STALLED,
+        5,
+        _by_round((_OURS, loop.WORST_LAG), (Nothing.name, loop.WORST_LAG), operator.sub),
+    ),
+)
+_OPENING = (
+    _paired(f"The import, over {imports.RELEASE}'s", imports.IMPORTS, 0.5, imports.IMPORT),
+    _paired(f"A later open, over {imports.RELEASE}'s", status.OPENS, 1.1, status.LATER_OPEN),
+    _paired(
+        "The first open, over starting Python with its imports",
+        footprint.FIRST_OPEN,
+        1.5,
+        footprint.NEW_PROCESS,
+    ),
+    _single(
+        "Resuming 1,000,000 rows, over 100,000",
+        recovery.REOPENING,
+        _SAME_TIME,
+        _tenfold(recovery.FROM_MARK, recovery.SMALL, recovery.LARGE),
+    ),
+    _single(
+        "The same, after a kill",
+        recovery.REOPENING,
+        _ABOUT_TEN,
+        _tenfold(recovery.AFTER_KILL, recovery.SMALL, recovery.LARGE),
+    ),
+)
+_FOOTPRINT = (
+    Target(
+        "Time for ten times the",
+        growth.GROWTH,
+        _ABOUT_TEN,
+        {
+            name: _tenfold(row, growth.SMALL, growth.LARGE)
+            for name, row in (
+                ("rows", growth.ROWS),
+                ("keys", growth.KEYS),
+                ("runs", growth.STORAGES),
+            )
+        },
+    ),
+    _single(
+        "Late keys: bytes written, over the CSV's", recovery.WRITTEN, 10, _worst(recovery.MULTIPLE)
+    ),
+    _single("Memory at 10 million rows, over 1 million", memory.MEMORY, _FLAT, _memory_growth),
+    _single(
+        "The writer's growth in a backlog, MB",
+        recovery.MEMORY,
+        _WRITER_BOUND_MB,
+        _worst(recovery.ADDED),
+    ),
+    _single("Quantiles of 10 million values, MB", aggregates.MEMORY, 10, _worst(aggregates.PEAK)),
+    _single("Idle writer, MB", footprint.FOOTPRINT, 50, _cell(footprint.IDLE_MB, footprint.VALUE)),
+    _single(
+        "Idle CPU, % of a core", footprint.FOOTPRINT, 1, _cell(footprint.IDLE_CPU, footprint.VALUE)
+    ),
+)
+_READING = (
+    _paired("One series of a million rows, CPU over polars'", tables.SERIES, 1, tables.ONE_SERIES),
+    _paired("Their table, time over polars'", tables.TABLES, 2, *_READERS),
+    Target(
+        "Peak memory, over that table's",
+        tables.MEMORY,
+        3,
+        {way: _cell(way, tables.MULTIPLE) for way in _READERS},
+    ),
+    _single(
+        "`rows --sort`, memory for ten times the rows",
+        answers.SORTING,
+        _FLAT,
+        _by_round((answers.LARGE, answers.PEAK), (answers.SMALL, answers.PEAK)),
+    ),
+    _paired("`status` of 200 runs: 100,000 rows over 1,000", status.STATUS, 1.1, status.RUNS),
+    _single("`watch` of 30 idle runs, % of a core", watch.WATCH, 2, _worst(watch.CPU)),
+)
+TARGETS = (*_LOGGING, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
 
-def _media(results: Results) -> Iterator[Verdict]:
-    costs, peer = results.column(survey.BURSTS, IMAGES.name), peers.TensorboardX.name
-    yield Verdict(f"`put_image()`: cheaper than {peer}", costs[peer] / costs[_OURS], 20)
-    gains = results.column(survey.POOL, "gain")
-    yield Verdict("The pool over `workers=0`: images", gains[IMAGES.name], 1.4)
-    worst = min(gains, key=gains.__getitem__)
-    yield Verdict(f"The pool over `workers=0`: its worst work ({worst})", gains[worst], 0.9)
-
-
-def _actors(results: Results) -> Iterator[Verdict]:
-    speeds = results.column(actors.ACTORS, actors.SPEED)
-    share = 100 * speeds[_OURS] / speeds[Nothing.name]
-    yield Verdict("Actors that log every step: speed kept", share, 85, unit="%")
-
-
-def _footprint(results: Results) -> Iterator[Verdict]:
-    by_label = results.column(footprint.FOOTPRINT, "value")
-    figures = {key: by_label[label] for key, label in footprint.LABELS.items()}
-    first_open = figures["first_open_ms"] / figures["baseline_ms"]
-    yield Verdict("First open: time over starting Python with its imports", first_open, 1.5, True)
-    for key, bound in (
-        ("numpy_imports", 0),
-        ("later_processes", 0),
-        ("idle_writer_mb", 50),
-        ("idle_cpu_percent", 1),
-    ):
-        yield Verdict(footprint.LABELS[key], figures[key], bound, True, "")
-
-
-def _growth(results: Results) -> Iterator[Verdict]:
-    small, large = (results.column(growth.GROWTH, size) for size in (growth.SMALL, growth.LARGE))
-    for what, row in (
-        ("rows", growth.ROWS),
-        ("keys", growth.KEYS),
-        ("open storages", growth.STORAGES),
-    ):
-        yield Verdict(f"Ten times the {what}: time", large[row] / small[row], _ABOUT_TEN, True)
-
-
-def _recovery(results: Results) -> Iterator[Verdict]:
-    small, large = (results.column(recovery.REOPENING, n) for n in (recovery.SMALL, recovery.LARGE))
-    for row, bound in ((recovery.FROM_MARK, _SAME_TIME), (recovery.AFTER_KILL, _ABOUT_TEN)):
-        yield Verdict(f"Opening ten times the rows: {row}", large[row] / small[row], bound, True)
-    multiples = results.column(recovery.WRITTEN, recovery.MULTIPLE)
-    yield Verdict("Late keys: bytes written over the CSV's size", max(multiples.values()), 10, True)
-    for row, added_mb in results.column(recovery.MEMORY, recovery.ADDED).items():
-        yield Verdict(f"The writer's added memory: {row}", added_mb, _WRITER_BOUND_MB, True, " MB")
+# Beyond the targets: the distance is reported, and no verdict.
+AIMS = (
+    _paired("`log()`, times cheaper", calls.CALLS, 20, calls.TEN_FLOATS),
+    _paired("CPU, over orjson's", throughput.CPU, 1 / 3, throughput.THREE_FORMATS),
+)

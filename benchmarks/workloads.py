@@ -73,6 +73,7 @@ def _changing(count: int) -> list[Row]:
 
 
 def _rollouts(count: int) -> list[Row]:
+    """Two float32 arrays, 250 KB in all."""
     draw = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     return repeat([{"states": draw((1250, 49)), "rewards": draw(1250)} for _ in range(8)], count)
 
@@ -107,7 +108,7 @@ def _prose(is_ascii: bool) -> str:
 
 
 def _images(count: int) -> list[Row]:
-    """Gradients with grain: like a photograph, neither flat nor incompressible."""
+    """512 by 512 gradients with grain: like a photograph, neither flat nor incompressible."""
     generator = np.random.default_rng(0)
     y, x = np.mgrid[:512, :512]
     smooth = np.stack([x, y, (x + y) // 2], axis=-1) * 0.45
@@ -121,12 +122,12 @@ ONE_FLOAT_AT_HAND = Workload("1 float", lambda count: repeat(floats(1, min(count
 TEN_FLOATS = Workload("10 floats", partial(floats, 10))
 WIDE = Workload("200 floats", partial(floats, 200))
 NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32))
-NESTED = Workload("nested, 2 by 5", _nested)
+NESTED = Workload("nested", _nested)
 PREFIXED = Workload("10 prefixed floats", partial(floats, 10, prefix=f"{SCOPE}/"))
 SPARSE = Workload("sparse keys", _sparse)
-FORMATTED = Workload("keys made by f-strings", _formatted)
-WITH_TEXT = Workload("10 floats and a short string", _with_text)
+FORMATTED = Workload("f-string keys", _formatted)
+WITH_TEXT = Workload("a short string", _with_text)
 CHANGING = Workload("changing keys", _changing)
-ROLLOUTS = Workload("arrays of 250 KB", _rollouts, "rollouts")
-CHATS = Workload("chats of 30 to 250 KB", _chats, "rollouts")
-IMAGES = Workload("512x512 images", _images, "images")
+ROLLOUTS = Workload("arrays", _rollouts, "rollouts")
+CHATS = Workload("chats", _chats, "rollouts")
+IMAGES = Workload("images", _images, "images")

@@ -11,17 +11,18 @@ from benchmarks.processes import ChildrenCpu, descendants
 def main(directory: Path, idle_s: float) -> dict[str, float]:
     from steptally import EventStorage
 
-    imported, has_numpy = time.perf_counter(), "numpy" in sys.modules
+    if "numpy" in sys.modules:
+        raise SystemExit("Importing steptally loaded numpy.")
+    imported = time.perf_counter()
     first = EventStorage(directory / "first").open()
     opened = time.perf_counter()
     first.log({"loss": 1.0})
     first.close()
     (writer,) = descendants()
 
-    reopening = time.perf_counter()
     with EventStorage(directory / "second") as second:
-        reopened = time.perf_counter()
-        new_processes = set(descendants()) - {writer}
+        if descendants() != [writer]:
+            raise SystemExit("A later open started a process.")
         second.log({"loss": 1.0})
         second.flush_history()
         children = ChildrenCpu()
@@ -29,10 +30,7 @@ def main(directory: Path, idle_s: float) -> dict[str, float]:
         time.sleep(idle_s)
         cpu_s = time.process_time() - cpu_start + children.lap()
         return {
-            "numpy_imports": has_numpy,
             "first_open_ms": (opened - imported) * 1000,
-            "later_open_ms": (reopened - reopening) * 1000,
-            "later_processes": len(new_processes),
             "idle_cpu_percent": cpu_s / idle_s * 100,
             "idle_writer_mb": writer.memory_info().rss / 1e6,
         }

@@ -1,4 +1,4 @@
-"""One round of `calls` and `throughput` on the twin. Arguments: a directory, and the scale."""
+"""The call and the rate of ten floats on the twin. Arguments: a directory, and the scale."""
 
 import asyncio
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import steptally
 from benchmarks.harness import Bench
+from benchmarks.pairs import compare_calls, compare_rates
 from benchmarks.sections import calls, throughput
 
 
@@ -13,8 +14,8 @@ async def main(directory: Path, scale: float) -> str:
     if steptally.COMPILED:
         raise SystemExit("The compiled core is in use. Set STEPTALLY_PURE_PYTHON=1.")
     bench = Bench(directory, rounds=1, scale=scale)
-    await calls.run(bench)
-    await throughput.run(bench)
+    await compare_calls(bench, calls.TEN_FLOATS, calls.CALLS)
+    await compare_rates(bench, throughput.THREE_FORMATS, throughput.RATES, throughput.CPU)
     return bench.results.to_json()
 
 

@@ -10,13 +10,15 @@ from time import perf_counter
 import numpy as np
 
 from benchmarks.harness import Bench
+from benchmarks.pairs import Slice, take_turns
 from benchmarks.peers import OrjsonBuffered
-from benchmarks.processes import settle
 from benchmarks.results import Table
 from benchmarks.workloads import TEN_FLOATS
 from steptally import EventStorage
 
-NUMBERS = Table("`observe` of a number, ns: times cheaper than an orjson row of 10 floats", True)
+NUMBERS = Table.times_cheaper(
+    "`observe` of a number, ns: times cheaper than an orjson row of 10 floats"
+)
 ARRAYS = Table("`observe` of 4,096 values, ns: multiple of numpy's own sum, min and max")
 TIMERS = Table("A traced `timer`, ns: multiple of an untraced one")
 MEMORY = Table("Ten million values with quantiles in one step: peak memory")
@@ -26,8 +28,6 @@ IN_A_TASK, PEAK = "in an asyncio task", "MB"
 
 _QUANTILES = (0.5, 0.99)
 _PAIRS = 30
-
-Slice = Callable[[], float]  # Does some calls, and returns the seconds of one.
 
 
 async def run(bench: Bench) -> None:
@@ -44,7 +44,11 @@ async def run(bench: Bench) -> None:
 
 
 async def _pairs(bench: Bench, directory: Path) -> None:
-    peer = OrjsonBuffered(directory, TEN_FLOATS, [])
+    async def flush() -> None:
+        await storage.flush(durable=False)
+        await traced.flush(durable=False)
+
+    peer = OrjsonBuffered(directory, TEN_FLOATS)
     await peer.open()
     async with (
         EventStorage(directory / "plain") as storage,
@@ -53,25 +57,19 @@ async def _pairs(bench: Bench, directory: Path) -> None:
         cases = [*_number_cases(storage, peer), *_array_cases(storage)]
         cases.append((TIMERS, IN_A_TASK, partial(_time, traced), partial(_time, storage)))
         for table, name, ours, theirs in cases:
-            for number in range(-2, bench.scaled(_PAIRS)):
-                ns = {side: side() * 1e9 for side in ((ours, theirs), (theirs, ours))[number % 2]}
-                ratio = (ns[ours] / ns[theirs]) ** (-1 if table.higher_is_better else 1)
-                if number >= 0:
-                    bench.results.add_pair(table, name, ns[ours], ns[theirs], ratio)
-                await storage.flush(durable=False)
-                await traced.flush(durable=False)
-                settle()
+            pairs = await take_turns(ours, theirs, bench.scaled(_PAIRS), flush=flush)
+            bench.results.add_pairs(table, name, pairs)
     await peer.close()
 
 
 def _number_cases(
     storage: EventStorage, peer: OrjsonBuffered
-) -> Iterator[tuple[Table, str, Slice, Slice]]:
+) -> Iterator[tuple[Table, str, Slice[float], Slice[float]]]:
     def orjson() -> float:
         rows, log, start = TEN_FLOATS.make(500), peer.log, perf_counter()
         for row in rows:
             log(row)
-        return (perf_counter() - start) / len(rows)
+        return (perf_counter() - start) / len(rows) * 1e9
 
     def observe(call: Callable[..., None], per_step: int, kind: type = float) -> float:
         values = list(map(kind, np.random.default_rng().random(per_step)))
@@ -80,7 +78,7 @@ def _number_cases(
             for value in values:
                 call("reward", value)
             storage.step()
-        return (perf_counter() - start) / (steps * per_step)
+        return (perf_counter() - start) / (steps * per_step) * 1e9
 
     with_quantiles = partial(storage.observe, quantiles=_QUANTILES)
     for name, ours in {
@@ -93,13 +91,13 @@ def _number_cases(
         yield NUMBERS, name, ours, orjson
 
 
-def _array_cases(storage: EventStorage) -> Iterator[tuple[Table, str, Slice, Slice]]:
+def _array_cases(storage: EventStorage) -> Iterator[tuple[Table, str, Slice[float], Slice[float]]]:
     def each(call: Callable[[], object]) -> float:
         start = perf_counter()
         for _ in range(128):
             call()
         storage.step()
-        return (perf_counter() - start) / 128
+        return (perf_counter() - start) / 128 * 1e9
 
     def reduce(values: np.ndarray) -> object:
         return values.sum(), values.min(), values.max()
@@ -121,7 +119,7 @@ def _time(storage: EventStorage) -> float:
         with storage.timer("work"):
             pass
     storage.step()
-    return (perf_counter() - start) / 500
+    return (perf_counter() - start) / 500 * 1e9
 
 
 def _peak_mb(values: Iterator[float] | list[np.ndarray]) -> float:

@@ -2,61 +2,48 @@
 
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
 from benchmarks.checks import check_files
-from benchmarks.contenders import Contender, Steptally, SteptallyJsonl
-from benchmarks.harness import Bench, warm_up
-from benchmarks.pairs import Case, alternate
-from benchmarks.peers import PEERS, TensorboardX, ToThread
+from benchmarks.contenders import Contender, Steptally
+from benchmarks.harness import Bench
+from benchmarks.pairs import Case, alternate, take_turns
+from benchmarks.peers import OrjsonBuffered, ToThread
 from benchmarks.processes import settle
-from benchmarks.results import Table, percentile
+from benchmarks.results import Table
 from benchmarks.workloads import TEN_FLOATS, Row
 
-PAIRED = Table("One row and a flush, µs: multiple of one `asyncio.to_thread` write")
-FLUSH = Table("One row and a flush, µs")
-SHORT_RUN = Table("Open, 100 rows and close, ms")
+FLUSH = Table("One row and a flush, µs: multiple of the peer's")
+SHORT_RUN = Table("Open, 100 rows and close, ms: multiple of buffered orjson's")
 
-ONE_ROW = Case("three formats", peer=ToThread, slice_rows=20, pairs=30)
+ONE_ROW = Case("`to_thread`", peer=ToThread, slice_rows=20, pairs=30)
+_SYNCHRONOUS = Case("orjson", slice_rows=20, pairs=6)
 
 
 async def run(bench: Bench) -> None:
-    for case in bench.interleave([ONE_ROW]):
-        for ours_us, peer_us in await alternate(bench, case, _median_us):
-            bench.results.add_pair(PAIRED, case.name, ours_us, peer_us, ours_us / peer_us)
-    rows = TEN_FLOATS.make(bench.scaled(200))
-    # tensorboardX has no flush that waits for its rows.
-    peers = [peer for peer in PEERS if peer is not TensorboardX]
-    for kind in bench.interleave((Steptally, SteptallyJsonl, *peers)):
-        async with bench.trial(kind, rows) as contender:
-            await warm_up(contender, rows[:20])
-            times_us = await _flush_each(contender, rows)
-        cells = {"p50": statistics.median(times_us), "p99": percentile(times_us, 0.99)}
-        bench.results.add(FLUSH, kind.name, cells)
-    for kind in bench.interleave((Steptally, SteptallyJsonl, *PEERS)):
-        bench.results.add(SHORT_RUN, kind.name, {"10 floats": await _short_run(bench, kind) * 1000})
+    for case in bench.interleave((ONE_ROW, _SYNCHRONOUS)):
+        bench.results.add_pairs(FLUSH, case.name, await alternate(bench, case, _median_us))
+    sides = [partial(_short_run_ms, bench, kind) for kind in (Steptally, OrjsonBuffered)]
+    pairs = await take_turns(*sides, bench.rounds * bench.scaled(6))
+    bench.results.add_pairs(SHORT_RUN, TEN_FLOATS.name, pairs)
 
 
 async def _median_us(contender: Contender, rows: list[Row]) -> float:
-    return statistics.median(await _flush_each(contender, rows))
-
-
-async def _flush_each(contender: Contender, rows: list[Row]) -> list[float]:
-    """Return the microseconds of each row's call and flush."""
     times_us = []
     for row in rows:
         call_s = await contender.time_burst([row])
         start = perf_counter()
         await contender.flush()
         times_us.append((call_s + perf_counter() - start) * 1e6)
-    return times_us
+    return statistics.median(times_us)
 
 
-async def _short_run(bench: Bench, kind: type[Contender]) -> float:
+async def _short_run_ms(bench: Bench, kind: type[Contender]) -> float:
     rows = TEN_FLOATS.make(100)
     with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
-        contender = kind(Path(directory), TEN_FLOATS, list(rows[0]))
+        contender = kind(Path(directory), TEN_FLOATS)
         settle()
         start = perf_counter()
         await contender.open()
@@ -65,4 +52,4 @@ async def _short_run(bench: Bench, kind: type[Contender]) -> float:
         await contender.close()
         elapsed = perf_counter() - start
         check_files(contender.directory, contender.formats, contender.logged)
-    return elapsed
+    return elapsed * 1000

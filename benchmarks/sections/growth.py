@@ -34,7 +34,7 @@ async def run(bench: Bench) -> None:
 async def _time_runs(bench: Bench, count: int, rows: list[Row]) -> float:
     """Return the milliseconds to open `count` storages, log the rows to each, and close them."""
     with tempfile.TemporaryDirectory(dir=bench.scratch) as parent:
-        runs = [Steptally(Path(parent, str(index)), TEN_FLOATS, []) for index in range(count)]
+        runs = [Steptally(Path(parent, str(index)), TEN_FLOATS) for index in range(count)]
         settle()
         start = perf_counter()
         for run in runs:

@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import steptally
 from benchmarks.harness import ROOT, Bench
+from benchmarks.pairs import take_turns
 from benchmarks.results import Table
 
 RELEASE = "e923d35"
@@ -24,14 +26,11 @@ async def run(bench: Bench) -> None:
     if (release := extract_release(bench.scratch)) is None:
         bench.results.omissions.append(f"The import was not timed: it needs git and {RELEASE}.")
         return
-    for source in (current, release):
-        _time_start(bench, source)  # Caches the bytecode, the writer's too.
-    for number in range(bench.rounds * bench.scaled(_PAIRS)):
-        order = (current, release) if number % 2 else (release, current)
-        times_ms = {source: _time_start(bench, source) for source in order}
-        figures = zip((IMPORT, WITH_OPEN), times_ms[current], times_ms[release], strict=True)
-        for row, now_ms, then_ms in figures:
-            bench.results.add_pair(IMPORTS, row, now_ms, then_ms, now_ms / then_ms)
+    sides = [partial(_time_start, bench, source) for source in (current, release)]
+    # The warm-up caches the bytecode, the writer's too.
+    for now, then in await take_turns(*sides, bench.rounds * bench.scaled(_PAIRS), warm_up=1):
+        for row, pair in zip((IMPORT, WITH_OPEN), zip(now, then, strict=True), strict=True):
+            bench.results.add_pairs(IMPORTS, row, [pair])
 
 
 def extract_release(scratch: Path) -> Path | None:

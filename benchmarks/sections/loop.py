@@ -8,9 +8,9 @@ from contextlib import contextmanager, nullcontext
 from time import perf_counter
 
 from benchmarks.contenders import Contender, Nothing, Steptally
-from benchmarks.disks import stallable_disk
-from benchmarks.harness import Bench, warm_up
-from benchmarks.peers import PEERS
+from benchmarks.disks import FrozenDisk, stallable_disk
+from benchmarks.harness import Bench
+from benchmarks.peers import OPTIONAL, PEERS
 from benchmarks.results import Table, percentile
 from benchmarks.workloads import TEN_FLOATS, Row
 
@@ -18,7 +18,7 @@ QUIET = Table("A quiet loop")
 BUSY = Table("Beside a busy thread")
 STALLED = Table("Disk stalled for 1 s")
 
-CALL_P99 = "call p99, µs"
+CALL_P50, CALL_P99 = "call p50, µs", "call p99, µs"
 WORST_LAG = "worst lag, ms"
 
 _KINDS = (Steptally, *PEERS, Nothing)
@@ -31,8 +31,8 @@ async def run(bench: Bench) -> None:
     rows = TEN_FLOATS.make(_ROWS_PER_TICK)
     for table, neighbour, seconds in ((QUIET, nullcontext, 0.2), (BUSY, _busy_thread, 0.4)):
         for kind in bench.interleave(_KINDS):
-            async with bench.trial(kind, rows) as contender:
-                await warm_up(contender, rows * _WARM_UP_TICKS)
+            async with bench.trial(kind) as contender:
+                await _warm_up(contender, rows)
                 with neighbour():
                     cells = await _log_steadily(contender, rows, _after(seconds * bench.scale))
             bench.results.add(table, kind.name, cells)
@@ -42,13 +42,20 @@ async def run_stalled(bench: Bench) -> None:
     rows = TEN_FLOATS.make(_ROWS_PER_TICK)
     with stallable_disk(bench.scratch, bench.simulate_stall) as disk:
         bench.results.notes[STALLED] = disk.description
-        for kind in bench.interleave(_KINDS):
-            async with bench.trial(kind, rows, parent=disk.directory) as contender:
-                await warm_up(contender, rows * _WARM_UP_TICKS)
+        # A pipe cannot stand in for trackio's database.
+        kinds = [kind for kind in _KINDS if isinstance(disk, FrozenDisk) or kind not in OPTIONAL]
+        for kind in bench.interleave(kinds):
+            async with bench.trial(kind, parent=disk.directory) as contender:
+                await _warm_up(contender, rows)
                 async with disk.stall(max(bench.scale, 0.2)) as is_over:
                     cells = await _log_steadily(contender, rows, is_over)
                     await contender.flush()
             bench.results.add(STALLED, kind.name, cells)
+
+
+async def _warm_up(contender: Contender, rows: list[Row]) -> None:
+    await contender.time_burst(rows * _WARM_UP_TICKS)
+    await contender.flush()
 
 
 async def _log_steadily(
@@ -75,7 +82,7 @@ async def _log_steadily(
     await asyncio.gather(logging, watch())
     return {
         "call mean, µs": statistics.fmean(calls_us),
-        "call p50, µs": percentile(calls_us, 0.5),
+        CALL_P50: percentile(calls_us, 0.5),
         CALL_P99: percentile(calls_us, 0.99),
         "worst call, µs": max(calls_us),
         "lag p50, ms": percentile(lags_ms, 0.5),

@@ -1,5 +1,6 @@
 """What the run's record costs: to read for many runs, and to write at an open."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -14,6 +16,7 @@ import numpy as np
 
 import steptally
 from benchmarks.harness import ROOT, Bench
+from benchmarks.pairs import take_turns
 from benchmarks.processes import settle
 from benchmarks.results import Table
 from benchmarks.sections.imports import RELEASE, extract_release
@@ -22,7 +25,8 @@ STATUS = Table("`steptally status`, ms: runs of 100,000 rows, over runs of 1,000
 OPENS = Table(f"Opening, ms: share of the time at {RELEASE}, which kept no record")
 RUNS, LATER_OPEN = "200 runs", "a new run, once the writer has started"
 
-_STATUS_PAIRS, _OPEN_PAIRS = 2, 40  # In each round.
+# In each round. Both ratios lie within a tenth of their bounds, and need many.
+_STATUS_PAIRS, _OPEN_PAIRS = 12, 100
 _PROBE = ROOT / "benchmarks" / "probes" / "later_opens.py"
 
 
@@ -31,13 +35,12 @@ async def run(bench: Bench) -> None:
     with tempfile.TemporaryDirectory(dir=bench.scratch) as parent:
         for rows in lengths:
             _make_runs(Path(parent, str(rows)), count, rows)
-        for number in range(bench.rounds * _STATUS_PAIRS):
-            order = lengths if number % 2 else lengths[::-1]
-            times_ms = {rows: _time_status(Path(parent, str(rows)), count, rows) for rows in order}
-            long_ms, short_ms = (times_ms[rows] for rows in lengths)
-            bench.results.add_pair(STATUS, RUNS, long_ms, short_ms, long_ms / short_ms)
+        sides = [partial(_time_status, Path(parent, str(rows)), count, rows) for rows in lengths]
+        pairs = await take_turns(*sides, bench.rounds * bench.scaled(_STATUS_PAIRS), warm_up=1)
+        bench.results.add_pairs(STATUS, RUNS, pairs)
     if release := extract_release(bench.scratch):
-        compare_opens(bench, release)
+        for _ in range(bench.rounds):  # New processes, since each has a speed of its own.
+            await _compare_opens(bench, release)
     else:
         bench.results.omissions.append(f"The open was not timed: it needs git and {RELEASE}.")
 
@@ -63,8 +66,15 @@ def _time_status(folder: Path, count: int, rows: int) -> float:
     return elapsed * 1000
 
 
-def compare_opens(bench: Bench, earlier: Path) -> None:
+async def _compare_opens(bench: Bench, earlier: Path) -> None:
     """Two programs, one on each source, take turns."""
+
+    def open_ms(program: subprocess.Popen[str]) -> float:
+        settle()
+        program.stdin.write(f"{parent}/{next(numbers)}\n")
+        return float(program.stdout.readline())
+
+    numbers = itertools.count()
     sources = (Path(steptally.__file__).parents[1], earlier)
     with ExitStack() as stack:
         parent = stack.enter_context(tempfile.TemporaryDirectory(dir=bench.scratch))
@@ -73,11 +83,6 @@ def compare_opens(bench: Bench, earlier: Path) -> None:
             stack.enter_context(subprocess.Popen([sys.executable, "-P", _PROBE, source], **pipes))
             for source in sources
         ]
-        for number in range(1 + bench.rounds * bench.scaled(_OPEN_PAIRS)):
-            times_ms = {}
-            for program in programs if number % 2 else programs[::-1]:
-                program.stdin.write(f"{parent}/{program.pid}-{number}\n")
-                times_ms[program] = float(program.stdout.readline())
-            now_ms, then_ms = (times_ms[program] for program in programs)
-            if number:  # The first starts the writers.
-                bench.results.add_pair(OPENS, LATER_OPEN, now_ms, then_ms, now_ms / then_ms)
+        sides = [partial(open_ms, program) for program in programs]
+        pairs = await take_turns(*sides, bench.scaled(_OPEN_PAIRS))
+        bench.results.add_pairs(OPENS, LATER_OPEN, pairs)

@@ -1,11 +1,13 @@
 """Reading a million rows of ten floats, beside `polars.read_ndjson` of the same file."""
 
 import tempfile
+from functools import partial
 
 import numpy as np
 
 from benchmarks.harness import Bench, run_probe
-from benchmarks.results import Table
+from benchmarks.pairs import take_turns
+from benchmarks.results import Results, Table
 from steptally import EventStorage
 
 SERIES = Table("Reading one series of a million rows, CPU seconds: multiple of polars' whole read")
@@ -17,21 +19,24 @@ MULTIPLE = "over the table's"
 
 
 async def run(bench: Bench) -> None:
-    draw, results = np.random.default_rng(0).random, bench.results
+    draw = np.random.default_rng(0).random
     with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
         async with EventStorage(directory, sinks=["jsonl"]) as storage:
             for _ in range(10):
                 storage.log_batch({f"metric_{n}": draw(bench.scaled(100_000)) for n in range(10)})
-        for way in bench.interleave((ONE_SERIES, TO_POLARS, TO_PANDAS)):
-            ours, peer = (run_probe(bench, "tables", directory, name) for name in (way, "polars"))
-            if ours["checksum"] != peer["checksum"]:
-                raise SystemExit(f"{way} and polars read different values.")
-            table, measure = (SERIES, "cpu") if way == ONE_SERIES else (TABLES, "seconds")
-            results.add_pair(
-                table, way, ours[measure], peer[measure], ours[measure] / peer[measure]
-            )
-            for name, figures in {way: ours, "polars": peer}.items() if table is TABLES else ():
-                added_mb = figures["added_mb"]
-                results.add(
-                    MEMORY, name, {"MB": added_mb, MULTIPLE: added_mb / figures["table_mb"]}
-                )
+        for way in (ONE_SERIES, TO_POLARS, TO_PANDAS):
+            sides = [partial(run_probe, bench, "tables", directory, one) for one in (way, "polars")]
+            for ours, peer in await take_turns(*sides, bench.rounds, warm_up=0):
+                _file(bench.results, way, ours, peer)
+
+
+def _file(results: Results, way: str, ours: dict[str, float], peer: dict[str, float]) -> None:
+    if ours["checksum"] != peer["checksum"]:
+        raise SystemExit(f"{way} and polars read different values.")
+    if way == ONE_SERIES:
+        results.add_pairs(SERIES, way, [(ours["cpu"], peer["cpu"])])
+        return
+    results.add_pairs(TABLES, way, [(ours["seconds"], peer["seconds"])])
+    for name, figures in {way: ours, "polars": peer}.items():
+        added_mb = figures["added_mb"]
+        results.add(MEMORY, name, {"MB": added_mb, MULTIPLE: added_mb / figures["table_mb"]})

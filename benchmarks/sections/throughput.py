@@ -1,34 +1,24 @@
-"""Rows of ten floats all the way to the files: the CPU and the rate, beside buffered orjson."""
+"""Rows all the way to the files: the CPU and the rate, beside buffered orjson."""
 
-from functools import partial
-
-from benchmarks.contenders import Contender, SteptallyJsonl
-from benchmarks.harness import Bench, time_through_flush
-from benchmarks.pairs import Case, alternate
-from benchmarks.processes import ChildrenCpu
+from benchmarks import workloads
+from benchmarks.contenders import SteptallyJsonl
+from benchmarks.harness import Bench
+from benchmarks.pairs import Case, compare_rates
 from benchmarks.results import Table
-from benchmarks.workloads import Row
 
 CPU = Table("CPU of all processes for a row, ns: share of buffered orjson's")
 RATES = Table("Rows a second through the flush: multiple of buffered orjson's", True)
 
-THREE_FORMATS = Case("three formats", slice_rows=50_000, pairs=4)
+THREE_FORMATS = Case("10 floats", slice_rows=50_000, pairs=6)
 JSONL_ALONE = Case("JSONL alone", ours=SteptallyJsonl, slice_rows=50_000, pairs=4)
+_WIDE = Case(workloads.WIDE.name, workloads.WIDE, slice_rows=2000, pairs=3)
+_SPARSE = Case(workloads.SPARSE.name, workloads.SPARSE, slice_rows=10_000, pairs=3)
+# Keys are new only once in a trial. The CSV's last rewrite, at the close, is not timed.
+_CHANGING = Case(
+    workloads.CHANGING.name, workloads.CHANGING, slice_rows=20_000, warm_up_rows=2, pairs=1
+)
 
 
 async def run(bench: Bench) -> None:
-    for case in bench.interleave((THREE_FORMATS, JSONL_ALONE)):
-        pairs = await alternate(bench, case, partial(rate_and_cpu, ChildrenCpu()))
-        for (our_rate, our_ns), (peer_rate, peer_ns) in pairs:
-            bench.results.add_pair(CPU, case.name, our_ns, peer_ns, our_ns / peer_ns)
-            bench.results.add_pair(RATES, case.name, our_rate, peer_rate, our_rate / peer_rate)
-
-
-async def rate_and_cpu(
-    children: ChildrenCpu, contender: Contender, rows: list[Row]
-) -> tuple[float, float]:
-    """Return rows a second, and a row's nanoseconds of CPU."""
-    elapsed_s, cpu_s = await time_through_flush(contender, rows, contender.flush)
-    if contender.has_processes:
-        cpu_s += children.lap()  # With whatever the writer put off until the peer's slice.
-    return len(rows) / elapsed_s, cpu_s / len(rows) * 1e9
+    for case in bench.interleave((THREE_FORMATS, JSONL_ALONE, _WIDE, _SPARSE, *[_CHANGING] * 2)):
+        await compare_rates(bench, case, RATES, CPU)

@@ -1,4 +1,4 @@
-"""The plain Python twin's figures, as further columns of the compiled core's tables."""
+"""The plain Python twin's figures for ten floats, as further columns of the core's tables."""
 
 from benchmarks.harness import Bench, run_probe
 from benchmarks.results import OURS, RATIO, TWIN, TWIN_RATIO

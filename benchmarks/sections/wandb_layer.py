@@ -7,14 +7,14 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks.harness import Bench
+from benchmarks.pairs import take_turns
 from benchmarks.peers import OrjsonBuffered
-from benchmarks.processes import settle
 from benchmarks.results import Table
 from benchmarks.workloads import ONE_FLOAT_AT_HAND, TEN_FLOATS, Row
 from steptally import get_event_storage, read_stats
 from steptally.integrations import wandb
 
-CALLS = Table("`wandb.log`, ns: times cheaper than buffered orjson", True)
+CALLS = Table.times_cheaper("`wandb.log`, ns: times cheaper than buffered orjson")
 
 # The rows, and whether each call is given a step.
 USUAL = {
@@ -23,7 +23,7 @@ USUAL = {
     "10 floats": (TEN_FLOATS, False),
     "10 floats, with `step=`": (TEN_FLOATS, True),
 }
-_WITH_AXIS = "10 floats that have a `step_metric`"
+_WITH_AXIS = "with a `step_metric`"
 _PAIRS = 30
 _SLICE_ROWS = 500
 
@@ -35,21 +35,21 @@ async def run(bench: Bench) -> None:
 
 
 async def _pairs(bench: Bench, name: str, directory: Path) -> None:
+    def row_ns(log_all: Callable[[list[Row]], float]) -> float:
+        return log_all(workload.make(_SLICE_ROWS)) / _SLICE_ROWS * 1e9
+
     workload, has_steps = USUAL.get(name, (TEN_FLOATS, False))
-    peer = OrjsonBuffered(directory, workload, [])
+    peer = OrjsonBuffered(directory, workload)
     await peer.open()
     with wandb.init(dir=directory, mode="offline") as logged:
         if name == _WITH_AXIS:
             wandb.define_metric("*", step_metric="metric_0")
         ours = partial(_with_steps, logged) if has_steps else partial(_without_steps, wandb.log)
         theirs = partial(_without_steps, peer.log)
-        for number in range(-2, bench.scaled(_PAIRS)):
-            sides = ((ours, theirs), (theirs, ours))[number % 2]
-            ns = {side: side(workload.make(_SLICE_ROWS)) / _SLICE_ROWS * 1e9 for side in sides}
-            if number >= 0:
-                bench.results.add_pair(CALLS, name, ns[ours], ns[theirs], ns[theirs] / ns[ours])
-            await get_event_storage().flush(durable=False)
-            settle()
+        flush = partial(get_event_storage().flush, durable=False)
+        sides = partial(row_ns, ours), partial(row_ns, theirs)
+        pairs = await take_turns(*sides, bench.scaled(_PAIRS), flush=flush)
+        bench.results.add_pairs(CALLS, name, pairs)
     assert len(read_stats(logged.dir, "metric_0")[0]) == peer.step
     await peer.close()
 

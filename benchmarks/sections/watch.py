@@ -22,7 +22,7 @@ from steptally import EventStorage
 WATCH = Table("`steptally watch` of 30 idle runs")
 CPU = "% of a core"
 
-_SECONDS = 30
+_SECONDS = 20
 
 
 async def run(bench: Bench) -> None:

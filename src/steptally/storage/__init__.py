@@ -1,1 +1,1 @@
-"""The caller's side: it checks and copies values into the queue, and leaves the disk to the writer."""
+"""The caller's side: it checks values and copies them into the queue, for the writer."""
