@@ -48,6 +48,7 @@ ENDINGS = {
     "sys.exit(0)": ("finished", None),
     "raise SystemExit(3)": ("failed", "SystemExit: 3"),
 }
+EXIT_CODES = dict(zip(ENDINGS, (0, 1, -signal.SIGINT, 0, 3), strict=True))
 IMPORTS = "import atexit, os, sys, threading, time\nfrom steptally import EventStorage\n"
 
 
@@ -95,7 +96,7 @@ def test_an_error_is_stored_without_its_secrets(run):
 @pytest.mark.parametrize("last_line", ENDINGS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_program_ends(script, run, shape, last_line):
-    script(IMPORTS + SHAPES[shape].replace("{}", last_line)).finish(None)
+    script(IMPORTS + SHAPES[shape].replace("{}", last_line)).finish(EXIT_CODES[last_line])
     assert ending(run) == ENDINGS[last_line]
     (attempt,) = open_run(run).attempts
     assert attempt["started"] < attempt["ended"] < time.time()

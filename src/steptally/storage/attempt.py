@@ -36,6 +36,7 @@ class Attempt:
 
     def beginning(self, *, provenance: bool) -> dict[str, Any]:
         import socket
+        import traceback  # noqa: F401  If imported at exit, it makes Python forget a Ctrl-C.
 
         from steptally.attempts import new_attempt
         from steptally.masking import mask_argv
