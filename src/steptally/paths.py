@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 
 from steptally.layout import PRIVATE_DIR
 
@@ -26,6 +27,7 @@ def check_file_name(name: object, what: str) -> str:
     return checked
 
 
+@lru_cache(maxsize=256)  # Media come under the same few keys.
 def _find_problem(name: str) -> str | None:
     if unsafe := _UNSAFE.search(name):
         return f"it contains {unsafe.group()!r}"

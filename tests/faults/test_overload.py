@@ -122,7 +122,7 @@ def test_memory_stays_capped_while_a_gigabyte_is_offered(run, disk):
         assert descendants("worker") == []
         disk.mend()
         storage.flush_history()
-        assert queue_memory(storage) < 5 << 20
+        assert queue_memory(storage) < cap // 8 + (2 << 20)
 
 
 @pytest.mark.parametrize("sizes", [(9, 9, 9), (0.9, 15.9, 15.9)])

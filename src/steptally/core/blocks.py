@@ -3,7 +3,7 @@
 The queue is one endless stream of records, and a position is a count of its bytes. The caller
 publishes records by moving ACCEPTED on, in one store. The writer frees them by moving RELEASED on.
 
-    words | 64 warm blocks | a ring of cold blocks
+    words | warm blocks, up to 512 | a ring of cold blocks
 
 The stream is cut into numbered blocks of 64 KiB. When the caller begins one, it takes the first
 warm block that is free, and notes the number among the HOLDERS. If all are in use, the block has
@@ -16,8 +16,7 @@ backlog touches the ring, whose pages go back to the system as they are released
 from collections.abc import Iterator
 
 BLOCK_BYTES = 64 << 10  # Whole pages, also where a page is that large.
-WARM_BLOCKS = 64
-RING_START = (1 + WARM_BLOCKS) * BLOCK_BYTES
+_MOST_WARM_BLOCKS = 512  # Enough for a video: a cold page costs several times its copy.
 
 # Words. The two positions have a cache line each. A holder is a block's number plus one.
 ACCEPTED, RELEASED, HOLDERS = 0, 8, 16
@@ -26,22 +25,32 @@ _SPARE_BYTES = 8 << 20  # Lets a close or a checkpoint go past the cap.
 
 
 def area_size(max_bytes: int) -> int:
-    return RING_START + -(-(max_bytes + _SPARE_BYTES) // BLOCK_BYTES) * BLOCK_BYTES
+    cold = -(-(max_bytes + _SPARE_BYTES) // BLOCK_BYTES)
+    return (1 + min(cold // 8 + 1, _MOST_WARM_BLOCKS) + cold) * BLOCK_BYTES
+
+
+def warm_blocks(area: memoryview) -> int:
+    return min(area.nbytes // BLOCK_BYTES // 9, _MOST_WARM_BLOCKS)
+
+
+def ring_start(area: memoryview) -> int:
+    return (1 + warm_blocks(area)) * BLOCK_BYTES
 
 
 def most_bytes(area: memoryview) -> int:
     """Return the backlog past which two blocks could fall on one place in the ring."""
-    return len(area) - RING_START - BLOCK_BYTES
+    return len(area) - ring_start(area) - BLOCK_BYTES
 
 
 def read_holders(words: memoryview) -> list[int]:
-    return words[HOLDERS : HOLDERS + WARM_BLOCKS].tolist()
+    return words[HOLDERS : HOLDERS + warm_blocks(words)].tolist()
 
 
 def block_start(area: memoryview, holders: list[int], number: int) -> int:
     if number + 1 in holders:
         return (1 + holders.index(number + 1)) * BLOCK_BYTES
-    return RING_START + number * BLOCK_BYTES % (len(area) - RING_START)
+    ring = ring_start(area)
+    return ring + number * BLOCK_BYTES % (len(area) - ring)
 
 
 def places(area: memoryview, holders: list[int], start: int, end: int) -> Iterator[slice]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from steptally import core
 from steptally.core import blocks
-from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, RELEASED, RING_START
+from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, RELEASED
 from steptally.core.memory import STORES_REORDER, WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory, fence
 from steptally.core.records import DAMAGED
 
@@ -75,9 +75,10 @@ class Consumer:
         self._released, self._rows_released = batch.end, self._rows_released + batch.rows
         # First: a restarted writer must not look for records in pages that are gone.
         self._memory.write_slot(_RELEASED_SLOT, (self._released, self._rows_released))
+        holders = blocks.read_holders(self._words)
         for number in range(batch.start // BLOCK_BYTES, batch.end // BLOCK_BYTES):
-            start = blocks.block_start(self._area, blocks.read_holders(self._words), number)
-            if start >= RING_START:
+            start = blocks.block_start(self._area, holders, number)
+            if start >= blocks.ring_start(self._area):
                 self._memory.give_back(start)
         self._publish()
 

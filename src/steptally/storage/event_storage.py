@@ -514,7 +514,7 @@ class EventStorage:
 
     def _put_media(self, key: str, recipe: recipes.Recipe, step: int | None) -> None:
         folder = self._file_key(key) if recipes.makes_a_file(recipe) else None
-        self._own_stream.media.put(self.full_key(key), recipe, step, folder)
+        self._own_stream.media.put(folder or self.full_key(key), recipe, step, folder)
 
     def put_serialized(self, sink: str, data: bytes) -> None:
         """Append one serialized Event message, without framing, to that sink's file, in order."""

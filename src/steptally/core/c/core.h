@@ -230,6 +230,7 @@ typedef struct {
     PyObject_HEAD
     Py_buffer area; /* Its `buf` is NULL if there is none, or no longer. */
     bool has_area;
+    size_t warm_blocks;
     uint64_t position, rows, woken_at;
     uint64_t written_to;      /* Runs ahead of `position` while a record is being copied. */
     char *cursor, *block_end; /* Where that is in the area. */

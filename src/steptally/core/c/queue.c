@@ -5,8 +5,7 @@
 #include <sys/mman.h>
 
 #define BLOCK_BYTES ((size_t)64 << 10)
-#define WARM_BLOCKS 64
-#define RING_START ((1 + WARM_BLOCKS) * BLOCK_BYTES)
+#define MOST_WARM_BLOCKS 512
 #define LINE_BYTES 64
 #define PREFETCH_BYTES 4096
 #define POPULATE_WRITE 23 /* Linux 5.14 has it, though older headers do not. */
@@ -23,9 +22,14 @@ static uint64_t released(const Queue *queue)
     return atomic_load_explicit(word(queue, WORD_RELEASED), memory_order_acquire);
 }
 
+static size_t ring_start(const Queue *queue)
+{
+    return (1 + queue->warm_blocks) * BLOCK_BYTES;
+}
+
 static size_t ring_bytes(const Queue *queue)
 {
-    return (size_t)queue->area.len - RING_START;
+    return (size_t)queue->area.len - ring_start(queue);
 }
 
 PyObject *outcome_name(Outcome outcome)
@@ -48,9 +52,9 @@ Outcome queue_room(Queue *queue, size_t size, bool past_cap)
 static void begin_block(Queue *queue)
 {
     uint64_t number = queue->written_to / BLOCK_BYTES, first_in_use = released(queue) / BLOCK_BYTES;
-    size_t start = RING_START + queue->written_to % ring_bytes(queue);
+    size_t start = ring_start(queue) + queue->written_to % ring_bytes(queue);
     bool is_resident = false;
-    for (size_t warm = 0; warm < WARM_BLOCKS; warm++) {
+    for (size_t warm = 0; warm < queue->warm_blocks; warm++) {
         _Atomic uint64_t *holder = word(queue, WORD_HOLDERS + warm);
         uint64_t held = atomic_load_explicit(holder, memory_order_relaxed);
         if (held <= first_in_use) {
@@ -186,7 +190,8 @@ static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *op
         return (PyObject *)self;
     if (PyObject_GetBuffer(area, &self->area, PyBUF_WRITABLE) < 0)
         goto failed;
-    if ((size_t)self->area.len > RING_START && ring_bytes(self) % BLOCK_BYTES == 0 &&
+    self->warm_blocks = Py_MIN((size_t)self->area.len / BLOCK_BYTES / 9, MOST_WARM_BLOCKS);
+    if (self->warm_blocks && ring_bytes(self) % BLOCK_BYTES == 0 &&
         (uintptr_t)self->area.buf % sizeof(uint64_t) == 0)
         return (PyObject *)self;
     PyErr_SetString(PyExc_ValueError, "the queue's area must be whole blocks");
