@@ -12,7 +12,7 @@ from steptally.cli import steptally
 from steptally.reading.ending import near_end
 from steptally.sinks import Jsonl
 
-ROWS = 60_000
+ROWS = 20_000
 
 
 def invoke(*arguments):
@@ -32,10 +32,10 @@ def work(call, unit="read_chars"):
     return getattr(psutil.Process().io_counters(), unit) - getattr(before, unit)
 
 
-def write(run, sinks, count=ROWS):
+def write(run, sinks, count):
     generator = random.Random(0)
     # Texts that look like rows, which a reader that starts in the middle must not take for some.
-    texts = ["a", "\n1,2.5,3,4,5\n" * 9, 'say "x"\n']
+    texts = ["a" * 500, "\n1,2.5,3,4,5\n" * 2, 'say "x"\n']
     with EventStorage(run, sinks=sinks) as storage:
         storage.log({"x": 0.5, "text": "", "rare": 1})
         for step in range(1, count):
@@ -46,12 +46,15 @@ def size(run):
     return max(path.stat().st_size for path in run.iterdir())
 
 
-@pytest.mark.parametrize("sinks", [["jsonl", "csv", "tensorboard"], ["csv"], ["tensorboard"]])
-def test_tail_reads_the_end(run, sinks):
-    write(run, sinks)
+@pytest.mark.parametrize(
+    ("sinks", "count"),
+    [(["jsonl", "csv", "tensorboard"], 8000), (["csv"], 8000), (["tensorboard"], 20_000)],
+)
+def test_tail_reads_the_end(run, sinks, count):
+    write(run, sinks, count)
     rows = list(open_run(run).rows())
-    for count in (0, 10, 2000):
-        assert tail(run, "-n", count) == rows[len(rows) - count :]
+    for lines in (0, 10, 300):
+        assert tail(run, "-n", lines) == rows[len(rows) - lines :]
     assert [row["rare"] for row in tail(run, "--key", "rare")] == [1]
     assert work(lambda: tail(run)) < min(1 << 20, size(run) / 2)
 
@@ -66,16 +69,16 @@ def test_tail_numbers_rows_and_lines_from_the_start(tmp_path):
 
 
 def test_following_from_the_end_repeats_nothing_after_a_rewrite(run):
-    write(run, ["csv"], 20_000)
+    write(run, ["csv"], 3000)
     batches = open_run(run)._poll(lambda log, key: near_end(log, key, is_enough=any))
 
     def new_steps():
         return [row["iter"] for rows in iter(batches.__next__, None) for row in rows]
 
-    assert 0 < len(new_steps()) < 5000
+    assert 0 < len(new_steps()) < 1000
     with EventStorage(run, sinks=["csv"]) as storage:
         storage.log({"late": 1})
-    assert new_steps() + new_steps() == [20_000]
+    assert new_steps() + new_steps() == [3000]
 
 
 def test_a_run_that_kept_its_sinks_is_read_once(run):

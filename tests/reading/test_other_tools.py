@@ -51,11 +51,35 @@ def log_one(path, **options):
         ({"loss": [0.5] * 9000}, "loss", (list(range(9000)), [0.5] * 9000)),
         ({"lr": 1, "rows": [{"step": 1, "loss": 0.5}, {"step": 2, "loss": 0.25}]}, "loss", POINTS),
         (json.loads(pd.DataFrame({"step": [1, 2], "loss": POINTS[1]}).to_json()), "loss", POINTS),
+        (
+            pd.DataFrame({"step": [1, 2], "loss": POINTS[1]}).to_dict(orient="split"),
+            "loss",
+            POINTS,
+        ),
     ],
 )
 def test_a_json_document_of_columns_or_rows(tree, indent, document, key, points):
     top = tree({"history.json": json.dumps(document, indent=indent)})
     assert open_run(top).series(key) == points
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"fit": {"step": [1, 2], "loss": [0.5, 0.25]}, "val": {"step": [2], "loss": [0.75]}}',
+        "fit/step,fit/loss,val/step,val/loss\n1,0.5,2,0.75\n2,0.25,,\n",
+    ],
+)
+def test_groups_of_keys_with_steps_of_their_own(tree, text):
+    path = tree({"log": text}) / "log"
+    with pytest.warns(SteptallyWarning, match="from 0. If 'fit/step' or 'val/step' counts"):
+        assert open_run(path).series("val/loss") == ([0], [0.75])
+    assert open_run(path, "val/step").series("val/loss") == ([2], [0.75])
+
+
+def test_a_near_match_may_be_nested(tree):
+    with pytest.raises(KeyError, match="Did you mean 'optimizer/lr'"):
+        open_run(tree({"log.csv": "step,lr2,optimizer/lr\n1,2,3\n"})).series("lr")
 
 
 def test_what_only_resembles_columns(tree):

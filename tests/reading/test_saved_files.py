@@ -103,6 +103,7 @@ def test_encodings_and_line_ends(saved, text, line_end, encoding):
         ("step,loss,loss\n1,2,3\n", "2 columns are named 'loss'"),
         ("Dear reader,\nthis is no log\nat all\n", "not a table"),
         ('{\n "lr": 0.1\n}\n', "not a log"),
+        ("瑳灥氬獯ੳ", "not a log"),
         ("PK\x03\x04 a workbook", "save it as CSV"),
         ('{"a":' * 200 + "1" + "}" * 200 + "\n", "nested over the limit"),
         ('{"a":' + "[" * 100_000 + "\n", "nested over the limit"),
@@ -148,6 +149,14 @@ def test_the_first_accent_comes_late(saved, encoding):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
 def test_a_tiny_file_in_another_script(saved, name, encoding):
     assert saved(f"step,{name}\n1,0.5\n", encoding).series(name) == ([1], [0.5])
+
+
+@pytest.mark.parametrize("count", range(1, 7))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_colour_codes_are_text_like_any_other(saved, count, encoding):
+    note = "\x1b[31mx\x1b[0m"
+    text = "step,loss,n\n" + "".join(f"{step},{step / 4},{note}\n" for step in range(count))
+    assert saved(text, encoding).series("n") == (list(range(count)), [note] * count)
 
 
 def test_step_key(saved):

@@ -77,6 +77,11 @@ class JsonDocument:
 
     def _rows_within(self, document: Row) -> list[Row]:
         """Return no rows if it looks like a row, a summary or a config."""
+        match document:
+            case {"columns": [str(), *_] as names, "data": [*lines]} if all(
+                isinstance(line, list) and len(line) == len(names) for line in lines
+            ):  # pandas' orient="split".
+                return [dict(zip(map(str, names), line, strict=True)) for line in lines]
         entries = dict(_entries(document))
         lists = {key: value for key, value in entries.items() if isinstance(value, list)}
         if any(step_rank(key) is not None for key in document.keys() & entries.keys() - set(lists)):

@@ -56,7 +56,7 @@ def too_deep(cursor: Cursor, line_number: int) -> ReadError:
 class JsonLines:
     place_unit = "line"
 
-    def __init__(self, cursor: Cursor, *, is_own: bool = False) -> None:
+    def __init__(self, cursor: Cursor, *, is_own: bool) -> None:
         self._cursor = cursor
         self._lines = Lines(cursor, is_own=is_own)
         self._next_line = 1

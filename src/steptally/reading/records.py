@@ -40,7 +40,8 @@ class Parser(Protocol):
 
 
 def suggest(name: str, names: list[str]) -> str:
-    if close := difflib.get_close_matches(str(name), names):
+    nested = [each for each in names if each.endswith((f"/{name}", f":{name}"))]
+    if close := nested[:5] or difflib.get_close_matches(str(name), names):
         return f"Did you mean {' or '.join(map(repr, close))}?"
     listed = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
     return f"It has {listed or 'none'}."

@@ -34,6 +34,11 @@ def step_rank(name: str) -> int | None:
     return _RANKS.get(re.sub(r"[\s-]+", "_", name.lstrip("#").strip().casefold()))
 
 
+def may_be_step(name: str) -> bool:
+    """`val/step` may count the steps of some keys only, so it is never chosen unasked."""
+    return step_rank(name) is not None or step_rank(name.rpartition("/")[2]) is not None
+
+
 class Batch(NamedTuple):
     steps: list[Step]
     rows: list[Row]
@@ -79,6 +84,8 @@ class StepFinder:
             _rename_iter_metric(rows)
         if not self._rows_seen and self._step_key is None:
             self._column = _choose_column(rows[:_SAMPLE_ROWS])
+            if self._column is None:
+                self._warn_of_unused_steps(rows[0], records.places[0])
         steps = column(rows, self._step_key or STEP)
         if set(map(type, steps)) != {int}:
             if self._step_key is None:
@@ -119,6 +126,14 @@ class StepFinder:
                 f"{self._place_unit} {self._first_stepless}",
                 f"{count:,} row(s), the first of them here, have no number under "
                 f"{self._column or STEP!r} to serve as their step, and were left out",
+            )
+
+    def _warn_of_unused_steps(self, row: Row, place: int) -> None:
+        if names := [name for name in flatten(row) if "/" in name and may_be_step(name)]:
+            self._cursor.warn(
+                f"{self._place_unit} {place}",
+                f"the rows were numbered from 0. If {' or '.join(map(repr, names[:5]))} counts "
+                "the steps, name it with step_key= (--step-key)",
             )
 
     def _other_steps(self, rows: list[Row]) -> Iterable[Any]:

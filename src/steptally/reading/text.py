@@ -11,6 +11,8 @@ BOM = "\ufeff"
 _UTF8 = "utf_8"
 # Of those that fit, the first is taken: a few short lines of anything also pass for UTF-16.
 _ENCODINGS = [_UTF8, "utf_32_le", "utf_32_be", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
+# Colour codes and progress bars score over 1. UTF-16 that is taken for single bytes scores over 2.
+_MAX_MESS = 1.5
 
 
 def decode(data: bytes, path: Path) -> str:
@@ -21,7 +23,7 @@ def decode(data: bytes, path: Path) -> str:
 def _encoding_of(data: bytes, path: Path) -> str:
     from charset_normalizer import from_bytes  # Our own runs need not wait for the import.
 
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0)
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=_MAX_MESS)
     if not matches:
         raise ReadError(f"{path} is not text in UTF-8, UTF-16, UTF-32, Windows-1252 or Latin-1.")
     return min((match.encoding for match in matches), key=_ENCODINGS.index)

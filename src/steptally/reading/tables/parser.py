@@ -95,6 +95,8 @@ class Table:
                 f"{path} has no header: no line above the numbers names the columns. "
                 "Add one, such as 'step,loss'."
             )
+        if len(shape.header) == 1 and not (self._sample or settings):
+            raise ReadError(f"{path} is not a log: it is one unfinished line, or not text.")
         if not (shape.is_regular or settings or is_own_header(shape.header)):
             raise ReadError(
                 f"{path} is not a table of numbers: most rows do not have the {len(shape.header)} "

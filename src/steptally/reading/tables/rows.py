@@ -12,7 +12,7 @@ from steptally.layout import EXTRA, STEP, TIME
 from steptally.reading.cursor import Cursor
 from steptally.reading.jsonl import is_too_deep, parse_json
 from steptally.reading.records import Records, Row
-from steptally.reading.steps import step_rank
+from steptally.reading.steps import may_be_step
 from steptally.reading.tables import layouts
 from steptally.reading.tables.cells import (
     AmbiguousNumberError,
@@ -123,7 +123,7 @@ class RowMaker:
         self._columns = [
             (index, name)
             for index, name in enumerate(names)
-            if wanted is None or name in wanted or name == EXTRA or step_rank(name) is not None
+            if wanted is None or name in wanted or name == EXTRA or may_be_step(name)
         ]
 
     def _name(self, cell: str, index: int) -> str:

@@ -11,7 +11,8 @@ SPACES = "  "
 _COMMENT_MARK = re.compile(r"^#\s*(?=[^\W\d])")  # numpy.savetxt puts one before the header.
 
 # What editors, terminals and fixed-width exports leave. Several zero bytes are damage instead.
-_STRAY = re.compile(r"[\0-\x08\x0e-\x1f\x7f-\x9f\u200b-\u200f\ufeff]")
+# ESC is kept, since it opens a colour code.
+_STRAY = re.compile(r"[\0-\x08\x0e-\x1a\x1c-\x1f\x7f-\x9f\u200b-\u200f\ufeff]")
 _STRAY_AT_EDGE = re.compile(rf"^{_STRAY.pattern}(?!\0)|(?<!\0){_STRAY.pattern}$")
 
 
