@@ -15,6 +15,12 @@ def descendants() -> list[psutil.Process]:
     return psutil.Process().children(recursive=True)
 
 
+def find_writer() -> psutil.Process:
+    """Its own children, such as git, come and go."""
+    (writer,) = psutil.Process().children()
+    return writer
+
+
 class ChildrenCpu:
     """Reads each descendant's own CPU clock. psutil's figures move in ticks of 10 ms."""
 

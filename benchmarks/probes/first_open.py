@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.processes import ChildrenCpu, descendants
+from benchmarks.processes import ChildrenCpu, find_writer
 
 
 def main(directory: Path, idle_s: float) -> dict[str, float]:
@@ -18,10 +18,10 @@ def main(directory: Path, idle_s: float) -> dict[str, float]:
     opened = time.perf_counter()
     first.log({"loss": 1.0})
     first.close()
-    (writer,) = descendants()
+    writer = find_writer()
 
     with EventStorage(directory / "second") as second:
-        if descendants() != [writer]:
+        if find_writer() != writer:
             raise SystemExit("A later open started a process.")
         second.log({"loss": 1.0})
         second.flush_history()

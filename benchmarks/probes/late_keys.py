@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.processes import descendants
+from benchmarks.processes import find_writer
 from steptally import EventStorage
 
 
 def main(directory: Path, keys: int, rows_between: int, rows_before: int) -> float:
     draw = np.random.default_rng(0).random
     with EventStorage(directory, sinks=["csv"], workers=0) as storage:
-        (writer,) = descendants()
+        writer = find_writer()
         before = writer.io_counters().write_chars
         storage.log_batch({"loss": draw(rows_before)})
         for key in range(keys):

@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.processes import descendants
+from benchmarks.processes import find_writer
 from steptally import EventStorage
 
 
@@ -17,7 +17,7 @@ def main(directory: Path, columns: int, keys: int, rows: int) -> float:
         return (memory.rss - memory.shared) / 1e6
 
     with EventStorage(directory, workers=0) as storage:
-        (writer,) = descendants()
+        writer = find_writer()
         peak_mb = before_mb = private_mb()
         writer.suspend()  # So that it finds the whole backlog at once.
         storage.log({f"key{index}": 1 / 3 for index in range(columns)})
