@@ -111,3 +111,9 @@ def test_only_what_is_asked_for_needs_the_step_key(run):
     with pytest.warns(SteptallyWarning, match="no number under 'tokens'"):
         assert open_run(run, "tokens")._series("accuracy", last_run=False) == ([], [])
     assert open_run(run, "tokens").stream("episodes")._series("loss", last_run=False) == ([], [])
+
+
+def test_status_reads_no_rows(tmp_path):
+    for name in "abc":
+        write(tmp_path / name, ["jsonl", "csv", "tensorboard"], 500)
+    assert work(lambda: invoke("status", tmp_path)) < size(tmp_path / "a") / 4

@@ -344,7 +344,8 @@ def _is_shard(directory: Path) -> bool:
 
 def _holds_stream_rows(directory: Path) -> bool:
     try:
-        logs = Folder(directory).logs()
+        folder = Folder(directory)
+        logs = [] if folder.manifest else folder.logs()  # A manifest says what kind it is.
     except ReadError:
         return False
     return any(ROOT_STEP in (log.first_counters() or ()) for log in logs[-1:])

@@ -63,7 +63,8 @@ class _Search:
             return
         parts = set()
         with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
-            parts |= {path / log.path.relative_to(path).parts[0] for log in folder.known_logs()}
+            logs = [] if folder.manifest else folder.known_logs()
+            parts |= {path / log.path.relative_to(path).parts[0] for log in logs}
             parts |= {part.path for part in (*folder.streams().values(), *folder.shards().values())}
         if has_found := bool(folder.manifest or parts - self._parts):
             outer = folder
