@@ -335,3 +335,16 @@ def test_keys_that_collide_keep_both_values(run):
     with SummaryWriter(run) as writer:
         writer.add_scalar("hit", {0: 1, "0": 2})
     assert logged(run) == [{"iter": 0, "hit": {"0_": 1, "0": 2}}]
+
+
+def test_text_keeps_its_key_with_event_files_alone(run):
+    with SummaryWriter(run, sinks=["tensorboard"]) as writer:
+        writer.add_text("note", "hello", 1)
+    assert read_stats(run, "note") == ([1], ["hello"])
+
+
+def test_histograms_have_30_bins_unless_asked(run):
+    with SummaryWriter(run) as writer:
+        for step, bins in enumerate([(), (None,), (7,)]):
+            writer.add_histogram("h", np.arange(100.0), step, *bins)
+    assert [len(counts) for counts in read_stats(run, "h/counts")[1]] == [30, 30, 7]

@@ -76,7 +76,9 @@ def test_tensorboard_gets_what_sb3s_own_format_gives_it(run, tmp_path):
     ours, theirs = board(run), board(tmp_path / "theirs")
     assert ours.Tags() == theirs.Tags()
     (mine,), (original,) = ours.Histograms("array"), theirs.Histograms("array")
-    assert mine.histogram_value.bucket == original.histogram_value.bucket[1:]
+    for total in ("min", "max", "num", "sum", "sum_squares"):
+        assert getattr(mine.histogram_value, total) == getattr(original.histogram_value, total)
+    assert len(mine.histogram_value.bucket) == 30
     kept = {"number": 0.5, "array": [0, 1, 2], "tensor": [1, 1], "text": "hello"}
     assert logged(run) == [{"iter": 7} | kept | {f"not {key}": kept[key] for key in kept}]
     assert csv_rows(run)[0]["not number"] == "0.5"

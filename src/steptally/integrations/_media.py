@@ -42,9 +42,10 @@ def figure(key: str, figures: Any, close: bool) -> Recipe:
     return recipe
 
 
-def text(key: str, content: object) -> Recipe:
-    """With PyTorch's suffix in TensorBoard, so that scalars can have the same tag."""
-    return recipes.text(key, as_text(content), "/text_summary")
+def text(storage: HostedStorage, key: str, content: object) -> Recipe:
+    """PyTorch's suffix lets scalars have the same tag. In event files alone, the tag is the key."""
+    has_table = not {"tensorboard", "mindspore"}.issuperset(storage.sink_names)
+    return recipes.text(key, as_text(content), "/text_summary" if has_table else "")
 
 
 def binned(

@@ -58,7 +58,7 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
                 if isinstance(value, HParam):
                     _media.put_hparams(storage, value.hparam_dict)
                     storage.update_config(as_config(value.hparam_dict))
-                elif is_charted and (recipe := _recipe(key, value)) and not is_tabled:
+                elif is_charted and (recipe := _recipe(storage, key, value)) and not is_tabled:
                     storage.put_media(key, recipe, step)
             if is_tabled or not (recipe or isinstance(value, _ONLY_FOR_CHARTS)):
                 row[name] = value
@@ -69,7 +69,7 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
             self._lenient.log(storage, row, step, write=write)
 
 
-def _recipe(key: str, value: Any) -> Recipe | None:
+def _recipe(storage: HostedStorage, key: str, value: Any) -> Recipe | None:
     """Return what SB3's own TensorBoard format makes of a value, unless that is a scalar."""
     if isinstance(value, Image):
         return _media.image(key, value.image, value.dataformats)
@@ -78,8 +78,8 @@ def _recipe(key: str, value: Any) -> Recipe | None:
     if isinstance(value, Figure):
         return _media.figure(key, value.figure, value.close)
     if isinstance(value, str):
-        return _media.text(key, value)
+        return _media.text(storage, key, value)
     if isinstance(value, np.ndarray | torch.Tensor) and element_count(value) > 1:
         array = as_numpy(value)
-        return recipes.histogram(key, array, "tensorflow") if is_numeric(array) else None
+        return recipes.histogram(key, array, 30) if is_numeric(array) else None
     return None

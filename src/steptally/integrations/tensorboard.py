@@ -126,11 +126,11 @@ class SummaryWriter(SharedByCopies):
         tag: str,
         values: Any,
         global_step: int | None = None,
-        bins: Any = "tensorflow",
+        bins: Any = None,
         walltime: float | None = None,
         max_bins: int | None = None,
     ) -> None:
-        """Log the distribution of `values`. `bins` may also name a rule of numpy's."""
+        """Log the distribution of `values`. `bins` is PyTorch's, but 30 by default."""
         self._put(tag, global_step, walltime, _histogram, values, bins, max_bins)
 
     def add_histogram_raw(
@@ -222,7 +222,11 @@ class SummaryWriter(SharedByCopies):
         walltime: float | None = None,
     ) -> None:
         """Log text, which TensorBoard shows as Markdown."""
-        self._put(tag, global_step, walltime, _media.text, text_string)
+
+        def make(key: str) -> Recipe:
+            return _media.text(self._lease.storage, key, text_string)
+
+        self._put(tag, global_step, walltime, make)
 
     def add_hparams(
         self,
@@ -315,6 +319,7 @@ def _histogram(key: str, values: Any, bins: Any, max_bins: Any) -> Recipe:
 
         values = check_array(key, values)
         bins = np.histogram_bin_edges(values[np.isfinite(values)].astype(float), bins)
+    bins = 30 if bins is None else bins
     return recipes.histogram(key, values, bins, max(int(max_bins), 1) if max_bins else None)
 
 
