@@ -14,7 +14,8 @@ GOALS = {
     "max": """loss/accuracy losses/explained_variance eval/acc top5 metrics/mAP50-95(B) val_F1
         rollout/ep_rew_mean episodic_return reward/mean pass@1 critic/score/mean rougeL""",
     None: """lr grad_norm loss_scale kl_coef reward/std loss/count losses/entropy rewards/rejected
-        rollout/ep_len_mean loss/dice kl_reward neg_log_likelihood x epsilon layer3/f""",
+        rollout/ep_len_mean loss/dice kl_reward neg_log_likelihood x epsilon layer3/f
+        timing_s/reward reward/time accuracy_drop reward_penalty""",
 }
 
 

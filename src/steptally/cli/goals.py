@@ -21,7 +21,8 @@ _HIGHER = _words(
 )
 # Settings and spreads, such as `loss_scale` and `reward/std`, are neither.
 _NEITHER = _words(
-    "std var count num coef coeff weight scale lr norm len length entropy rejected neg negative"
+    "std var count num coef coeff weight scale lr norm len length entropy rejected neg negative "
+    "time duration drop penalty gap"
 )
 # `loss/dice` may be the score or the loss made from it.
 _ALSO_LOSSES = _words("iou dice ssim reward return score likelihood")
@@ -29,6 +30,8 @@ _ALSO_LOSSES = _words("iou dice ssim reward return score likelihood")
 
 def goal_of(key: str) -> str | None:
     """The last part of the key that says anything decides: `loss/accuracy` is an accuracy."""
+    if "timing" in key.lower():  # verl's `timing_s/reward` is how long the rewards took.
+        return None
     parts = re.sub(r"cross[ _-]?entropy", "crossentropy", key, flags=re.IGNORECASE).split("/")
     while parts:
         part = parts.pop()
