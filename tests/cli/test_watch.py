@@ -9,6 +9,9 @@ import sys
 import numpy as np
 import psutil
 import pytest
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from steptally import EventStorage, open_run
 from steptally.cli.watch.points import WatchedPoints
@@ -116,6 +119,19 @@ def test_only_what_is_new_is_read(run, sink):
         assert points.update()
         assert process.io_counters().read_chars - before < 500_000  # Of over 3 MB.
     assert [list(part) for part in points.series()["n"]] == [list(range(100_001))] * 2
+
+
+def test_points_that_another_tool_purged_are_not_drawn(tmp_path):
+    def point(step, value):
+        return Event(step=step, summary=Summary(value=[Summary.Value(tag="x", simple_value=value)]))
+
+    restart = Event(step=1, session_log=SessionLog(status=SessionLog.START))
+    with (tmp_path / "events.out.tfevents.1").open("wb") as file:
+        for event in (point(0, 1), point(1, 2), point(2, 3), restart, point(1, 4)):
+            RecordWriter(file).write(event.SerializeToString())
+    points = WatchedPoints(tmp_path, ("x",), None)
+    points.update()
+    assert [list(part) for part in points.series()["x"]] == [[0, 1], [1, 4]]
 
 
 @pytest.mark.parametrize("seed", range(3))

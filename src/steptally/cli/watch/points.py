@@ -14,7 +14,7 @@ from steptally.errors import ReadError
 from steptally.layout import STEP, TRACE_STREAM
 from steptally.reading import open_run, pooling
 from steptally.reading.folders import Place
-from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.records import SHARD, Row
 from steptally.reading.reduction import reduce_key, step_of
 from steptally.reading.run import NOT_METRICS
@@ -85,13 +85,18 @@ class _PartPoints:
 
     def read_on(self, writers: dict[str | None, Place]) -> bool:
         """Return False if rows that were read are gone, as after a rewind."""
-        logs = {log: shard for shard, place in writers.items() for log in place.logs()}
+        by_shard = {shard: place.logs() for shard, place in writers.items()}
+        logs = {log: shard for shard, own in by_shard.items() for log in own}
         was_sharded, self._is_sharded = self._is_sharded, any(logs.values())
         if not self._readers.keys() <= logs.keys() or was_sharded not in (None, self._is_sharded):
             return False
+        for own in by_shard.values():
+            if not self._readers.keys() >= set(own):
+                for log in with_restarts(own):
+                    self._readers.setdefault(log, FileReader(log, self._step_key))
         new_rows: dict[str, list[Row]] = defaultdict(list)
         for log, shard in logs.items():
-            reader = self._readers.setdefault(log, FileReader(log, self._step_key))
+            reader = self._readers[log]
             if not self._is_sharded:
                 self._read_points(reader)
             else:
