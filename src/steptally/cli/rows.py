@@ -14,6 +14,7 @@ from steptally.cli.conditions import Condition, readings
 from steptally.cli.output import note, print_json, printable
 from steptally.cli.selection import (
     PATH,
+    hint_streams,
     json_option,
     key_option,
     matches,
@@ -106,7 +107,9 @@ def _check_keys(
         hint = suggest(unseen[0], list(known))
         if unseen[0] == "step":
             hint = f"A row's step is {STEP!r}. In a stream, the run's step is {ROOT_STEP!r}."
-        raise click.ClickException(f"{run.path} has no key {unseen[0]!r}. {hint}{_streams(run)}")
+        raise click.ClickException(
+            f"{run.path} has no key {unseen[0]!r}. {hint}{hint_streams(run)}"
+        )
     return conditions
 
 
@@ -161,8 +164,4 @@ def _why_none(run: Run, conditions: list[Condition], patterns: tuple[str, ...]) 
             return f"no row{among} has {condition}. {condition.near_misses(passing(earlier))}"
     if conditions:
         return f"the rows that meet the conditions have no {' or '.join(map(repr, patterns))}."
-    return f"{run.path} has no rows.{_streams(run)}"
-
-
-def _streams(run: Run) -> str:
-    return f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
+    return f"{run.path} has no rows.{hint_streams(run)}"

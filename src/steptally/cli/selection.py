@@ -86,6 +86,10 @@ def open_stream(path: Path, stream: str | None, step_key: str | None) -> Run:
         raise click.ClickException(error.args[0]) from None
 
 
+def hint_streams(run: Run) -> str:
+    return f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
+
+
 def parts_of(run: Run) -> Iterator[Part]:
     yield Part(None, run)
     own_files = set(run._files())

@@ -12,6 +12,7 @@ import click
 from steptally.cli.output import format_value, note, print_json, printable
 from steptally.cli.selection import (
     PATH,
+    hint_streams,
     json_option,
     key_option,
     matches,
@@ -67,9 +68,9 @@ def tail(
     if follow:
         rows = _follow(run._poll(begin), lines, patterns)
     else:
-        rows = deque(_select(run._rows(lambda byte_count: None, begin), patterns), lines)
+        rows = deque(_select(run._rows(begin=begin), patterns), lines)
         if lines and not rows:
-            streams = f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
+            streams = hint_streams(run)
             note(f"{run.path} has no rows{' with such a key' if patterns else ''}.{streams}")
     for row in rows:
         if as_json:

@@ -1,7 +1,6 @@
 """Find a run's configuration: ours, or what another tool left beside its log."""
 
 from pathlib import Path
-from typing import Any
 
 from steptally.errors import ReadError
 from steptally.layout import CONFIG, CONFIG_STREAM, MANIFEST
@@ -43,7 +42,12 @@ def _load(path: Path) -> Row:
     try:
         data, is_own = path.read_bytes(), path.name == CONFIG and (path.parent / MANIFEST).exists()
         text = data.decode().removeprefix(BOM) if is_own else decode(data, path)
-        config = parse_json(text) if path.suffix == ".json" else _parse_yaml(text)
+        if path.suffix == ".json":
+            config = parse_json(text)
+        else:
+            from steptally.reading.yaml_values import parse_yaml  # Most runs have no YAML.
+
+            config = parse_yaml(text)
         if not isinstance(config, dict) or is_too_deep(config):
             raise ValueError("it is not a mapping, or is nested too deeply")
     except OSError as error:
@@ -53,12 +57,6 @@ def _load(path: Path) -> Row:
             f"{path} is not a config: {error}. The metrics can still be read."
         ) from None
     return restore_nonfinite(config)
-
-
-def _parse_yaml(text: str) -> Any:
-    from steptally.reading.yaml_values import parse_yaml  # Most runs have no YAML.
-
-    return parse_yaml(text)
 
 
 def _mlflow_params(top: Path) -> Row:

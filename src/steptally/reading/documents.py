@@ -22,8 +22,6 @@ _BETWEEN_ROWS = re.compile(r"[\s,]*")
 class JsonDocument:
     """An array of rows, an object that holds rows or columns, or objects one after another."""
 
-    place_unit = "row"
-
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
 
@@ -54,7 +52,7 @@ class JsonDocument:
         if final and not is_whole:
             line = text.count("\n", 0, position) + 1
             cursor.warn(f"line {line}", "the list of rows breaks off. The rows before it were read")
-        yield Records(rows, range(1, len(rows) + 1))
+        yield Records(rows, range(1, len(rows) + 1), "row")
 
     def _parse_rows(self, text: str, position: int) -> tuple[list[Row], int]:
         rows: list[Row] = []

@@ -16,6 +16,7 @@ from steptally.reading.events.parser import (
     is_own_event_file_name,
 )
 from steptally.reading.logfile import LogFile
+from steptally.reading.records import first_few
 from steptally.reading.steps import step_rank
 from steptally.reading.tables.layouts import is_drytorch_file
 
@@ -38,9 +39,8 @@ _SHARD_NAME = re.compile(r"rank[-_]?\d+")
 
 class SeveralLogsError(ReadError):
     def __init__(self, directory: Path, paths: list[Path]) -> None:
-        names = ", ".join(str(path.relative_to(directory)) for path in paths[:5])
-        more = ", ..." if paths[5:] else ""
-        super().__init__(f"{directory} holds several runs ({names}{more}). Open one of them.")
+        names = first_few(path.relative_to(directory) for path in paths)
+        super().__init__(f"{directory} holds several runs ({names}). Open one of them.")
         self.paths = paths
 
 

@@ -4,43 +4,73 @@ import importlib
 import json
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.errors import SteptallyWarning
 from steptally.layout import STEP
-from steptally.reading.records import SHARD, suggest
-from steptally.reading.reduction import (
-    Reduce,
-    check_reduce,
-)
+from steptally.reading.records import SHARD, first_few, suggest
+from steptally.reading.reduction import Reduce, check_reduce
 
 if TYPE_CHECKING:
     from steptally.reading.columns import Column, Table
 
-_MAX_NAMED_KEYS = 10
 _EXACT_IN_A_FLOAT = 2**53
 
 
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `to_pandas` and `to_polars`."""
-
+class Request(NamedTuple):
     merge: bool
-    columns: Sequence[str] | None
+    columns: list[str] | None
     reduce: Reduce | None
 
-    def __post_init__(self) -> None:
-        check_reduce(self.reduce)
-        if self.reduce and not self.merge:
-            raise ValueError("reduce= gives one line a step, and merge=False one a row: choose one")
-        if self.columns is not None:
-            keys = list(self.columns)
-            if isinstance(self.columns, str) or not all(isinstance(key, str) for key in keys):
-                raise TypeError(f"columns must be a list of keys, not {self.columns!r}")
-            object.__setattr__(self, "columns", keys)  # An iterator could be read only once.
+
+class Tabular(ABC):
+    """What has a table: one run, or several."""
+
+    @abstractmethod
+    def _table(self, request: Request) -> "Table": ...
+
+    def to_pandas(
+        self,
+        *,
+        merge: bool = True,
+        columns: Sequence[str] | None = None,
+        reduce: Reduce | None = None,
+    ) -> Any:
+        """Return a `pandas.DataFrame` in step order, with a line for each step and shard.
+
+        Where rows of one step differ, the later value wins, with a warning. `merge=False` gives a
+        line for each row, in write order. With `reduce` there is one for each step, as in `series`.
+        `columns` names the keys to give, besides the step and the shard.
+        """
+        pandas = require("pandas", "to_pandas()")
+        height, found = _deliver(self._table, _request(merge, columns, reduce))
+        converted = {key: _for_pandas(pandas, found.pop(key), height) for key in list(found)}
+        return pandas.DataFrame(converted, copy=False)
+
+    def to_polars(
+        self,
+        *,
+        merge: bool = True,
+        columns: Sequence[str] | None = None,
+        reduce: Reduce | None = None,
+    ) -> Any:
+        """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
+        polars = require("polars", "to_polars()")
+        height, found = _deliver(self._table, _request(merge, columns, reduce))
+        return polars.DataFrame({key: _for_polars(polars, c, height) for key, c in found.items()})
+
+
+def _request(merge: bool, columns: Sequence[str] | None, reduce: Reduce | None) -> Request:
+    check_reduce(reduce)
+    if reduce and not merge:
+        raise ValueError("reduce= gives one line a step, and merge=False one a row: choose one")
+    keys = None if columns is None else list(columns)
+    if isinstance(columns, str) or not all(isinstance(key, str) for key in keys or ()):
+        raise TypeError(f"columns must be a list of keys, not {columns!r}")
+    return Request(merge, keys, reduce)
 
 
 def require(module: str, purpose: str) -> ModuleType:
@@ -49,19 +79,6 @@ def require(module: str, purpose: str) -> ModuleType:
     except ImportError as error:
         package = module.partition(".")[0]
         raise ImportError(f"{purpose} needs {package}: pip install {package}") from error
-
-
-def to_pandas(read: Callable[[Request], "Table"], request: Request) -> Any:
-    pandas = require("pandas", "to_pandas()")
-    height, columns = _deliver(read, request)
-    converted = {key: _for_pandas(pandas, columns.pop(key), height) for key in list(columns)}
-    return pandas.DataFrame(converted, copy=False)
-
-
-def to_polars(read: Callable[[Request], "Table"], request: Request) -> Any:
-    polars = require("polars", "to_polars()")
-    height, columns = _deliver(read, request)
-    return polars.DataFrame({key: _for_polars(polars, c, height) for key, c in columns.items()})
 
 
 def _for_pandas(pandas: Any, column: "Column", height: int) -> Any:
@@ -94,7 +111,7 @@ def _deliver(
     """Return the columns that were asked for, with one warning for each kind of loss in them."""
     table = read(request)
     if not table.columns.keys() >= set(request.columns or ()):
-        table = read(replace(request, columns=None))  # For the near matches.
+        table = read(request._replace(columns=None))  # For the near matches.
     keys = list(table.columns)
     if request.columns is not None:
         for key in request.columns:
@@ -108,16 +125,16 @@ def _deliver(
             "histogram's bins, text that differs and the like have no one value for several "
             "shards. The table without reduce= has each shard's.",
             SteptallyWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     keys = [key for key in keys if key not in table.refused]
     if lost := [repr(key) for key in keys if key in table.overwritten]:
-        named = ", ".join(lost[:_MAX_NAMED_KEYS]) + (", ..." if lost[_MAX_NAMED_KEYS:] else "")
+        named = first_few(lost, 10)
         warnings.warn(
             f"Several rows share a step and differ in {named}. The table has only the last value "
             "of each, so a line may mix rows. merge=False gives a line for each row.",
             SteptallyWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     return table.height, {key: table.columns[key] for key in keys}
 

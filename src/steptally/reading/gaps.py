@@ -20,7 +20,7 @@ from steptally.reading.ending import near_end
 from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.folders import Folder, Place
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.tables.parser import Table
+from steptally.reading.tables.parser import TextTable
 
 # Below this, comparing every row costs next to nothing.
 _SMALL_BYTES = 256 << 10
@@ -95,7 +95,7 @@ def _outline(log: LogFile) -> tuple[int, object]:
     with reader.cursor.opened():
         starts = range(0, reader.cursor.size, BLOCK_BYTES)
         lines = sum(reader.cursor.read_at(at, BLOCK_BYTES).count(b"\n") for at in starts)
-    return lines - isinstance(reader.parser, Table), last[0].get(TIME) if last else None
+    return lines - isinstance(reader.parser, TextTable), last[0].get(TIME) if last else None
 
 
 def _times(logs: Iterable[LogFile], *, only_first: bool = False) -> "array[float]":

@@ -31,6 +31,15 @@ def parse_json(text: str) -> Any:
         return json.loads(text)
 
 
+def parse_cell(text: str) -> Any:
+    """Return the value that a table's cell spells in JSON, or None."""
+    try:
+        value = parse_json(text)
+    except (ValueError, RecursionError):
+        return None
+    return None if is_too_deep(value) else value
+
+
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -54,8 +63,6 @@ def too_deep(cursor: Cursor, line_number: int) -> ReadError:
 
 
 class JsonLines:
-    place_unit = "line"
-
     def __init__(self, cursor: Cursor, *, is_own: bool) -> None:
         self._cursor = cursor
         self._lines = Lines(cursor, is_own=is_own)

@@ -23,9 +23,9 @@ from steptally.reading.events.parser import (
 )
 from steptally.reading.events.restarts import find_restarts
 from steptally.reading.jsonl import JsonLines
-from steptally.reading.records import Parser, Points, Records, Row, column
+from steptally.reading.records import Parser, Points, Records, Row
 from steptally.reading.steps import Batch, StepFinder, step_rank
-from steptally.reading.tables.parser import Table
+from steptally.reading.tables.parser import TextTable
 from steptally.reading.text import decode
 from steptally.reading.transposed import Transposed, transpose
 
@@ -107,17 +107,26 @@ class FileReader:
         self.parser: Parser | None = None
         self._log = log
         self._step_key = step_key
-        self._key = key
         self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
-        self._steps: StepFinder | None = None
+        self._steps = StepFinder(self.cursor, step_key, key)
 
     def records(self, *, final: bool) -> Generator[Records, None, None]:
+        """Yield the rows as the file has them."""
+        if (parser := self._find_parser(final=final)) is None:
+            return
         with self.cursor.opened():
-            yield from self._records(final=final)
+            batches = parser.read(final=final)
+            if self._log.restarts and isinstance(parser, Events):
+                batches = _unpurged(batches, self._log.restarts)
+            before = self._log.before
+            yield from batches if before is None else _older(batches, before)
 
     def batches(self, *, final: bool) -> Generator[Batch, None, None]:
-        with self.cursor.opened():
-            yield from self._batches(final=final)
+        """Yield the rows with their steps."""
+        with closing(self.records(final=final)) as batches:
+            for records in batches:
+                yield self._steps.assign(records)
+        self._steps.report(final=final)
 
     def skip_to(self, offset: int) -> bool:
         """Learn the file's kind from its first rows, and go on after `offset`, if that can be."""
@@ -128,80 +137,54 @@ class FileReader:
             return self.parser.skip_to(offset)
 
     def points(self, key: str, *, with_times: bool) -> Iterator[Points]:
-        with self.cursor.opened():
-            self.parser = self._choose_parser(final=True)
-            if isinstance(self.parser, Events) and self._is_plain and key not in RESERVED_KEYS:
-                yield from self.parser.read_points(key)
-                return
-            for block in self._blocks(frozenset({key}), final=True):
-                if isinstance(block, Transposed):
-                    yield block.points(key, with_times=with_times)
-                    continue
-                steps, rows, _ = block
-                values = column(rows, key)
-                is_logged = [value is not None for value in values]
-                parts = (steps, values, column(rows, TIME) if with_times else [])
-                yield Points(*(list(compress(part, is_logged)) for part in parts))
+        parser = self._find_parser(final=True)
+        if isinstance(parser, Events) and self._is_plain and key not in RESERVED_KEYS:
+            with self.cursor.opened():
+                yield from parser.read_points(key)
+            return
+        for block in self.blocks(frozenset({key}), final=True):
+            yield block.points(key, with_times=with_times)
 
     def blocks(self, keys: frozenset[str] | None, *, final: bool) -> Iterator[Batch | Transposed]:
         """Yield the rows, and where that is quicker only the columns of `keys`, or all columns."""
-        with self.cursor.opened():
-            yield from self._blocks(keys, final=final)
-
-    def _blocks(self, keys: frozenset[str] | None, *, final: bool) -> Iterator[Batch | Transposed]:
         taken: list[Transposed] = []
 
         def take(lines: bytes) -> int:
             # The first rows always go to the step finder, which learns the file's kind from them.
-            if self._steps is None or (block := transpose(lines, keys)) is None:
+            if not self._steps.rows_seen or (block := transpose(lines, keys)) is None:
                 return 0
             self._steps.count_others(block.height)
             taken.append(block)
             return block.height
 
-        self.parser = self.parser or self._choose_parser(final=final)
-        if isinstance(self.parser, JsonLines) and self._is_plain:
-            self.parser.take_block = take
-        for batch in self._batches(final=final):
+        if isinstance(parser := self._find_parser(final=final), JsonLines) and self._is_plain:
+            parser.take_block = take
+        for batch in self.batches(final=final):
             yield taken.pop() if taken else batch
 
     @property
     def _is_plain(self) -> bool:
         return self._step_key is None and self._log.before is None and not self._log.restarts
 
-    def _batches(self, *, final: bool) -> Iterator[Batch]:
-        for records in self._records(final=final):
-            if self.parser and records.rows and self._steps is None:
-                self._steps = StepFinder(
-                    self.cursor, self._step_key, self.parser.place_unit, self._key
-                )
-            yield (
-                self._steps.assign(records) if self._steps and records.rows else Batch([], [], None)
-            )
-        if self._steps:
-            self._steps.report(final=final)
+    def _find_parser(self, *, final: bool) -> Parser | None:
+        if self.parser is None:
+            # Not our cursor, which would go stale if a CSV were widened before it is read.
+            with (probe := Cursor(self._log.path)).opened():
+                self.parser = self._choose_parser(probe, final=final)
+        return self.parser
 
-    def _records(self, *, final: bool) -> Iterator[Records]:
-        self.parser = self.parser or self._choose_parser(final=final)
-        if self.parser:
-            batches = self.parser.read(final=final)
-            if self._log.restarts and isinstance(self.parser, Events):
-                batches = _unpurged(batches, self._log.restarts)
-            before = self._log.before
-            yield from batches if before is None else _older(batches, before)
-
-    def _choose_parser(self, *, final: bool) -> Parser | None:
+    def _choose_parser(self, probe: Cursor, *, final: bool) -> Parser | None:
         cursor, settings = self.cursor, self._log.settings
-        head = cursor.peek(_HEAD_BYTES)
+        head = probe.peek(_HEAD_BYTES)
         if not final and len(head) < _HEAD_BYTES and b"\n" not in head and b"\r" not in head:
             return None  # Too little to tell the format by.
-        match settings.get("format") or detect_format(cursor, head, final=final):
+        match settings.get("format") or detect_format(probe, head, final=final):
             case "events":
                 return Events(cursor)
             case "json":
                 return JsonDocument(cursor)
             case "csv":
-                return Table(cursor, settings, self._wanted, self._log.metric)
+                return TextTable(cursor, settings, self._wanted, self._log.metric)
             case _:
                 return JsonLines(cursor, is_own=bool(settings))
 
@@ -243,12 +226,12 @@ def _unpurged(
 ) -> Iterator[Records]:
     offsets = [offset for offset, _ in restarts]
     limits = [*accumulate((step for _, step in restarts[::-1]), min, initial=math.inf)][::-1]
-    for rows, places in batches:
+    for rows, places, unit in batches:
         is_kept = [
             row[STEP] < limits[bisect_right(offsets, place)]
             for row, place in zip(rows, places, strict=True)
         ]
-        yield Records(list(compress(rows, is_kept)), list(compress(places, is_kept)))
+        yield Records(list(compress(rows, is_kept)), list(compress(places, is_kept)), unit)
 
 
 def _older(batches: Iterator[Records], before: float) -> Iterator[Records]:
@@ -258,6 +241,6 @@ def _older(batches: Iterator[Records], before: float) -> Iterator[Records]:
 
     for records in batches:
         rows = list(takewhile(is_older, records.rows))
-        yield Records(rows, records.places)
+        yield records._replace(rows=rows)
         if len(rows) < len(records.rows):
             return

@@ -1,7 +1,8 @@
 """What every format's parser gives, and how one key is taken from it."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from steptally.sinks.cells import flatten
@@ -19,6 +20,10 @@ class Records(NamedTuple):
 
     rows: list[Row]
     places: Sequence[int]
+    unit: str = "line"
+
+    def place_of(self, index: int) -> str:
+        return f"{self.unit} {self.places[index]}"
 
 
 class Points(NamedTuple):
@@ -30,8 +35,6 @@ class Points(NamedTuple):
 
 
 class Parser(Protocol):
-    place_unit: str
-
     def skip_to(self, offset: int) -> bool:
         """Go to the first record after an offset, if the rows in between need not be known."""
 
@@ -43,8 +46,12 @@ def suggest(name: str, names: list[str]) -> str:
     nested = [each for each in names if each.endswith((f"/{name}", f":{name}"))]
     if close := nested[:5] or difflib.get_close_matches(str(name), names):
         return f"Did you mean {' or '.join(map(repr, close))}?"
-    listed = ", ".join(map(repr, names[:10])) + (", ..." if names[10:] else "")
-    return f"It has {listed or 'none'}."
+    return f"It has {first_few(map(repr, names), 10) or 'none'}."
+
+
+def first_few(names: Iterable[object], count: int = 5) -> str:
+    first = list(map(str, islice(names, count + 1)))
+    return ", ".join(first[:count] + ["..."] * (len(first) > count))
 
 
 def after_restarts(steps: Sequence[Step]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import heapq
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,7 +28,7 @@ StrPath = str | os.PathLike[str]
 NOT_METRICS = RESERVED_KEYS | {SHARD}
 
 
-class Run:
+class Run(frames.Tabular):
     """A run, or one of its streams or shards. Get one from `open_run`."""
 
     def __init__(
@@ -115,32 +115,7 @@ class Run:
 
         Shards are interleaved by time, and their rows have the shard's name under `_shard`.
         """
-        return self._rows(lambda byte_count: None)
-
-    def to_pandas(
-        self,
-        *,
-        merge: bool = True,
-        columns: Sequence[str] | None = None,
-        reduce: Reduce | None = None,
-    ) -> Any:
-        """Return a `pandas.DataFrame` in step order, with a line for each step and shard.
-
-        Where rows of one step differ, the later value wins, with a warning. `merge=False` gives a
-        line for each row, in write order. With `reduce` there is one for each step, as in `series`.
-        `columns` names the keys to give, besides the step and the shard.
-        """
-        return frames.to_pandas(self._table, frames.Request(merge, columns, reduce))
-
-    def to_polars(
-        self,
-        *,
-        merge: bool = True,
-        columns: Sequence[str] | None = None,
-        reduce: Reduce | None = None,
-    ) -> Any:
-        """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
-        return frames.to_polars(self._table, frames.Request(merge, columns, reduce))
+        return self._rows()
 
     def follow(self) -> AsyncIterator[dict[str, Any]]:
         """Yield the rows so far, then each new one, without end. Works under asyncio and trio."""
@@ -166,7 +141,9 @@ class Run:
     def _poll(self, begin: Begin) -> Iterator[list[Row] | None]:
         return poll(self._find_writers, self._step_key, begin)
 
-    def _rows(self, advance: Callable[[int], None], begin: Begin = FileReader) -> Iterator[Row]:
+    def _rows(
+        self, advance: Callable[[int], None] = lambda count: None, begin: Begin = FileReader
+    ) -> Iterator[Row]:
         """`advance` is told how many more bytes of the files have been read."""
         writers = self._find_writers().items()
         return by_time([self._rows_of(shard, place, advance, begin) for shard, place in writers])

@@ -4,13 +4,12 @@ import json
 import os
 import warnings
 from collections import UserList
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.reading import frames
-from steptally.reading.reduction import Reduce
 from steptally.reading.run import Run, StrPath, open_run
 from steptally.reading.search import find_runs
 from steptally.sinks.cells import flatten
@@ -21,31 +20,12 @@ if TYPE_CHECKING:
 _RUN = "run"
 
 
-class Runs(UserList[Run]):
-    """A sequence of runs. Get one from `open_runs`."""
+class Runs(UserList[Run], frames.Tabular):
+    """A sequence of runs. Get one from `open_runs`.
 
-    def to_pandas(
-        self,
-        *,
-        merge: bool = True,
-        columns: Sequence[str] | None = None,
-        reduce: Reduce | None = None,
-    ) -> Any:
-        """Return each run's `to_pandas`, one below the other.
-
-        `run` holds the run's path, and `config/...` each config entry that differs between runs.
-        """
-        return frames.to_pandas(self._table, frames.Request(merge, columns, reduce))
-
-    def to_polars(
-        self,
-        *,
-        merge: bool = True,
-        columns: Sequence[str] | None = None,
-        reduce: Reduce | None = None,
-    ) -> Any:
-        """Return a `polars.DataFrame` with the lines that `to_pandas` gives."""
-        return frames.to_polars(self._table, frames.Request(merge, columns, reduce))
+    Its table is each run's, one below the other. `run` holds the run's path, and `config/...`
+    each config entry that differs between the runs.
+    """
 
     def _table(self, request: frames.Request) -> "Table":
         from steptally.reading.columns import stack  # It loads numpy.

@@ -11,6 +11,7 @@ from pathlib import Path
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.layout import MANIFEST
 from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError
+from steptally.reading.records import first_few
 
 _MAX_DEPTH = 100
 _TRAINER_STATE = "trainer_state.json"
@@ -84,7 +85,7 @@ class _Search:
         elif outer is not folder:
             others += [log.path for log in folder.logs_with_steps()]
         if others:
-            names = ", ".join(map(str, others[:5])) + (", ..." if others[5:] else "")
+            names = first_few(others)
             self._report(f"Passed over, beside other runs: {names}. Open each by its own path.")
 
     def _loose(self, folder: Folder) -> list[Path]:

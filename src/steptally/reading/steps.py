@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from steptally.errors import ReadError
 from steptally.layout import ROOT_STEP, STEP, TIME
 from steptally.reading.cursor import Cursor
-from steptally.reading.records import Records, Row, Step, column
+from steptally.reading.records import Points, Records, Row, Step, column
 from steptally.reading.tables.cells import is_integer, is_plain_number
 from steptally.sinks.cells import flatten
 
@@ -55,6 +55,12 @@ class Batch(NamedTuple):
                 flat.pop(replaced, None)
             yield flat
 
+    def points(self, key: str, *, with_times: bool) -> Points:
+        values = column(self.rows, key)
+        is_logged = [value is not None for value in values]
+        parts = (self.steps, values, column(self.rows, TIME) if with_times else [])
+        return Points(*(list(compress(part, is_logged)) for part in parts))
+
 
 class StepFinder:
     """A row's step is its `iter`, else the file's own step column, else its number from 0.
@@ -62,30 +68,28 @@ class StepFinder:
     If one `key` is asked for, the rows without it need no step.
     """
 
-    def __init__(
-        self, cursor: Cursor, step_key: str | None, place_unit: str, key: str | None
-    ) -> None:
+    def __init__(self, cursor: Cursor, step_key: str | None, key: str | None) -> None:
         self._key = key
         self._cursor = cursor
         self._step_key = step_key
-        self._place_unit = place_unit
         self._column = step_key
         self._is_tune = False
-        self._rows_seen = 0
+        self.rows_seen = 0
         self._rows_kept = 0
         self._stepless = 0
-        self._first_stepless = 0
+        self._first_stepless = ""
 
     def assign(self, records: Records) -> Batch:
-        rows = records.rows
-        if not self._rows_seen:
+        if not (rows := records.rows):
+            return Batch([], [], None)
+        if not self.rows_seen:
             self._is_tune = _TUNE_STEP in rows[0] and TIME not in rows[0]
         if self._is_tune and self._step_key != STEP:
             _rename_iter_metric(rows)
-        if not self._rows_seen and self._step_key is None:
+        if not self.rows_seen and self._step_key is None:
             self._column = _choose_column(rows[:_SAMPLE_ROWS])
             if self._column is None:
-                self._warn_of_unused_steps(rows[0], records.places[0])
+                self._warn_of_unused_steps(rows[0], records.place_of(0))
         steps = column(rows, self._step_key or STEP)
         if set(map(type, steps)) != {int}:
             if self._step_key is None:
@@ -97,12 +101,12 @@ class StepFinder:
                 if type(step) is str and type(row.get(STEP)) is not int and is_plain_number(step):
                     _unquote_numbers(row)
             steps = list(map(_as_step, steps))
-        self._rows_seen += len(rows)
+        self.rows_seen += len(rows)
         if None in steps:
             asked = column(rows, self._key) if self._key else rows
             lost = [n for n, step in enumerate(steps) if step is None and asked[n] is not None]
             if lost and not self._stepless:
-                self._first_stepless = records.places[lost[0]]
+                self._first_stepless = records.place_of(lost[0])
             self._stepless += len(lost)
             has_step = [step is not None for step in steps]
             steps, rows = list(compress(steps, has_step)), list(compress(rows, has_step))
@@ -111,7 +115,7 @@ class StepFinder:
 
     def count_others(self, count: int) -> None:
         """Take note of rows that had an `iter`, and did not come here."""
-        self._rows_seen += count
+        self.rows_seen += count
         self._rows_kept += count
 
     def report(self, *, final: bool) -> None:
@@ -123,22 +127,22 @@ class StepFinder:
             )
         if count:
             self._cursor.warn(
-                f"{self._place_unit} {self._first_stepless}",
+                self._first_stepless,
                 f"{count:,} row(s), the first of them here, have no number under "
                 f"{self._column or STEP!r} to serve as their step, and were left out",
             )
 
-    def _warn_of_unused_steps(self, row: Row, place: int) -> None:
+    def _warn_of_unused_steps(self, row: Row, place: str) -> None:
         if names := [name for name in flatten(row) if "/" in name and may_be_step(name)]:
             self._cursor.warn(
-                f"{self._place_unit} {place}",
+                place,
                 f"the rows were numbered from 0. If {' or '.join(map(repr, names[:5]))} counts "
                 "the steps, name it with step_key= (--step-key)",
             )
 
     def _other_steps(self, rows: list[Row]) -> Iterable[Any]:
         if self._column is None:
-            return range(self._rows_seen, self._rows_seen + len(rows))
+            return range(self.rows_seen, self.rows_seen + len(rows))
         return column(rows, self._column)
 
 

@@ -39,8 +39,6 @@ def is_mindspore_name(name: str) -> bool:
 
 
 class Events:
-    place_unit = "byte"
-
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._scan_from = 1  # The first block names the schema, and is often the whole file.
@@ -115,7 +113,7 @@ class Events:
                     rows.append(row)
                     places.append(self._cursor.offset + position)
             position = end + FOOTER.size
-        return Records(rows, places), position
+        return Records(rows, places, "byte"), position
 
     def _next_record(self, start: int) -> int | None:
         size = 1024  # Small at first: the next record is usually near.

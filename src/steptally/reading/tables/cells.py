@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from steptally.reading.jsonl import is_too_deep, parse_json
+from steptally.reading.jsonl import parse_cell
 from steptally.sinks.cells import unescape_formula
 
 _EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
@@ -136,13 +136,9 @@ def _own_json_or_text(text: str) -> Any:
 
 
 def _json_or_text(text: str) -> Any:
-    if text == "{}" or (text.startswith("[") and text.endswith("]")):
-        try:
-            value = parse_json(text)
-        except (ValueError, RecursionError):
-            return text
-        return text if is_too_deep(value) else value
-    return text
+    is_json = text == "{}" or (text.startswith("[") and text.endswith("]"))
+    value = parse_cell(text) if is_json else None
+    return text if value is None else value
 
 
 def _tidy(cell: str) -> str:

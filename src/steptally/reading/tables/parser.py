@@ -19,10 +19,8 @@ from steptally.reading.tables.split import Line
 from steptally.reading.text import Lines
 
 
-class Table:
+class TextTable:
     """`settings` is the manifest's entry for the file. Only `wanted` keys need be converted."""
-
-    place_unit = "line"
 
     def __init__(
         self,

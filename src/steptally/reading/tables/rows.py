@@ -10,7 +10,7 @@ import orjson
 from steptally.errors import ReadError
 from steptally.layout import EXTRA, STEP, TIME
 from steptally.reading.cursor import Cursor
-from steptally.reading.jsonl import is_too_deep, parse_json
+from steptally.reading.jsonl import parse_cell
 from steptally.reading.records import Records, Row
 from steptally.reading.steps import may_be_step
 from steptally.reading.tables import layouts
@@ -224,11 +224,7 @@ class RowMaker:
         return self._foreign_value
 
     def _unpack_extra(self, row: Row, number: int) -> None:
-        try:
-            extra = parse_json(str(row.pop(EXTRA)))
-        except (ValueError, RecursionError):
-            extra = None
-        if isinstance(extra, dict) and not is_too_deep(extra):
+        if isinstance(extra := parse_cell(str(row.pop(EXTRA))), dict):
             row.update({k: v for k, v in restore_nonfinite(extra).items() if v is not None})
         else:
             self._cursor.warn(f"line {number}", f"the damaged {EXTRA} cell was left out")
