@@ -208,7 +208,8 @@ def test_no_value_raises(run, warned):
         *[("iter_", 1), ("_", str(2**70)), ("5", "1j"), ("looped", ["<list of 1>"])],
         *[("step", 1)] * 2,
     ]
-    assert len(warned) == 5
+    subjects = ["_", "5", "looped", "nan", "large", "words", "flat", "add_openvino_graph"]
+    assert [text.split()[0].strip("'") for text in warned] == subjects
 
 
 @pytest.mark.parametrize("tag", ["../../up", "/root", "..", "history.json", "a//b", "x" * 2000])
@@ -289,7 +290,7 @@ def test_a_value_that_raises_when_probed_becomes_text(run, warned):
         writer.add_hparams({"lr": 0.5, "odd": Touchy(), "circle": circle}, {}, run_name="trial")
     assert logged(run) == [{"iter": 1, "a": "touchy"}]
     assert hparams(run / "trial").items() >= {"lr": 0.5, "odd": "touchy"}.items()
-    assert warned == []
+    assert len(warned) == 1 and warned[0].startswith("'a' is stored as text")
 
 
 def test_an_unusable_walltime_costs_no_point(run):
@@ -348,3 +349,13 @@ def test_histograms_have_30_bins_unless_asked(run):
         for step, bins in enumerate([(), (None,), (7,)]):
             writer.add_histogram("h", np.arange(100.0), step, *bins)
     assert [len(counts) for counts in read_stats(run, "h/counts")[1]] == [30, 30, 7]
+
+
+def test_a_scalar_that_is_no_number_is_kept_and_warns_once(run, warned):
+    values = {"number": np.ones(1), "vector": np.ones(2), "text": "0.5", "none": None}
+    with SummaryWriter(run) as writer:
+        for step in range(2):
+            for tag, value in values.items():
+                writer.add_scalar(tag, value, step)
+    assert [read_stats(run, tag)[1][1] for tag in list(values)[:3]] == [1, [1, 1], "0.5"]
+    assert [text.split("'")[1] for text in warned] == ["vector", "text", "none"]

@@ -14,6 +14,7 @@ from adapters.pages import board
 from steptally import open_run, read_stats
 from steptally.integrations import wandb
 from steptally.integrations.tensorboard import SummaryWriter
+from steptally.layout import MAX_ROW_BYTES
 
 from support import Tensor
 
@@ -61,7 +62,7 @@ def test_cells(warned):
     first, second = lines(run, "t", "iter_", "0", "seen")
     assert (first[:2], second, lines(run, "u", "a")) == ((1, chat), (2, "{3}", None), [(1,)])
     assert np.array_equal(PIL.Image.open(Path(run.dir, *first[2])), PIXELS)
-    assert [text.split(" was")[0] for text in warned] == ["'t: seen'"]
+    assert [text.split("'")[1] for text in warned] == ["t: 0", "t: seen"]
 
 
 def test_any_key_names_a_table_inside_the_run(tmp_path):
@@ -115,6 +116,7 @@ def test_video_audio_histograms_and_html(tmp_path):
         wandb.log({
             "video": wandb.Video(frames, format="mp4"),
             "tiled": wandb.Video(np.stack([frames] * 4), fps=10),
+            "last": wandb.Video(frames.transpose(0, 2, 3, 1)[:, :2]),
             "mp4": wandb.Video(io.BytesIO(b"film"), format="mp4"),
             "audio": wandb.Audio(np.zeros(80), sample_rate=8000),
             "values": wandb.Histogram([1, 2, 2], num_bins=2),
@@ -124,7 +126,8 @@ def test_video_audio_histograms_and_html(tmp_path):
         })  # fmt: skip
     video, events = picture(run, "video"), board(run.dir)
     assert (video.n_frames, video.size, video.info["duration"]) == (3, (6, 4), 250)
-    assert picture(run, "tiled").size == (12, 8)
+    assert (picture(run, "tiled").size, picture(run, "last").size) == ((12, 8), (6, 2))
+    assert events.Tags()["images"] == ["video", "tiled", "last"]
     with wave.open(io.BytesIO(events.Audio("audio")[0].encoded_audio_string)) as sound:
         assert (sound.getframerate(), sound.getnframes()) == (8000, 80)
     for key in ("values", "binned"):
@@ -147,6 +150,41 @@ def test_our_own_summary_writer_is_synced_once():
         for step, directory in enumerate(["board", run.dir]):
             with SummaryWriter(directory) as writer:
                 writer.add_scalar("loss", 0.1, step)
+                writer.add_text("note", "hello", step)
     with SummaryWriter("board") as writer:
         writer.add_scalar("loss", 0.1, 2)
     assert read_stats(run.dir, "loss") == ([0, 1], [0.1, 0.1])
+    assert read_stats(run.dir, "note") == ([0, 1], ["hello", "hello"])
+
+
+def test_patching_tensorboard_syncs_this_run_and_the_next(monkeypatch):
+    monkeypatch.setattr(wandb, "_is_patched", False)
+    for name in ("first", "second"):
+        with wandb.init() as run, SummaryWriter(name) as writer:
+            if name == "first":
+                wandb.tensorboard.patch(root_logdir=name)
+                wandb.tensorboard.patch()
+            writer.add_scalar("loss", 0.5, 3)
+        assert read_stats(run.dir, "loss") == ([3], [0.5])
+
+
+def test_the_range_of_float_pixels(warned):
+    with wandb.init() as run:
+        wandb.log({"standardised": wandb.Image(np.array([[-2.0, -1.0, 3.0]]))})
+        wandb.log({"gap": wandb.Image(np.array([[np.nan, 51.0, 255.0]]))})
+    for key in ("standardised", "gap"):
+        assert np.asarray(picture(run, key)).tolist() == [[0, 51, 255]]
+    assert [text.split("'")[1] for text in warned] == ["gap"]
+
+
+def test_missing_cells_of_a_frame_are_none():
+    frame = pd.DataFrame({"n": pd.array([1, None], "Int64"), "at": pd.to_datetime([None, None])})
+    with wandb.init() as run:
+        wandb.log({"t": frame})
+    assert lines(run, "t", "n", "at") == [(1, None), (None, None)]
+
+
+def test_a_file_past_the_limit_of_a_row_is_kept():
+    with wandb.init() as run:
+        wandb.log({"film": wandb.Video(io.BytesIO(bytes(MAX_ROW_BYTES + 1)), format="mp4")})
+    assert Path(run.dir, *read_stats(run.dir, "film")[1]).stat().st_size == MAX_ROW_BYTES + 1

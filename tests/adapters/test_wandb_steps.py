@@ -94,9 +94,8 @@ def test_keys_and_values(tmp_path):
             scores[:] = 0
             wandb.log({"one": np.array([4])})
         assert run.summary["iter"] == 7 and run.summary["eval"] == {"a": {"b": 0.5}, "3": 2}
-        for bad in ([("a", 1)], {1: 2}):
-            with pytest.raises(TypeError):
-                wandb.log(bad, step=50)
+        with pytest.raises(TypeError):
+            wandb.log([("a", 1)], step=50)
         assert run.step == 2
     row = {"iter_": 7, "eval.a.b": 0.5, "eval.3": 2, "s": [1, 2], "one": 4}
     assert logged(tmp_path / run.dir) == [{"iter": 0} | row, {"iter": 1} | row]
@@ -201,3 +200,26 @@ def test_plot_draws_a_metric_against_its_axis(tmp_path):
     assert "300,000" in plot("--group-by", "lr").split("loss against tokens\n")[1]
     plot("-o", "a.svg")
     assert "<!-- tokens -->" in (tmp_path / "a.svg").read_text()
+
+
+def test_a_key_that_is_no_text_costs_no_value(tmp_path):
+    with wandb.init() as run:
+        wandb.log({"a": 1, 3: 2})
+    assert logged(tmp_path / run.dir) == [{"iter": 0, "a": 1, "3": 2}]
+
+
+def test_a_step_that_is_not_whole_replaces_no_value(warned):
+    with wandb.init() as run:
+        for value, step in enumerate([0, 0.5, 1.0, math.nan, np.arange(2), np.int64(2)]):
+            wandb.log({"a": value}, step=step)
+    points = sorted(zip(*read_stats(run.dir, "a"), strict=True))
+    assert points == [(0, 0), (0, 1), (1, 2), (1, 3), (1, 4), (2, 5)] and len(warned) == 1
+
+
+def test_an_assignment_outlasts_the_open_row():
+    with wandb.init() as run:
+        wandb.log({"score": 0.5, "loss": 1}, step=3)
+        run.summary["score"] = 0.9
+        wandb.log({"more": 2}, step=3)
+    assert open_run(run.dir).summary == {"score": 0.9, "loss": 1, "more": 2}
+    assert [read_stats(run.dir, key) for key in ("score", "more")] == [([3], [0.5]), ([3], [2])]

@@ -1,7 +1,7 @@
 """Logging for hosts that accept more than steptally does. No value raises from here.
 
-What cannot be stored as it is becomes text. What cannot be stored at all is skipped, with one
-warning for its key. A failing disk still raises.
+What cannot be stored as it is becomes text, and what cannot be stored at all is skipped, each with
+one warning for its key. A failing disk still raises.
 """
 
 import hashlib
@@ -24,9 +24,10 @@ _MAX_WARNINGS = 1000
 
 
 class Lenient:
-    """Remembers which keys it has warned of."""
+    """Remembers which keys it has warned of. Some hosts make text of any object, in silence."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, warns_of_text: bool = True) -> None:
+        self._warns_of_text = warns_of_text
         self._warned: set[str] = set()
 
     def log(
@@ -54,14 +55,22 @@ class Lenient:
         name = partial(as_key, taken=frozenset() if under else RESERVED_KEYS)
         for key, value in with_free_names(list(values.items()), name).items():
             with self.skipping(key):
-                snapshot = _Value(MAX_ROW_BYTES)
-                row[key], sizes[key] = snapshot.take(value, key, bool(under)), snapshot.size
+                row[key], sizes[key] = self.copy(key, value, depth=bool(under))
         while row:
             largest = max(row, key=sizes.__getitem__)
             with self.skipping(largest):
                 return write(row if under is None else {under: row}, at)
             del row[largest]
         return None
+
+    def copy(self, key: str, value: Any, *, depth: int = 0) -> tuple[Any, int]:
+        """Return a copy that can be stored, and its size. Raise if it is past a limit."""
+        snapshot = _Value()
+        copy = snapshot.take(value, key, depth)
+        if snapshot.described and self._warns_of_text:
+            said = f"is stored as text, and this is said once: it has {snapshot.described}"
+            self.warn_once(key[:100], f"{key[:100]!r} {said} that steptally cannot store.")
+        return copy, snapshot.size
 
     def step(self, step: Any, storage: EventStorage) -> int:
         """Return a whole step: 2.5 is 2, as in tensorboardX."""
@@ -135,5 +144,20 @@ def _shortened(text: str, length: int) -> str:
 
 
 class _Value(Tolerant):
+    described = ""  # What it last had to make text of.
+
+    def __init__(self) -> None:
+        super().__init__(MAX_ROW_BYTES)
+        self._copy_arrays = True  # A row may be held open.
+
+    def take(self, value: Any, key: str, depth: int = 0) -> Any:
+        if id(value) in self._outer:
+            self.described = "a loop"
+        return super().take(value, key, depth)
+
+    def describe(self, value: Any) -> str:
+        self.described = f"a value of type {type(value).__name__}"
+        return super().describe(value)
+
     def name(self, key: Any) -> str:
         return as_key(key, frozenset())

@@ -40,7 +40,7 @@ class CSVDumper(SharedByCopies, Dumper, MetricLoader):
         super().__init__(None if par_dir is None else Path(par_dir))
         DrytorchCsv("check.csv", dialect)  # Now: an error in `notify` only removes the tracker.
         self._dialect = dialect
-        self._lenient = Lenient()
+        self._lenient = Lenient(warns_of_text=False)
         self._lease: OutletLease | None = None
         self._outlets: dict[tuple[str, str], EventStorage] = {}
 

@@ -21,7 +21,7 @@ class SteptallyHandler(SharedByCopies, logging.Handler):
         if not isinstance(storage, EventStorage):
             raise TypeError(f"storage must be an open EventStorage, not {type(storage).__name__}")
         self._stream = storage.stream(stream, sinks=["jsonl"])
-        self._lenient = Lenient()
+        self._lenient = Lenient(warns_of_text=False)
         super().__init__(level)
 
     def handle(self, record: logging.LogRecord) -> bool:

@@ -20,7 +20,7 @@ from steptally.integrations._lenient import Lenient, as_config, as_file_name, as
 from steptally.integrations._storage import HostedStorage
 from steptally.storage import recipes
 from steptally.storage.recipes import Recipe, check_array
-from steptally.storage.values import as_text
+from steptally.storage.values import as_text, element_count
 
 __all__ = ["SummaryWriter"]
 
@@ -95,7 +95,9 @@ class SummaryWriter(SharedByCopies):
         **also_ignored: Any,
     ) -> None:
         """Log one number."""
-        if type(scalar_value) is not float:
+        if type(scalar_value) is not float and type(scalar_value) is not int:
+            if not _is_number(scalar_value):
+                return self._add_scalar(tag, scalar_value, global_step, walltime)
             scalar_value = as_scalar(scalar_value)
         if walltime is None and self._log_row:
             try:
@@ -294,8 +296,16 @@ class SummaryWriter(SharedByCopies):
     def _put(
         self, tag: str, step: Any, walltime: Any, make: Callable[..., Recipe], *arguments: Any
     ) -> None:
-        key, when = as_key(tag), _media.as_time(walltime)
-        self._add(tag, step, lambda run, at: run.put_media(key, make(key, *arguments), at, when))
+        def add(run: HostedStorage, at: int) -> None:
+            self._put_recipe(key := as_key(tag), make(key, *arguments), at, walltime, run)
+
+        self._add(tag, step, add)
+
+    def _put_recipe(
+        self, key: str, recipe: Recipe, global_step: int, walltime: Any, run: HostedStorage
+    ) -> None:
+        """The wandb layer's `sync_tensorboard` wraps this."""
+        run.put_media(key, recipe, global_step, _media.as_time(walltime))
 
     def _add(self, tag: str, step: Any, action: Action) -> None:
         def add(run: HostedStorage) -> None:
@@ -311,6 +321,20 @@ class SummaryWriter(SharedByCopies):
         when = _media.as_time(walltime)
         write = None if when is None else partial(storage.log_at, when)
         self._lenient.log(storage, {tag: as_scalar(value)}, step, write=write)
+        if not _is_number(value):
+            name = as_key(tag)[:100]
+            said = "is not one number, so TensorBoard leaves it out. This is said once."
+            self._lenient.warn_once(name, f"{name!r} {said}")
+
+
+def _is_number(value: Any) -> bool:
+    """TensorBoard also shows the numbers in a mapping."""
+    try:
+        if hasattr(value, "shape"):
+            return not value.shape or element_count(value) == 1
+    except Exception:  # Probing a value runs its own code, which may raise anything.
+        return False
+    return isinstance(value, int | float | Mapping)
 
 
 def _histogram(key: str, values: Any, bins: Any, max_bins: Any) -> Recipe:

@@ -12,9 +12,16 @@ from steptally.sinks.media import Audio, File, Histogram, Image, Tensor, Text
 
 Files = dict[str, bytes]
 
-_FILE_CLASSES: dict[str, type[File]] = {"wav": Audio, "npy": Tensor}
+_FILE_CLASSES: dict[str, type[File]] = {
+    "png": Image,
+    "jpg": Image,
+    "gif": Image,
+    "wav": Audio,
+    "npy": Tensor,
+}
 _KINDS: dict[type, str] = {
     Text: "text",
+    File: "a file",
     Image: "an image",
     Audio: "audio",
     Tensor: "a tensor",
@@ -93,7 +100,7 @@ def make(key: str, order: Sequence[Any], stamps: Row, files: Files, usage: Usage
                 # The same on a replay, and different for another record of the same key and step.
                 checksum = zlib.crc32(content, zlib.crc32(f"{key} {stamps[TIME]!r}".encode()))
                 path = f"{folder}/step_{stamps[STEP]}_{checksum:08x}.{extension}"
-                value = _FILE_CLASSES.get(extension, Image)(path)
+                value = _FILE_CLASSES.get(extension, File)(path)
                 files[path] = value.content = content
                 value.sizes, names = sizes, [key]
                 if isinstance(value, Tensor):

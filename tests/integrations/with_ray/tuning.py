@@ -87,6 +87,15 @@ def test_files_match_those_of_rays_own_loggers(tmp_path):
         assert open_run(path).config["lr"] == 0.1
 
 
+def test_five_axes_are_a_video(tmp_path):
+    def play(config):
+        tune.report({"episode": np.zeros((1, 2, 3, 4, 5), np.uint8)})
+
+    (result,) = tuner(play, tmp_path, tune_callbacks()).fit()
+    (video,) = board(Path(result.path)).Images("ray/tune/episode")
+    assert (video.encoded_image_string[:3], video.height, video.width) == (b"GIF", 4, 5)
+
+
 def fails_once(config):
     start = 0
     if checkpoint := tune.get_checkpoint():

@@ -33,6 +33,7 @@ Result = dict[str, Any]
 
 _NOT_CHARTED = frozenset({"config", "pid", "timestamp", "time_total_s", "training_iteration"})
 _IMAGE_AXES = {3: "CHW", 4: "NCHW"}
+_VIDEO_FPS = 20  # Tune's own.
 
 
 class _TrialLogger(theirs.LoggerCallback):
@@ -42,7 +43,7 @@ class _TrialLogger(theirs.LoggerCallback):
 
     def __init__(self) -> None:
         self._leases: dict[Any, OutletLease] = {}
-        self._lenient = Lenient()
+        self._lenient = Lenient(warns_of_text=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_leases": {}}
@@ -156,7 +157,7 @@ def _put_array(outlet: HostedStorage, tag: str, array: Any, step: int) -> None:
     if dimensions in _IMAGE_AXES:
         _media.put_image(outlet, tag, array, _IMAGE_AXES[dimensions], step)
     elif dimensions == 5:
-        raise ValueError("steptally does not write videos to event files")
+        outlet.put_media(tag, _media.video(tag, array, "NTCHW", _VIDEO_FPS), step)
     elif not dimensions or len(array):
         outlet.put_histogram(tag, array, step)
 

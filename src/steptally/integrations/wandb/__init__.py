@@ -64,6 +64,7 @@ define_metric: Any = _BeforeInit("define_metric")
 alert: Any = _BeforeInit("alert")
 
 _unfinished: list[Run] = []
+_is_patched = False
 
 
 def init(
@@ -108,7 +109,9 @@ def init(
             _server.say_once(option)
 
     new = Run(chosen, Config({key: value for key, value in entries.items() if key in kept}))
-    new._start(lambda: _forget(new), sync=bool(tensorboard or chosen.sync_tensorboard))  # noqa: SLF001
+    new._when_finished.append(lambda: _forget(new))  # noqa: SLF001
+    if tensorboard or chosen.sync_tensorboard or _is_patched:
+        new._sync()  # noqa: SLF001
     _unfinished.append(new)
     if reinit != "create_new":
         _bind(new)
@@ -149,6 +152,17 @@ def __getattr__(name: str) -> Any:
     if name in SUBMODULES:
         return SUBMODULES[name]
     raise AttributeError(f"steptally's wandb layer has no {name!r}")
+
+
+def _patch(*ignored: object, **also_ignored: object) -> None:
+    """`wandb.tensorboard.patch`: this run and every later one have `sync_tensorboard=True`."""
+    global _is_patched
+    _is_patched = True
+    if run is not None:
+        run._sync()  # noqa: SLF001
+
+
+vars(SUBMODULES["tensorboard"])["patch"] = _patch
 
 
 def _active_runs() -> list[Run]:

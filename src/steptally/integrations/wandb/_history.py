@@ -55,7 +55,10 @@ class History:
             row, self._open_row = self._open_row, row
             at, self.step = self.step, step
         else:
-            return self._merge(row, self.whole(step), step is None if commit is None else commit)
+            whole = self.whole(step)
+            if whole is not step and not _is_same(step, whole):
+                return self._write(row, whole or 0, is_late=True)  # It must replace no value.
+            return self._merge(row, whole, step is None if commit is None else commit)
         if self._defined or not row:
             return self._write(row, at)
         self._last |= row
@@ -79,10 +82,13 @@ class History:
             )
             return self.step
 
-    def catch_up(self) -> None:
-        """Move the storage to the open row's step, by which it rewinds changes to the summary."""
+    def catch_up(self, key: str) -> None:
+        """Call this before the summary's `key` is assigned."""
         if self._open_row:
-            self._storage.iter = self.step
+            self._storage.iter = self.step  # The step by which that change is rewound.
+        if key in self._open_row:  # Its commit would replace the newer value.
+            row, self._open_row = self._open_row, {}
+            self._write(row, self.step)
 
     def close(self) -> None:
         self._is_closed = True
@@ -128,3 +134,10 @@ class History:
         if isinstance(error, SteptallyError):
             raise error
         self._lenient.log(self._storage, take_values(row, self._storage, step, self._lenient), step)
+
+
+def _is_same(step: Any, whole: int | None) -> bool:
+    try:
+        return bool(step == whole)
+    except Exception:  # As for an array.
+        return False

@@ -8,17 +8,17 @@ from types import ModuleType
 from typing import Any
 
 from steptally.integrations import _media
+from steptally.integrations._lenient import as_key
 from steptally.integrations.wandb._server import say_once
 from steptally.integrations.wandb._storage import WandbStorage
 from steptally.storage import recipes
 from steptally.storage.recipes import Recipe
-from steptally.storage.values import as_text
+from steptally.storage.values import RowTooLargeError, as_text
 
 __all__ = ["Audio", "Histogram", "Html", "Image", "Video"]
 
 _KEY = "the data"  # For errors. The key is not known yet, and the warning names it.
 _OVERSHOOT = 0.5  # How far a model's output may stray past 0 or 1, and still mean that range.
-_OTHER_FILE = "other file"  # A recipe for what TensorBoard cannot show: an extension, and content.
 
 
 class Media:
@@ -31,23 +31,23 @@ class Media:
         except Exception as error:  # Probing a value runs its own code, which may raise anything.
             self._fault = str(error)
 
-    def _put(self, storage: WandbStorage, key: str, step: int) -> None:
+    def _checked(self) -> Recipe:
         if self._fault is not None:
             raise ValueError(self._fault)
-        row = {} if self._caption is None else {f"{key}/caption": self._caption}
-        if self._recipe[0] == _OTHER_FILE:
-            row[key] = storage.save_file(storage.folder_for(key), step, *self._recipe[1:])
-        else:
-            storage.put_media(key, self._recipe, step)
-        if row:
-            storage.log(row, step)
+        return self._recipe
+
+    def _put(self, storage: WandbStorage, key: str, step: int) -> None:
+        try:
+            storage.put_media(key, self._checked(), step)
+        except RowTooLargeError:
+            storage.log({key: self._as_cell(storage, storage.folder_for(key), step)}, step)
+        if self._caption is not None:
+            storage.log({as_key(f"{key}/caption"): self._caption}, step)
 
     def _as_cell(self, storage: WandbStorage, folder: str, step: int) -> Any:
         from steptally.sinks import codecs
 
-        if self._fault is not None:
-            raise ValueError(self._fault)
-        kind, *parts = codecs.finish(self._recipe)
+        kind, *parts = codecs.finish(self._checked())
         return parts[0] if kind == "binned" else storage.save_file(folder, step, *parts[:2])
 
 
@@ -76,7 +76,8 @@ class Video(Media):
             if _is_file(data_or_path):
                 return _file(data_or_path, format)
             frames = _pixels(data_or_path)
-            return _media.video(_KEY, frames, "NTCHW" if frames.ndim > 4 else "TCHW", fps or 4)
+            fitting = (axes for axes in ("TCHW", "NTCHW", "THWC") if recipes.fits(frames, axes))
+            return _media.video(_KEY, frames, next(fitting, "TCHW"), fps or 4)
 
         super().__init__(make, caption)
 
@@ -117,7 +118,7 @@ class Html(Media):
             is_text = isinstance(text, str) and (
                 data_is_not_path or not (text.endswith(".html") and os.path.isfile(text))
             )
-            return _OTHER_FILE, "html", as_text(text).encode() if is_text else _content(data)
+            return "file", "html", as_text(text).encode() if is_text else _content(data), (), None
 
         super().__init__(make)
 
@@ -130,7 +131,7 @@ def is_figure(value: Any) -> bool:
 
 def _image(data: Any) -> Recipe:
     if isinstance(data, Image):
-        return data._recipe  # noqa: SLF001
+        return data._checked()  # noqa: SLF001
     if _is_file(data):
         return _file(data)
     if hasattr(data, "gcf") or hasattr(data, "get_figure"):  # pyplot, a figure or its axes.
@@ -143,15 +144,21 @@ def _image(data: Any) -> Recipe:
 
 
 def _pixels(data: Any) -> Any:
-    """Floats may run from 0 to 1, from -1 to 1 or from 0 to 255, as scripts for wandb have them."""
+    """Scripts for wandb have floats from 0 to 1, from -1 to 1, from 0 to 255, or standardised."""
+    import numpy as np
+
     array = recipes.check_array(_KEY, data)
     if array.dtype.name in ("uint8", "bool"):
         return array
     if array.dtype.kind != "f":
         return array.astype("int64").clip(0, 255).astype("uint8")
-    if array.max() > 1 + _OVERSHOOT:
-        return array / 255
-    return (array + 1) / 2 if array.min() < -_OVERSHOOT else array
+    finite = np.isfinite(array)
+    low, high = float(array.min(where=finite, initial=0)), float(array.max(where=finite, initial=0))
+    if low >= -_OVERSHOOT:
+        return array / 255 if high > 1 + _OVERSHOOT else array
+    if max(-low, high) <= 1 + _OVERSHOOT:
+        low, high = -1, 1
+    return (array - low) / (high - low)
 
 
 def _is_file(data: Any) -> bool:
@@ -175,4 +182,6 @@ def _file(source: Any, extension: str | None = None) -> Recipe:
         extension = Path(source).suffix[1:]
     if not (extension and extension.isalnum()):
         raise ValueError("its kind is unknown; give the file an extension, or pass format=")
-    return _OTHER_FILE, extension, content
+    if extension.lower() in ("png", "jpg", "gif", "wav", "npy"):
+        raise ValueError(f"its content is not that of a {extension} file")
+    return "file", extension, content, (), None

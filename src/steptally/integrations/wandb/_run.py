@@ -55,7 +55,7 @@ class Run(SharedByCopies):
 
     name, notes, tags = _recorded("name"), _recorded("notes"), _recorded("tags", _as_tags)
     entity, group, job_type = _recorded("entity"), _recorded("group"), _recorded("job_type")
-    url = project_url = sweep_id = None
+    url = project_url = sweep_url = sweep_id = None
 
     def __init__(self, settings: Settings, config: Config) -> None:
         self.settings, self.config, self.project = settings, config, settings.project
@@ -63,6 +63,7 @@ class Run(SharedByCopies):
         self._lenient, self._pid = Lenient(), os.getpid()
         self._alerted: dict[str, float] = {}
         self._when_finished: list[Callable[[], None]] = []
+        self._is_synced = False
         self._record_lock = threading.Lock()
         self._record: Row = {}
 
@@ -95,8 +96,13 @@ class Run(SharedByCopies):
     def path(self) -> str:
         return "/".join(filter(None, (self.entity, self.project, self.id)))
 
+    def project_name(self) -> str:
+        return str(self.project)
+
     def get_url(self) -> None:
         return None
+
+    get_project_url = get_sweep_url = get_url
 
     def define_metric(
         self,
@@ -141,11 +147,11 @@ class Run(SharedByCopies):
     def _label(self, **labels: object) -> None:
         """Transformers calls this, for wandb's telemetry."""
 
-    def _start(self, when_finished: Callable[[], None], *, sync: bool) -> None:
-        self._when_finished.append(when_finished)
-        if sync and not self.disabled:
+    def _sync(self) -> None:
+        if not (self._is_synced or self.disabled):
             from steptally.integrations.wandb._sync import Sync
 
+            self._is_synced = True
             self._when_finished.append(Sync(self._storage, self._history, self._lenient).stop)
 
     def _end(self, close: Callable[[], None]) -> None:

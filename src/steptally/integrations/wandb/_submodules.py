@@ -11,6 +11,7 @@ from steptally.integrations.wandb._table import Table
 
 _CONTENTS: dict[str, dict[str, object]] = {
     "data_types": {name: getattr(_media, name) for name in _media.__all__} | {"Table": Table},
+    "gym": {"monitor": _server.inert_call("gym.monitor")},
     "plot": {name: _server.inert_call(f"plot.{name}") for name in _server.CHARTS},
     "sdk": {"Config": Config},
     "sdk.lib": {"RunDisabled": type("RunDisabled", (), {})},  # Lightning tests for one.
@@ -18,6 +19,7 @@ _CONTENTS: dict[str, dict[str, object]] = {
     "sdk.lib.runid": {"generate_id": generate_id},
     "sdk.wandb_config": {"Config": Config},
     "sdk.wandb_run": {"Run": Run},
+    "tensorboard": {},  # The layer adds `patch`.
     "util": {"generate_id": generate_id},
     "wandb_run": {"Run": Run},
 }

@@ -13,7 +13,7 @@ from steptally.integrations.wandb._attributes import ItemsAsAttributes
 from steptally.integrations.wandb._history import History
 from steptally.integrations.wandb._metrics import STATISTICS, Metrics
 from steptally.integrations.wandb._storage import WandbStorage
-from steptally.integrations.wandb._values import copy_value, put_apart
+from steptally.integrations.wandb._values import put_apart
 
 
 class Summary(ItemsAsAttributes, MutableMapping[str, Any]):
@@ -55,10 +55,10 @@ class Summary(ItemsAsAttributes, MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, value: Any) -> None:
         key = as_key(key)
-        self._history.catch_up()
+        self._history.catch_up(key)
         with self._lenient.skipping(key):
             if not put_apart(key, value, self._storage, self._history.step, self._lenient):
-                self._stored[key] = copy_value(key, as_scalar(value), self._lenient)
+                self._stored[key], _ = self._lenient.copy(key, as_scalar(value))
                 self._metrics.forget(key)
 
     def __delitem__(self, key: str) -> None:
@@ -80,6 +80,6 @@ class Summary(ItemsAsAttributes, MutableMapping[str, Any]):
 
     def _store(self) -> None:
         values = self._as_dict()
-        for key in values.keys() & self._metrics.last.keys():
+        for key in filter(self._metrics.last.__contains__, values):
             with self._lenient.skipping(key):
                 self._stored[key] = values[key]

@@ -33,7 +33,9 @@ class Sync:
                 module = import_module(name)
                 self._wrap(module.SummaryWriter, "add_scalar", self._copy_scalar)
                 self._wrap(module.SummaryWriter, "add_scalars", self._copy_scalars)
-                if name != _OURS:
+                if name == _OURS:
+                    self._wrap(module.SummaryWriter, "_put_recipe", self._copy_recipe)
+                else:
                     # It makes another writer, which must not be taken for the first.
                     self._wrap(module.SummaryWriter, "add_hparams", lambda *_: None)
                     self._wrap(module.FileWriter, "add_summary", self._copy_summary)
@@ -83,6 +85,9 @@ class Sync:
     def _copy_scalars(self, prefix: str, main_tag: str, values: Any, step: int) -> None:
         for tag, value in values.items():
             self._copy_scalar(prefix, f"{main_tag}/{tag}", value, step)
+
+    def _copy_recipe(self, prefix: str, key: str, recipe: Any, step: int) -> None:
+        self._storage.put_media(prefix + key, recipe, step)
 
     def _copy_summary(self, prefix: str, summary: Any, unused: object, step: int) -> None:
         """Other kinds go to the run's event file, which has its own scalars and hparams."""

@@ -7,8 +7,7 @@ from typing import Any
 from steptally.integrations._lenient import Lenient, as_key
 from steptally.integrations.wandb._media import Media
 from steptally.integrations.wandb._storage import WandbStorage
-from steptally.layout import MAX_ROW_BYTES
-from steptally.storage.tolerant import Tolerant, with_free_names
+from steptally.storage.tolerant import with_free_names
 
 
 class Table:
@@ -39,6 +38,8 @@ class Table:
         if len(data) != len(self.columns):
             raise ValueError(f"a row needs a cell for each of {self.columns}, and has {len(data)}")
         self.data.append(list(data))
+
+    add_row = add_data
 
     def add_column(self, name: Any, data: Any, optional: bool = False) -> None:
         if not self.columns:
@@ -76,17 +77,14 @@ class Table:
             """A medium is saved beside the table, and its cell holds the path."""
             if isinstance(cell, list | tuple) and any(isinstance(item, Media) for item in cell):
                 return list(map(saved, cell))
+            if type(cell).__name__ in ("NAType", "NaTType"):  # pandas' missing values.
+                return None
             return cell._as_cell(storage, folder, step) if isinstance(cell, Media) else cell  # noqa: SLF001
 
         for line in lines:
             cells = {}
             for name, cell in zip(names, line, strict=False):
                 with lenient.skipping(f"{key}: {name}"):
-                    cells[name] = _Cell(MAX_ROW_BYTES).take(saved(cell), name)
+                    cells[name], _ = lenient.copy(f"{key}: {name}", saved(cell))
             with lenient.skipping(key):
                 storage.add_line(folder, cells, step)
-
-
-class _Cell(Tolerant):
-    def name(self, key: Any) -> str:
-        return as_key(key, frozenset())

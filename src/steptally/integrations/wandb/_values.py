@@ -10,16 +10,13 @@ from steptally.integrations.wandb._media import Image, Media, is_figure
 from steptally.integrations.wandb._server import Inert
 from steptally.integrations.wandb._storage import WandbStorage
 from steptally.integrations.wandb._table import Table
-from steptally.layout import MAX_NESTING, MAX_ROW_BYTES
-from steptally.storage.tolerant import Tolerant, with_free_names
-from steptally.storage.values import Items, LimitError, Snapshot, as_text
+from steptally.layout import MAX_NESTING
+from steptally.storage.tolerant import with_free_names
+from steptally.storage.values import Items, as_text
 
 
 def take_values(data: Row, storage: WandbStorage, step: int, lenient: Lenient) -> Row:
     """Tables and media are not part of the row: they are written at once, at `step`."""
-    for key in data:
-        if not isinstance(key, str):
-            raise TypeError(f"the key {key!r:.100} must be a string, not {type(key).__name__}")
     row = {}
     for key, value in with_free_names(_flat(data, "", (), lenient), as_key).items():
         if _is_number(value):
@@ -27,7 +24,7 @@ def take_values(data: Row, storage: WandbStorage, step: int, lenient: Lenient) -
             continue
         with lenient.skipping(key):
             if not put_apart(key, value, storage, step, lenient):
-                row[key] = copy_value(key, as_scalar(value), lenient)
+                row[key], _ = lenient.copy(key, as_scalar(value))
     return row
 
 
@@ -49,16 +46,6 @@ def put_apart(key: str, value: Any, storage: WandbStorage, step: int, lenient: L
             elif not isinstance(item, Inert):
                 raise TypeError("it is in a list of media")
     return True
-
-
-def copy_value(key: str, value: Any, lenient: Lenient) -> Any:
-    try:
-        return Snapshot(MAX_ROW_BYTES, copy_arrays=True).take(value, key)
-    except LimitError:
-        raise
-    except Exception as error:  # Probing a value runs its own code, which may raise anything.
-        lenient.warn_once(key, f"{key[:100]!r} is stored as text, and this is said once: {error}")
-        return Tolerant(MAX_ROW_BYTES).take(value, key)
 
 
 def _flat(data: Mapping[Any, Any], prefix: str, outer: tuple[int, ...], lenient: Lenient) -> Items:
