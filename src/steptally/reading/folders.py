@@ -222,11 +222,10 @@ class Folder:
             streams = [
                 self.path / name for name in (self.manifest.streams if self.manifest else ())
             ]
+            models = {*streams, *(child for child in self.children if not _is_own_run(child))}
             own = [
                 child / name
-                for child in sorted(
-                    {*streams, *self.children}, key=lambda c: _natural_order(c.name)
-                )
+                for child in sorted(models, key=lambda model: _natural_order(model.name))
                 for name in _list(child)[0]
                 if name.endswith(".csv")
             ]
@@ -334,6 +333,11 @@ def _has_steps(log: LogFile) -> bool:
 def _is_stream(directory: Path) -> bool:
     manifest = _manifest(directory)
     return manifest is not None and manifest.kind == "stream"
+
+
+def _is_own_run(directory: Path) -> bool:
+    manifest = _manifest(directory)
+    return manifest is not None and manifest.kind == "run"
 
 
 def _is_shard(directory: Path) -> bool:
