@@ -9,7 +9,16 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = ["COMPILED", "Appender", "Queue", "learn_scalar", "measure", "split", "transpose"]
+__all__ = [
+    "COMPILED",
+    "Appender",
+    "Queue",
+    "floats_as_json",
+    "learn_scalar",
+    "measure",
+    "split",
+    "transpose",
+]
 
 
 def _load() -> ModuleType:
@@ -23,7 +32,16 @@ _core = _load()
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
 if TYPE_CHECKING:
-    from steptally.core.twin import Appender, Queue, learn_scalar, measure, split, transpose
+    from steptally.core.twin import (
+        Appender,
+        Queue,
+        floats_as_json,
+        learn_scalar,
+        measure,
+        split,
+        transpose,
+    )
 else:
     Appender, Queue, learn_scalar = _core.Appender, _core.Queue, _core.learn_scalar
     measure, split, transpose = _core.measure, _core.split, _core.transpose
+    floats_as_json = _core.floats_as_json

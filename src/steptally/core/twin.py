@@ -12,6 +12,8 @@ from operator import call, eq, setitem
 from time import time
 from typing import Any, Literal, Protocol
 
+import orjson
+
 from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
@@ -285,6 +287,11 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
 def split(data: bytes | memoryview) -> list[Any]:
     """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
     return [bytes(data)]
+
+
+def floats_as_json(array: Any) -> bytes:
+    """Return nested lists for a float64 array that is finite, aligned, and in C order."""
+    return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def transpose(

@@ -105,8 +105,9 @@ def _as_json(array: Any) -> orjson.Fragment | None:
 
     if not array.size or not np.isfinite(array).all():
         return None
-    wide = np.array(array, float if array.dtype.kind == "f" else None)  # A copy is aligned.
-    return orjson.Fragment(orjson.dumps(wide, option=orjson.OPT_SERIALIZE_NUMPY))
+    if array.dtype.kind == "f":
+        return orjson.Fragment(core.floats_as_json(np.array(array, float)))  # A copy is aligned.
+    return orjson.Fragment(orjson.dumps(np.array(array), option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def decode_some(

@@ -3,6 +3,7 @@
  * The caller's side:  shortcuts.c, columns.c, observe.c, pack.c, numbers.c -> appender.c -> queue.c
  * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
  * The reader's side:  transpose.c
+ * Long text, on both of the first two: strings.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
  * call Python, make a container or raise: any of those can run a finalizer that logs.
@@ -148,6 +149,11 @@ void free_instance(PyObject *self);
 /* transpose.c */
 PyObject *transpose(PyObject *module, PyObject *arguments);
 
+/* strings.c */
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count); /* NULL at a surrogate. */
+bool is_utf8(Text text);
+void add_json_string(Buffer *out, Text text);
+
 /* numbers.c */
 
 /* How a number lies in memory. */
@@ -213,6 +219,7 @@ typedef struct {
     Py_hash_t hash;
 } Pair;
 
+bool prepare_packing(void);
 bool is_plain_key(PyObject *key, Text prefix);
 bool pack_map_size(Buffer *out, Py_ssize_t size);
 bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top);
@@ -342,6 +349,7 @@ typedef struct {
     long long highest_step;
     double latest_time;
     size_t first_nonfinite; /* A cell's index. 0 is a row's own, and so means none. */
+    size_t text_bytes;
     int stream;
     bool has_digits;
 } Rows;
@@ -377,6 +385,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
 PyObject *rows_csv(Rows *rows, PyObject *arguments);
 PyObject *rows_events(Rows *rows, PyObject *starts);
 bool find_digits(Rows *rows);
+PyObject *floats_as_json(PyObject *module, PyObject *array);
 void prepare_digits(void);
 void prepare_crc(void);
 

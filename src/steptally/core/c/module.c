@@ -74,6 +74,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 }
 
 static PyMethodDef functions[] = {
+    {"floats_as_json", floats_as_json, METH_O, NULL},
     {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"split", split, METH_O, NULL},
@@ -93,7 +94,7 @@ PyMODINIT_FUNC PyInit__compiled(void)
 {
     prepare_digits();
     prepare_crc();
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = prepare_packing() ? PyModule_Create(&definition) : NULL;
     if (module && add_type(module, &queue_spec, &QueueType) &&
         add_type(module, &appender_spec, &AppenderType) && add_type(module, &rows_spec, &RowsType))
         return module;

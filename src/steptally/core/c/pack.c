@@ -6,6 +6,7 @@
 #define MAX_TOKEN_BYTES 9
 #define MAX_DEPTH 16
 #define GROUP 32
+#define LONG_TEXT 256
 
 static inline bool read_text(PyObject *string, Text *text)
 {
@@ -132,25 +133,68 @@ static bool pack_list(Buffer *out, PyObject *list, size_t limit, int depth)
     return is_whole && out->size <= limit;
 }
 
+/* The stable ABI has no other way to ask. Called directly, it cannot raise. */
+static PyCFunction str_isascii;
+
+bool prepare_packing(void)
+{
+    PyObject *string = PyUnicode_FromString("");
+    PyObject *method = string ? PyObject_GetAttrString(string, "isascii") : NULL;
+    if (method && PyCFunction_GetFlags(method) == METH_NOARGS)
+        str_isascii = PyCFunction_GetFunction(method);
+    Py_XDECREF(method);
+    Py_XDECREF(string);
+    return !PyErr_Occurred();
+}
+
+static bool is_wide(PyObject *string)
+{
+    PyObject *answer = str_isascii ? str_isascii(string, NULL) : NULL;
+    Py_XDECREF(answer);
+    return answer == Py_False;
+}
+
+/* Python is slower at this, and would keep the UTF-8 for as long as the string lives. */
+static bool pack_wide_text(Buffer *out, PyObject *string, size_t length)
+{
+    Py_UCS4 *codes = PyMem_Malloc(length * sizeof *codes);
+    char *at = codes ? buffer_room(out, MAX_TOKEN_BYTES + 4 * length) : NULL, *end = NULL;
+    if (at && PyUnicode_AsUCS4(string, codes, (Py_ssize_t)length, 0))
+        end = write_utf8(at + 1 + sizeof(uint32_t), codes, length);
+    if (end) {
+        write_size(at, (size_t)(end - at) - 1 - sizeof(uint32_t), FIX_TEXT, 0, TEXT32);
+        buffer_used(out, end);
+    }
+    PyMem_Free(codes);
+    return end != NULL;
+}
+
+static bool pack_text(Buffer *out, PyObject *string, size_t limit)
+{
+    size_t length = (size_t)PyUnicode_GetLength(string);
+    if (length > limit)
+        return false;
+    if (length >= LONG_TEXT && is_wide(string))
+        return pack_wide_text(out, string, length);
+    Text text;
+    char *at = read_text(string, &text) ? buffer_room(out, MAX_TOKEN_BYTES + text.size) : NULL;
+    if (at)
+        buffer_used(out, write_text(at, (Text){0}, text));
+    return at != NULL;
+}
+
 __attribute__((noinline)) bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth)
 {
     if (PyDict_CheckExact(value))
         return depth < MAX_DEPTH && pack_map(out, value, limit, depth + 1);
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value))
         return depth < MAX_DEPTH && pack_list(out, value, limit, depth);
-    Type type = STRING;
-    Number number = {0};
-    Text text = {0};
-    if (PyUnicode_CheckExact(value)
-            ? (size_t)PyUnicode_GetLength(value) > limit || !read_text(value, &text)
-            : !read_number(value, &type, &number))
-        return false;
-    char *at = buffer_room(out, MAX_TOKEN_BYTES + text.size);
-    if (!at)
-        return false;
-    buffer_used(out,
-                type == STRING ? write_text(at, (Text){0}, text) : write_number(at, type, number));
-    return out->size <= limit;
+    Type type;
+    Number number;
+    bool is_packed = PyUnicode_CheckExact(value)
+                         ? pack_text(out, value, limit)
+                         : read_number(value, &type, &number) && pack_number(out, type, number);
+    return is_packed && out->size <= limit;
 }
 
 __attribute__((noinline)) bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top)

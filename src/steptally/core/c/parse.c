@@ -26,18 +26,6 @@ static inline bool read_big_endian(Reader *reader, size_t size, uint64_t *value)
     return true;
 }
 
-static bool check_utf8(Text text)
-{
-    char bits = 0;
-    for (size_t index = 0; index < text.size; index++)
-        bits |= text.data[index];
-    if (!(bits & 0x80))
-        return true;
-    PyObject *string = PyUnicode_DecodeUTF8(text.data, (Py_ssize_t)text.size, NULL);
-    Py_XDECREF(string);
-    return string != NULL;
-}
-
 /* Read one value, or the start of a list or a map, whose length goes in `size`. */
 __attribute__((always_inline)) static inline bool read_token(Reader *reader, Cell *cell)
 {
@@ -111,7 +99,8 @@ static uint32_t look_up_key(Rows *rows, uint32_t parent, Text name)
         Key key = {.name = name, .parent = parent, .next = NO_KEY, .leaf = NO_KEY};
         buffer_add(&rows->keys, &key, sizeof key);
         PyObject *number = rows->keys.has_failed ? PyErr_NoMemory() : PyLong_FromSize_t(index);
-        if (!number || !check_utf8(name) || PyDict_SetItem(rows->key_lookup, label, number) < 0)
+        if (!number || !(is_utf8(name) || damaged()) ||
+            PyDict_SetItem(rows->key_lookup, label, number) < 0)
             index = NO_KEY;
         Py_XDECREF(number);
     }
@@ -166,7 +155,10 @@ static inline bool finish_cell(Rows *rows, Cell *cell, bool is_flat)
     }
     if (cell->type == REAL && !isfinite(cell->number.real) && !rows->first_nonfinite)
         rows->first_nonfinite = COUNT(Cell, rows->cells) - 1;
-    return cell->type != STRING || check_utf8((Text){cell->text, cell->size});
+    if (cell->type != STRING)
+        return true;
+    rows->text_bytes += cell->size;
+    return is_utf8((Text){cell->text, cell->size}) || damaged();
 }
 
 static void close_cell(Rows *rows, size_t index)

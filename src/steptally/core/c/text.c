@@ -3,6 +3,11 @@
 
 #define LIKELY_CELL_BYTES 40
 
+static size_t likely_size(const Rows *rows)
+{
+    return LIKELY_CELL_BYTES * COUNT(Cell, rows->cells) + rows->text_bytes + rows->text_bytes / 8;
+}
+
 static inline bool is_number(const Cell *cell)
 {
     return cell->type == REAL ? cell->size != 0 : cell->type == SIGNED || cell->type == UNSIGNED;
@@ -41,53 +46,6 @@ static bool add_from_python(Buffer *out, PyObject *encode, const Rows *rows, con
     return is_bytes;
 }
 
-/* Return the top bit of the first byte that JSON escapes, and maybe of later ones. */
-static inline uint64_t find_escapes(uint64_t word)
-{
-    const uint64_t ones = 0x0101010101010101u;
-    uint64_t quotes = word ^ ones * '"', slashes = word ^ ones * '\\';
-    return ((word - ones * ' ') | (quotes - ones) | (slashes - ones)) & ~word & ones << 7;
-}
-
-static void add_json_string(Buffer *out, Text text)
-{
-    static const char letters[] = {
-        ['\b'] = 'b', ['\t'] = 't', ['\n'] = 'n',  ['\f'] = 'f',
-        ['\r'] = 'r', ['"'] = '"',  ['\\'] = '\\',
-    };
-    buffer_add_byte(out, '"');
-    for (const char *from = text.data, *end = from + text.size; from < end;) {
-        uint64_t word = 0x2020202020202020u;
-        size_t size = Py_MIN((size_t)(end - from), sizeof word);
-        char *at = buffer_room(out, 2 * sizeof word);
-        if (!at)
-            return;
-        if (size == sizeof word)
-            memcpy(&word, from, sizeof word);
-        else
-            memcpy(&word, from, size);
-        memcpy(at, &word, sizeof word);
-        uint64_t escapes = find_escapes(word);
-        if (!escapes) {
-            buffer_used(out, at + size);
-            from += size;
-            continue;
-        }
-        size = (size_t)__builtin_ctzll(escapes) / 8;
-        unsigned char byte = (unsigned char)from[size];
-        char escape[] = {'\\',
-                         letters[byte] ? letters[byte] : 'u',
-                         '0',
-                         '0',
-                         (char)('0' + byte / 16),
-                         "0123456789abcdef"[byte % 16]};
-        memcpy(at + size, escape, sizeof escape);
-        buffer_used(out, at + size + (letters[byte] ? 2 : sizeof escape));
-        from += size + 1;
-    }
-    buffer_add_byte(out, '"');
-}
-
 /* Return false at a NaN or an infinity, which its row must name under `_nonfinite`. */
 static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const char *names)
 {
@@ -122,7 +80,7 @@ static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const cha
 
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
 {
-    Buffer out = buffer_for_python(LIKELY_CELL_BYTES * COUNT(Cell, rows->cells)), names = {0};
+    Buffer out = buffer_for_python(likely_size(rows)), names = {0};
     Key *keys = ITEMS(Key, rows->keys);
     for (Key *key = keys; key < keys + COUNT(Key, rows->keys); key++) {
         key->json_start = (uint32_t)names.size;
@@ -225,7 +183,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     if (!places || !line)
         PyErr_NoMemory();
     bool is_whole = places && line && read_places(rows, list, width, places) && find_digits(rows);
-    Buffer out = buffer_for_python(LIKELY_CELL_BYTES * COUNT(Cell, rows->cells));
+    Buffer out = buffer_for_python(likely_size(rows));
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
             break;

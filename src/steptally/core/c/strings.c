@@ -1,0 +1,133 @@
+/* Text to UTF-8, and on to JSON. A rollout is mostly ASCII that needs no escape, so each of these
+ * passes over a stretch of that at once, and takes the rest a character at a time. */
+#include "core.h"
+
+#define STRETCH 16
+#define PIECE_BYTES 4096 /* Room for the worst case is made for this much at a time. */
+#define MAX_ESCAPE_BYTES 6
+
+typedef unsigned char Stretch __attribute__((vector_size(STRETCH)));
+
+static inline Stretch load(const void *from)
+{
+    Stretch bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return bytes;
+}
+
+/* Return the place of the first byte that is not zero, or STRETCH. */
+static inline size_t first_set(Stretch flags)
+{
+    uint64_t half[2];
+    memcpy(half, &flags, sizeof half);
+    if (!(half[0] | half[1]))
+        return STRETCH;
+    return (size_t)(half[0] ? __builtin_ctzll(half[0]) : 64 + __builtin_ctzll(half[1])) / 8;
+}
+
+static inline char *write_character(char *at, Py_UCS4 code)
+{
+    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
+    int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    *at++ = (char)(leads[more] | code >> 6 * more);
+    while (more--)
+        *at++ = (char)(0x80 | (code >> 6 * more & 63));
+    return at;
+}
+
+static inline bool is_surrogate(Py_UCS4 code)
+{
+    return code >> 11 == 0xd800 >> 11;
+}
+
+char *write_utf8(char *restrict at, const Py_UCS4 *restrict codes, size_t count)
+{
+    for (const Py_UCS4 *end = codes + count; codes < end;) {
+        if (*codes < 0x80 && end - codes >= STRETCH) {
+#pragma GCC unroll 1 /* Or it is not made into vector instructions. */
+            for (int index = 0; index < STRETCH; index++)
+                at[index] = (char)(codes[index] | ((int)codes[index] > 0x7f ? 0x80u : 0));
+            size_t plain = first_set(load(at) & 0x80);
+            at += plain;
+            codes += plain;
+        } else if (is_surrogate(*codes)) {
+            return NULL;
+        } else {
+            at = write_character(at, *codes++);
+        }
+    }
+    return at;
+}
+
+/* Return the size of the character that begins here, or 0 unless it is the one way to spell one. */
+static inline size_t character_size(const unsigned char *at, size_t left)
+{
+    static const Py_UCS4 lowest[] = {0, 0x80, 0x800, 0x10000};
+    if (*at < 0xc0)
+        return *at < 0x80;
+    size_t more = *at < 0xe0 ? 1 : *at < 0xf0 ? 2 : 3;
+    Py_UCS4 code = *at & 127u >> more;
+    for (size_t index = 1; index <= more; index++) {
+        if (index == left || at[index] >> 6 != 2)
+            return 0;
+        code = code << 6 | (at[index] & 63u);
+    }
+    return code >= lowest[more] && code <= 0x10ffff && !is_surrogate(code) ? 1 + more : 0;
+}
+
+bool is_utf8(Text text)
+{
+    const unsigned char *at = (const unsigned char *)text.data, *end = at + text.size;
+    while (at < end) {
+        while (end - at > STRETCH && first_set(load(at) & 0x80) == STRETCH)
+            at += STRETCH;
+        at += end - at > STRETCH ? first_set(load(at) & 0x80) : 0;
+        size_t size = character_size(at, (size_t)(end - at));
+        if (!size)
+            return false;
+        at += size;
+    }
+    return true;
+}
+
+static inline char *write_json_byte(char *at, unsigned char byte)
+{
+    static const char letters[256] = {
+        ['\b'] = 'b', ['\t'] = 't', ['\n'] = 'n',  ['\f'] = 'f',
+        ['\r'] = 'r', ['"'] = '"',  ['\\'] = '\\',
+    };
+    if (letters[byte])
+        return copy_bytes(at, (char[]){'\\', letters[byte]}, 2);
+    if (byte >= ' ')
+        return copy_bytes(at, (char[]){(char)byte}, 1);
+    const char *hex = "0123456789abcdef";
+    return copy_bytes(at, (char[]){'\\', 'u', '0', '0', hex[byte / 16], hex[byte % 16]}, 6);
+}
+
+static inline char *write_escaped(char *at, const char *from, const char *end)
+{
+    while (end - from >= STRETCH) {
+        Stretch bytes = load(from);
+        memcpy(at, &bytes, sizeof bytes);
+        size_t plain = first_set((Stretch)((bytes < ' ') | (bytes == '"') | (bytes == '\\')));
+        at += plain;
+        from += plain;
+        if (plain < STRETCH)
+            at = write_json_byte(at, (unsigned char)*from++);
+    }
+    while (from < end)
+        at = write_json_byte(at, (unsigned char)*from++);
+    return at;
+}
+
+void add_json_string(Buffer *out, Text text)
+{
+    buffer_add_byte(out, '"');
+    for (size_t done = 0; done < text.size; done += PIECE_BYTES) {
+        size_t size = Py_MIN(text.size - done, PIECE_BYTES);
+        char *at = buffer_room(out, MAX_ESCAPE_BYTES * size);
+        if (at)
+            buffer_used(out, write_escaped(at, text.data + done, text.data + done + size));
+    }
+    buffer_add_byte(out, '"');
+}
