@@ -47,10 +47,11 @@ def read_holders(words: memoryview) -> list[int]:
 
 
 def block_start(area: memoryview, holders: list[int], number: int) -> int:
-    if number + 1 in holders:
+    try:
         return (1 + holders.index(number + 1)) * BLOCK_BYTES
-    ring = ring_start(area)
-    return ring + number * BLOCK_BYTES % (len(area) - ring)
+    except ValueError:
+        ring = ring_start(area)
+        return ring + number * BLOCK_BYTES % (len(area) - ring)
 
 
 def places(area: memoryview, holders: list[int], start: int, end: int) -> Iterator[slice]:

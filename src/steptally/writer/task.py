@@ -31,7 +31,8 @@ from steptally.writer.threads import SharedTrips
 
 _PATIENCE_S = 10.0
 _KEEP_UP_S = 0.02
-_BATCH_BYTES = 512 << 10
+_BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 2 << 20
+_BATCH_ROWS = 16
 _BEHIND_BYTES = 1 << 20
 
 
@@ -44,6 +45,12 @@ class Mark(NamedTuple):
 class _InFlight:
     batch: Batch
     encoded: Encoded | None = None
+
+
+def _next_batch_bytes(last: Batch) -> int:
+    """Long plain rows, such as chats, cost so little that a few would not pay for a batch."""
+    wanted = _BATCH_ROWS * (last.size - last.unusual_bytes) // max(last.rows, 1)
+    return min(max(wanted, _BATCH_BYTES), _MOST_BATCH_BYTES)
 
 
 class RunTask:
@@ -78,6 +85,7 @@ class RunTask:
         self._on_rows = on_rows
         self._advice = Advice()
         self._is_behind = False
+        self._batch_bytes = _BATCH_BYTES
         self._woken = asyncio.Event()
         self._changed = asyncio.Event()
         self._stops: list[int] = []
@@ -136,8 +144,9 @@ class RunTask:
         while True:
             while len(self._in_flight) > self._options.workers:
                 await self.next_change()
-            if (batch := self.queue.cut(_BATCH_BYTES, self._stops)) is None:
+            if (batch := self.queue.cut(self._batch_bytes, self._stops)) is None:
                 return
+            self._batch_bytes = _next_batch_bytes(batch)
             if self.streams.has_news():
                 await self.streams.refresh()
             is_catching_up = self._is_behind and bool(self._in_flight)

@@ -40,20 +40,28 @@ static inline bool is_surrogate(Py_UCS4 code)
     return code >> 11 == 0xd800 >> 11;
 }
 
+static inline bool are_ascii(const Py_UCS4 *codes)
+{
+    Py_UCS4 bits = 0;
+#pragma GCC unroll 1
+    for (int index = 0; index < STRETCH; index++)
+        bits |= codes[index];
+    return bits < 0x80;
+}
+
 char *write_utf8(char *restrict at, const Py_UCS4 *restrict codes, size_t count)
 {
     for (const Py_UCS4 *end = codes + count; codes < end;) {
-        if (*codes < 0x80 && end - codes >= STRETCH) {
+        for (; end - codes >= STRETCH && are_ascii(codes); codes += STRETCH, at += STRETCH)
 #pragma GCC unroll 1 /* Or it is not made into vector instructions. */
             for (int index = 0; index < STRETCH; index++)
-                at[index] = (char)(codes[index] | ((int)codes[index] > 0x7f ? 0x80u : 0));
-            size_t plain = first_set(load(at) & 0x80);
-            at += plain;
-            codes += plain;
-        } else if (is_surrogate(*codes)) {
-            return NULL;
-        } else {
-            at = write_character(at, *codes++);
+                at[index] = (char)codes[index];
+        while (codes < end && *codes < 0x80)
+            *at++ = (char)*codes++;
+        for (; codes < end && *codes >= 0x80; codes++) {
+            if (is_surrogate(*codes))
+                return NULL;
+            at = write_character(at, *codes);
         }
     }
     return at;
