@@ -20,6 +20,7 @@ class Batch:
     end: int
     rows: int
     unusual_bytes: int  # Those of records that only Python can encode.
+    array_bytes: int  # Of those, the arrays in rows.
     ends_at_mark: bool
     is_last: bool  # Whether it took all that there was.
     outputs_waiting: int = 0
@@ -58,11 +59,11 @@ class Consumer:
             return None
         limit = next((stop for stop in stops if stop > start), accepted)
         window = b"".join(self._read(start, min(limit, start + max_bytes)))
-        size, rows, unusual_bytes, ends_at_mark = core.measure(window, max_bytes)
+        size, rows, unusual_bytes, array_bytes, ends_at_mark = core.measure(window, max_bytes)
         if not start < (end := start + size) <= limit:
             raise ValueError(DAMAGED)
         self.position, self._window = end, window
-        return Batch(start, end, rows, unusual_bytes, ends_at_mark, end == accepted)
+        return Batch(start, end, rows, unusual_bytes, array_bytes, ends_at_mark, end == accepted)
 
     def read(self, batch: Batch) -> list[memoryview]:
         """Return views of the batch's bytes, which are valid until it is released."""

@@ -13,7 +13,7 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 - Past the first three kinds, the map refers to the arrays, which are copied once and never
   converted on the caller's side.
 
-`c/core.h` has the same head, and the first three kinds.
+`c/core.h` has the same head, and the first four kinds.
 """
 
 import math

@@ -263,25 +263,27 @@ def learn_scalar(sample: Any, kind: str) -> None:
     """Show the C a numpy scalar, and its dtype's kind, so that it takes the next of that type."""
 
 
-def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
+def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:
     """Find a batch at the start of `data`: whole records, or one of which only the head is there.
 
     It ends at a mark, or once it would take `max_bytes` as rows. Return its size, its rows, how
-    many of its bytes the C cannot encode, and whether it ends at a mark.
+    many of its bytes the C cannot encode, how many of those are arrays in rows, and whether it ends
+    at a mark.
     """
-    size = rows = unusual = weight = 0
+    size = rows = unusual = arrays = weight = 0
     while size + HEAD.size <= len(data) and weight < max_bytes:
         head = records.read_head(data, size)
         if size and size + head.size > len(data):
             break
         size += head.size
         if head.kind == records.MARK:
-            return size, rows, unusual, True
+            return size, rows, unusual, arrays, True
         rows += head.rows
         weight += max(head.size, head.rows * max(HEAD.size + head.map_size, MIN_ROW_WEIGHT))
         is_plain = head.kind == records.ROW and head.size <= _MAX_PLAIN_BYTES
         unusual += 0 if is_plain or head.kind == records.COLUMNS else head.size
-    return size, rows, unusual, False
+        arrays += head.size - HEAD.size - head.map_size if head.kind == records.ARRAY_ROW else 0
+    return size, rows, unusual, arrays, False
 
 
 def split(data: bytes | memoryview) -> list[Any]:
@@ -290,7 +292,7 @@ def split(data: bytes | memoryview) -> list[Any]:
 
 
 def floats_as_json(array: Any) -> bytes:
-    """Return nested lists for a float64 array that is finite, aligned, and in C order."""
+    """Return nested lists for a float64 array that is aligned, in C order, and not empty."""
     return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
 
 

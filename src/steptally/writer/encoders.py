@@ -5,12 +5,19 @@ from typing import Any
 
 import anyio
 
+from steptally.core import COMPILED
 from steptally.core.consumer import Batch
 from steptally.writer.encoding import Encoded, Job
 from steptally.writer.output import Output
 from steptally.writer.pool import HUGE_BYTES, Pool, encode_on_a_thread
 
 _QUICK_BYTES = 128 << 10  # Of records that Python must encode.
+
+
+def _needs_little_gil(job: Job, batch: Batch) -> bool:
+    """Arrays are likely to be in a stream that was made for them, and there the C spells them."""
+    is_arrays = batch.unusual_bytes - batch.array_bytes < _QUICK_BYTES <= batch.array_bytes
+    return COMPILED and is_arrays and bool(job.streams_of_jsonl_alone())
 
 
 class Encoders:
@@ -32,11 +39,13 @@ class Encoders:
         return size < _QUICK_BYTES and not self._distrusts_sinks
 
     async def encode(
-        self, job: Job, pieces: Sequence[Any], *, is_behind: bool, is_custom: bool
+        self, job: Job, batch: Batch, pieces: Sequence[Any], *, is_behind: bool, is_custom: bool
     ) -> Encoded:
-        size = sum(map(len, pieces))
+        size = batch.size
         if self._distrusts_sinks and job.rows:
             return await self._pool.encode(job, pieces, max(self._workers, 1))
+        if size < HUGE_BYTES and _needs_little_gil(job, batch):
+            return await encode_on_a_thread(job, pieces)
         # While the writer keeps up, workers would only take cores and memory from the training. A
         # huge batch is worth waiting for one, since the writer would keep the memory.
         if self._workers and (size >= HUGE_BYTES or (is_behind and size >= _QUICK_BYTES)):

@@ -39,6 +39,10 @@ class Job:
     # Whose encoders not to call, because this part has killed the workers that tried.
     distrust: Literal["custom", "all"] | None = None
 
+    def streams_of_jsonl_alone(self) -> set[int]:
+        others = {key[0] for key, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
+        return {key[0] for key in self.sinks} - others
+
 
 @dataclass
 class Chunk:
@@ -79,10 +83,7 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     extend_import_path(job.import_path)
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
-        others = {
-            key[0] for key, source in job.sinks.items() if type(load_sink(source)) is not Jsonl
-        }
-        streams = decode(data, only_jsonl={key[0] for key in job.sinks} - others)
+        streams = decode(data, job.streams_of_jsonl_alone())
     else:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()

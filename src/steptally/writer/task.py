@@ -192,7 +192,7 @@ class RunTask:
             return encode(job, pieces)
         is_custom = any(output.is_custom for output in outputs)
         return await self._encoders.encode(
-            job, pieces, is_behind=self._is_behind, is_custom=is_custom
+            job, batch, pieces, is_behind=self._is_behind, is_custom=is_custom
         )
 
     # Ordering.

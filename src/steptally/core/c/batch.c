@@ -19,7 +19,7 @@ PyObject *measure(PyObject *module, PyObject *arguments)
     (void)module;
     const char *data;
     Py_ssize_t length;
-    unsigned long long max_bytes, size = 0, rows = 0, unusual = 0, weight = 0;
+    unsigned long long max_bytes, size = 0, rows = 0, unusual = 0, arrays = 0, weight = 0;
     if (!PyArg_ParseTuple(arguments, "y#K", &data, &length, &max_bytes))
         return NULL;
     Head head = {0};
@@ -36,8 +36,9 @@ PyObject *measure(PyObject *module, PyObject *arguments)
         weight +=
             Py_MAX(head.size, head.rows * Py_MAX(sizeof head + head.map_size, MIN_ROW_WEIGHT));
         unusual += is_plain(&head) ? 0 : head.size;
+        arrays += head.kind == KIND_ARRAY_ROW ? head.size - sizeof head - head.map_size : 0;
     }
-    return Py_BuildValue("KKKN", size, rows, unusual, PyBool_FromLong(is_at_mark));
+    return Py_BuildValue("KKKKN", size, rows, unusual, arrays, PyBool_FromLong(is_at_mark));
 }
 
 /* Return, borrowed, the stream's run of plain records, which is begun if it has none open. */

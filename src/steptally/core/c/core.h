@@ -1,7 +1,7 @@
 /* What the files of the extension share. ../twin.py says what each Python name does.
  *
  * The caller's side:  shortcuts.c, columns.c, observe.c, pack.c, numbers.c -> appender.c -> queue.c
- * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c
+ * The writer's side:  batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c; arrays.c
  * The reader's side:  transpose.c
  * Long text, on both of the first two: strings.c
  *
@@ -31,7 +31,7 @@
 
 /* Records, as ../records.py describes them. */
 
-enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_COUNT = 7 };
+enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_ARRAY_ROW, KIND_COUNT = 7 };
 
 typedef struct {
     uint32_t size, map_size, rows;
@@ -314,7 +314,7 @@ static inline Outcome appender_can_hold(const Appender *self)
     return self->queue->refusal ? CLOSED : self->iter == MAX_STEP ? OUT_OF_STEPS : ACCEPTED;
 }
 
-/* batch.c, parse.c, digits.c, rows.c, text.c, events.c */
+/* batch.c, parse.c, digits.c, rows.c, text.c, events.c, arrays.c */
 
 #define NO_KEY UINT32_MAX
 #define MAX_DIGITS 24
@@ -376,6 +376,13 @@ static inline bool damaged(void)
     return false;
 }
 
+/* Say whether to leave a float's digits to orjson. */
+static inline bool is_rare(double real)
+{
+    double size = __builtin_fabs(real);
+    return !(size >= 1e-4 && size < 1e15) && (Number){.real = real}.bits;
+}
+
 PyObject *measure(PyObject *module, PyObject *arguments);
 PyObject *split(PyObject *module, PyObject *data);
 Rows *rows_new(PyObject *data, int stream);
@@ -385,6 +392,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
 PyObject *rows_csv(Rows *rows, PyObject *arguments);
 PyObject *rows_events(Rows *rows, PyObject *starts);
 bool find_digits(Rows *rows);
+bool spell_usual(Cell *cell, const Cell *end); /* False if some are rare: their size is 0. */
 PyObject *floats_as_json(PyObject *module, PyObject *array);
 void prepare_digits(void);
 void prepare_crc(void);

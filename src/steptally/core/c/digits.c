@@ -96,14 +96,36 @@ static inline void spell(Cell *cell, Decimal decimal)
     cell->size = (uint32_t)(at - cell->digits + count);
 }
 
-/* A NaN or an infinity gets no digits. */
-static bool spell_rare(Cell *cell)
+/* In two loops over a group, so that the processor can work on several floats at once. */
+bool spell_usual(Cell *cell, const Cell *end)
+{
+    bool has_rare = false;
+    while (cell < end) {
+        Cell *cells[GROUP];
+        Decimal decimals[GROUP];
+        int count = 0;
+        for (; cell < end && count < GROUP; cell++) {
+            if (cell->type != REAL)
+                continue;
+            if (is_rare(cell->number.real)) {
+                cell->size = 0;
+                has_rare = true;
+            } else if (cell->number.bits) {
+                cells[count] = cell;
+                decimals[count++] = shortest(cell->number.bits);
+            } else {
+                memcpy(cell->digits, "0.0", cell->size = 3);
+            }
+        }
+        for (int index = 0; index < count; index++)
+            spell(cells[index], decimals[index]);
+    }
+    return !has_rare;
+}
+
+static bool ask_orjson(Cell *cell)
 {
     static PyObject *dumps;
-    if (!cell->number.bits)
-        memcpy(cell->digits, "0.0", cell->size = 3);
-    if (!cell->number.bits || !isfinite(cell->number.real))
-        return true;
     PyObject *text = call_library(&dumps, "orjson", "dumps", PyFloat_FromDouble(cell->number.real));
     const char *digits = text ? PyBytes_AsString(text) : NULL;
     if (digits) {
@@ -114,84 +136,13 @@ static bool spell_rare(Cell *cell)
     return digits != NULL;
 }
 
-/* In two loops over a group, so that the processor can work on several floats at once. */
-static bool spell_floats(Cell *cell, const Cell *end)
-{
-    while (cell < end) {
-        Cell *cells[GROUP];
-        Decimal decimals[GROUP];
-        int count = 0;
-        for (; cell < end && count < GROUP; cell++) {
-            if (cell->type != REAL)
-                continue;
-            double size = fabs(cell->number.real);
-            if (size >= 1e-4 && size < 1e15) {
-                cells[count] = cell;
-                decimals[count++] = shortest(cell->number.bits);
-            } else if (!spell_rare(cell)) {
-                return false;
-            }
-        }
-        for (int index = 0; index < count; index++)
-            spell(cells[index], decimals[index]);
-    }
-    return true;
-}
-
+/* A NaN or an infinity gets no digits. */
 bool find_digits(Rows *rows)
 {
-    Cell *cells = ITEMS(Cell, rows->cells);
-    rows->has_digits = rows->has_digits || spell_floats(cells, cells + COUNT(Cell, rows->cells));
-    return rows->has_digits;
-}
-
-/* Each float is followed by a comma. */
-static bool add_floats(Buffer *out, const double *floats, size_t count)
-{
-    Cell cells[GROUP];
-    for (size_t index = 0; index < count; index++)
-        cells[index] = (Cell){.type = REAL, .number.real = floats[index]};
-    char *at = buffer_room(out, count * (MAX_DIGITS + 1));
-    if (!at || !spell_floats(cells, cells + count))
-        return false;
-    for (const Cell *cell = cells; cell < cells + count; cell++) {
-        memcpy(at, cell->digits, MAX_DIGITS);
-        at += cell->size;
-        *at++ = ',';
-    }
-    buffer_used(out, at);
-    return true;
-}
-
-/* The list is followed by a comma. */
-static bool add_list(Buffer *out, const Py_buffer *array, int axis, const char *from)
-{
-    size_t length = (size_t)array->shape[axis], stride = (size_t)array->strides[axis];
-    bool is_last = axis + 1 == array->ndim, is_whole = true;
-    buffer_add_byte(out, '[');
-    for (size_t index = 0; is_whole && index < length; index += is_last ? GROUP : 1) {
-        const void *item = from + index * stride;
-        is_whole = is_last ? add_floats(out, item, Py_MIN(length - index, GROUP))
-                           : add_list(out, array, axis + 1, item);
-    }
-    out->size -= is_whole && length;
-    BUFFER_ADD_LITERAL(out, "],");
-    return is_whole && !out->has_failed;
-}
-
-PyObject *floats_as_json(PyObject *module, PyObject *floats)
-{
-    (void)module;
-    Py_buffer array;
-    if (PyObject_GetBuffer(floats, &array, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT) < 0)
-        return NULL;
-    Buffer out = {0};
-    PyObject *text = NULL;
-    if (strcmp(array.format, "d") || !array.ndim || (uintptr_t)array.buf % sizeof(double))
-        PyErr_SetString(PyExc_TypeError, "floats_as_json() needs an aligned float64 array");
-    else if (buffer_room(&out, 3 * (size_t)array.len) && add_list(&out, &array, 0, array.buf))
-        text = PyBytes_FromStringAndSize(out.data, (Py_ssize_t)out.size - 1);
-    PyMem_Free(out.data);
-    PyBuffer_Release(&array);
-    return text || PyErr_Occurred() ? text : PyErr_NoMemory();
+    Cell *cell = ITEMS(Cell, rows->cells), *end = cell + COUNT(Cell, rows->cells);
+    rows->has_digits = rows->has_digits || spell_usual(cell, end);
+    for (; !rows->has_digits && cell < end; cell++)
+        if (cell->type == REAL && !cell->size && isfinite(cell->number.real) && !ask_orjson(cell))
+            return false;
+    return rows->has_digits = true;
 }
