@@ -28,6 +28,7 @@ from steptally.writer.encoding import Chunk, OutputKey, is_native
 from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
+_WRITE_S, _HICCUP_S = 0.02, 0.25
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
 _FIRST_SLOT = 2
@@ -53,6 +54,7 @@ class Host(Protocol):
 class _Entry:
     batch: Batch
     mark: Reach | None
+    since: float
     chunk: Chunk | None = None  # None: encode it when its turn comes.
     size: int = 0
 
@@ -92,8 +94,12 @@ class Output:
         return self._file.place is not None or bool(self._backlog)
 
     @property
-    def is_one_behind(self) -> bool:
-        return len(self._backlog) == 1
+    def patience_s(self) -> float:
+        """Return how much longer the next batch should wait for it to write what it has."""
+        if not self._backlog:
+            return 0.0
+        is_filling = self._held > _MAX_HELD_BYTES // 2  # Soon it would have rows encoded twice.
+        return self._backlog[0].since + (_HICCUP_S if is_filling else _WRITE_S) - anyio.current_time()
 
     @property
     def has_room(self) -> bool:
@@ -111,8 +117,8 @@ class Output:
         return durable and not self._file.is_synced
 
     def add(self, batch: Batch, chunk: Chunk | None, mark: Reach | None) -> None:
-        entry = _Entry(batch, mark)
-        if chunk and (self.has_room or not chunk.size):
+        entry = _Entry(batch, mark, anyio.current_time())
+        if chunk:
             self._hold(entry, chunk)
         self._backlog.append(entry)
         batch.outputs_waiting += 1

@@ -30,7 +30,6 @@ from steptally.writer.streams import Streams
 from steptally.writer.threads import SharedTrips
 
 _PATIENCE_S = 10.0
-_KEEP_UP_S = 0.02
 _BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 2 << 20
 _BATCH_ROWS = 16
 _BEHIND_BYTES = 1 << 20
@@ -165,10 +164,10 @@ class RunTask:
             await self._let_files_keep_up()
 
     async def _let_files_keep_up(self) -> None:
-        """Encoding holds the GIL, so bytes would pile up. A slow file is not awaited."""
+        """Else encoded bytes would pile up. A slow file is soon left behind."""
         await anyio.lowlevel.checkpoint()
-        with anyio.move_on_after(_KEEP_UP_S):
-            while any(output.is_one_behind for output in self.streams.all_outputs):
+        while (wait_s := max([0.0, *(o.patience_s for o in self.streams.all_outputs)])) > 0:
+            with anyio.move_on_after(wait_s):
                 await self.next_change()
 
     def _outputs_with_room(self) -> list[Output]:
