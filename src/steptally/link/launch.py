@@ -148,7 +148,7 @@ def _environment() -> dict[str, str]:
         "OPENBLAS_NUM_THREADS": "1",
         # Else glibc returns each batch's buffers to the system, and faults them in again.
         "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(16 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
         "MALLOC_ARENA_MAX": "1",
     }
     return os.environ | ours
