@@ -12,12 +12,11 @@ from steptally.writer.output import Output
 from steptally.writer.pool import HUGE_BYTES, Pool, encode_on_a_thread
 
 _QUICK_BYTES = 128 << 10  # Of records that Python must encode.
+_QUICK_BATCH_BYTES = 1 << 20
 
 
-def _needs_little_gil(job: Job, batch: Batch) -> bool:
-    """Arrays are likely to be in a stream that was made for them, and there the C spells them."""
-    is_arrays = batch.unusual_bytes - batch.array_bytes < _QUICK_BYTES <= batch.array_bytes
-    return COMPILED and is_arrays and bool(job.streams_of_jsonl_alone())
+def _python_bytes(batch: Batch, outputs: list[Output]) -> int:
+    return batch.unusual_bytes if all(output.is_native for output in outputs) else batch.size
 
 
 class Encoders:
@@ -31,28 +30,33 @@ class Encoders:
 
     def is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
         """Say whether to encode it on the loop: handing it over would cost about as much."""
-        size = batch.unusual_bytes
-        for output in outputs:
-            if output.is_custom:
-                return False
-            size = size if output.is_native else batch.size
-        return size < _QUICK_BYTES and not self._distrusts_sinks
+        if self._distrusts_sinks or any(output.is_custom for output in outputs):
+            return False
+        return _python_bytes(batch, outputs) < _QUICK_BYTES and batch.size < _QUICK_BATCH_BYTES
 
     async def encode(
-        self, job: Job, batch: Batch, pieces: Sequence[Any], *, is_behind: bool, is_custom: bool
+        self,
+        job: Job,
+        pieces: Sequence[Any],
+        batch: Batch,
+        outputs: list[Output],
+        *,
+        is_behind: bool,
     ) -> Encoded:
-        size = batch.size
         if self._distrusts_sinks and job.rows:
             return await self._pool.encode(job, pieces, max(self._workers, 1))
-        if size < HUGE_BYTES and _needs_little_gil(job, batch):
-            return await encode_on_a_thread(job, pieces)
+        # The C writes long text without the GIL, and so arrays, in a stream of JSON lines alone.
+        arrays = batch.array_bytes if COMPILED and job.streams_of_jsonl_alone() else 0
+        needs_gil = _python_bytes(batch, outputs) - arrays >= _QUICK_BYTES
         # While the writer keeps up, workers would only take cores and memory from the training. A
         # huge batch is worth waiting for one, since the writer would keep the memory.
-        if self._workers and (size >= HUGE_BYTES or (is_behind and size >= _QUICK_BYTES)):
+        is_huge = batch.size >= HUGE_BYTES
+        if self._workers and (is_huge or (is_behind and needs_gil)):
             self._pool.grow_to(self._workers)
-            if self._pool.is_ready or size >= HUGE_BYTES:
+            if self._pool.is_ready or is_huge:
                 return await self._pool.encode(job, pieces, self._workers)
-        if is_custom:  # It may hang, and must then keep no turn.
+        may_hang = any(output.is_custom for output in outputs)  # It must then keep no turn.
+        if may_hang or not (needs_gil or is_huge):
             return await encode_on_a_thread(job, pieces)
         async with self._turn:
             return await encode_on_a_thread(job, pieces)

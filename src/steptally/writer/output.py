@@ -99,7 +99,9 @@ class Output:
         if not self._backlog:
             return 0.0
         is_filling = self._held > _MAX_HELD_BYTES // 2  # Soon it would have rows encoded twice.
-        return self._backlog[0].since + (_HICCUP_S if is_filling else _WRITE_S) - anyio.current_time()
+        return (
+            self._backlog[0].since + (_HICCUP_S if is_filling else _WRITE_S) - anyio.current_time()
+        )
 
     @property
     def has_room(self) -> bool:

@@ -189,10 +189,7 @@ class RunTask:
         job, pieces = self.streams.job(batch.rows, outputs, want_latest), self.queue.read(batch)
         if self._encoders.is_quick(batch, outputs):
             return encode(job, pieces)
-        is_custom = any(output.is_custom for output in outputs)
-        return await self._encoders.encode(
-            job, batch, pieces, is_behind=self._is_behind, is_custom=is_custom
-        )
+        return await self._encoders.encode(job, pieces, batch, outputs, is_behind=self._is_behind)
 
     # Ordering.
 

@@ -16,7 +16,9 @@ static char *reallocate(Buffer *buffer, size_t capacity)
 bool buffer_grow(Buffer *buffer, size_t more)
 {
     size_t capacity = 2 * buffer->size + more + 256;
+    PyGILState_STATE state = PyGILState_Ensure(); /* Long text is written without it. */
     char *data = buffer->has_failed ? NULL : reallocate(buffer, capacity);
+    PyGILState_Release(state);
     if (!data) {
         buffer->capacity = buffer->size;
         buffer->has_failed = true;

@@ -2,6 +2,10 @@
  * passes over a stretch of that at once, and takes the rest a character at a time. */
 #include "core.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #define STRETCH 16
 #define PIECE_BYTES 4096 /* Room for the worst case is made for this much at a time. */
 #define MAX_ESCAPE_BYTES 6
@@ -15,14 +19,20 @@ static inline Stretch load(const void *from)
     return bytes;
 }
 
-/* Return the place of the first byte that is not zero, or STRETCH. */
+/* Return the place of the first byte that has its top bit set, or STRETCH. */
 static inline size_t first_set(Stretch flags)
 {
+#ifdef __SSE2__
+    int places = _mm_movemask_epi8((__m128i)flags);
+    return places ? (size_t)__builtin_ctz((unsigned)places) : STRETCH;
+#else
     uint64_t half[2];
+    flags &= 0x80;
     memcpy(half, &flags, sizeof half);
     if (!(half[0] | half[1]))
         return STRETCH;
     return (size_t)(half[0] ? __builtin_ctzll(half[0]) : 64 + __builtin_ctzll(half[1])) / 8;
+#endif
 }
 
 static inline char *write_character(char *at, Py_UCS4 code)
@@ -87,9 +97,9 @@ bool is_utf8(Text text)
 {
     const unsigned char *at = (const unsigned char *)text.data, *end = at + text.size;
     while (at < end) {
-        while (end - at > STRETCH && first_set(load(at) & 0x80) == STRETCH)
+        while (end - at > STRETCH && first_set(load(at)) == STRETCH)
             at += STRETCH;
-        at += end - at > STRETCH ? first_set(load(at) & 0x80) : 0;
+        at += end - at > STRETCH ? first_set(load(at)) : 0;
         size_t size = character_size(at, (size_t)(end - at));
         if (!size)
             return false;

@@ -2,6 +2,7 @@
 #include "core.h"
 
 #define LIKELY_CELL_BYTES 40
+#define LONG_TEXT_BYTES (512 << 10)
 
 static size_t likely_size(const Rows *rows)
 {
@@ -89,6 +90,8 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
         key->json_size = (uint32_t)names.size - key->json_start;
     }
     bool is_whole = names.has_failed ? PyErr_NoMemory() != NULL : find_digits(rows);
+    bool is_worth_sharing = rows->text_bytes >= LONG_TEXT_BYTES && !rows->first_nonfinite;
+    PyThreadState *thread = is_whole && is_worth_sharing ? PyEval_SaveThread() : NULL;
     FOR_EACH_ROW(row, rows) {
         size_t start = out.size;
         if (is_whole && add_json(&out, row, rows, names.data)) {
@@ -98,6 +101,8 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
             is_whole = add_from_python(&out, encode_row, rows, row);
         }
     }
+    if (thread)
+        PyEval_RestoreThread(thread);
     PyMem_Free(names.data);
     return buffer_finish(&out, is_whole);
 }
