@@ -13,7 +13,8 @@ backlog touches the ring, whose pages go back to the system as they are released
 `c/queue.c` does the caller's half of this too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count, takewhile
 
 BLOCK_BYTES = 64 << 10  # Whole pages, also where a page is that large.
 _MOST_WARM_BLOCKS = 512  # Enough for a video: a cold page costs several times its copy.
@@ -42,23 +43,27 @@ def most_bytes(area: memoryview) -> int:
     return len(area) - ring_start(area) - BLOCK_BYTES
 
 
-def read_holders(words: memoryview) -> list[int]:
-    return words[HOLDERS : HOLDERS + warm_blocks(words)].tolist()
+def holders_in(words: memoryview) -> memoryview:
+    return words[HOLDERS : HOLDERS + warm_blocks(words)]
 
 
-def block_start(area: memoryview, holders: list[int], number: int) -> int:
-    try:
-        return (1 + holders.index(number + 1)) * BLOCK_BYTES
-    except ValueError:
-        ring = ring_start(area)
-        return ring + number * BLOCK_BYTES % (len(area) - ring)
+def warm_starts(holders: Iterable[int]) -> dict[int, int]:
+    """Return each holder's place in the area. Warm blocks that were never taken come last."""
+    return dict(zip(takewhile(bool, holders), count(BLOCK_BYTES, BLOCK_BYTES), strict=False))
 
 
-def places(area: memoryview, holders: list[int], start: int, end: int) -> Iterator[slice]:
+def block_start(area: memoryview, warm: dict[int, int], number: int) -> int:
+    if start := warm.get(number + 1):
+        return start
+    ring = ring_start(area)
+    return ring + number * BLOCK_BYTES % (len(area) - ring)
+
+
+def places(area: memoryview, warm: dict[int, int], start: int, end: int) -> Iterator[slice]:
     """Yield the slices of `area` that hold the stream from `start` to `end`."""
     while start < end:
         number, offset = divmod(start, BLOCK_BYTES)
-        first = block_start(area, holders, number) + offset
+        first = block_start(area, warm, number) + offset
         size = min(end - start, BLOCK_BYTES - offset)
         yield slice(first, first + size)
         start += size

@@ -76,16 +76,15 @@ class Consumer:
         self._released, self._rows_released = batch.end, self._rows_released + batch.rows
         # First: a restarted writer must not look for records in pages that are gone.
         self._memory.write_slot(_RELEASED_SLOT, (self._released, self._rows_released))
-        holders = blocks.read_holders(self._words)
+        warm = blocks.warm_starts(blocks.holders_in(self._words))
         for number in range(batch.start // BLOCK_BYTES, batch.end // BLOCK_BYTES):
-            start = blocks.block_start(self._area, holders, number)
-            if start >= blocks.ring_start(self._area):
-                self._memory.give_back(start)
+            if number + 1 not in warm:
+                self._memory.give_back(blocks.block_start(self._area, warm, number))
         self._publish()
 
     def _read(self, start: int, end: int) -> list[memoryview]:
-        holders = blocks.read_holders(self._words)
-        return [self._area[place] for place in blocks.places(self._area, holders, start, end)]
+        warm = blocks.warm_starts(blocks.holders_in(self._words))
+        return [self._area[place] for place in blocks.places(self._area, warm, start, end)]
 
     def _publish(self) -> None:
         if STORES_REORDER:

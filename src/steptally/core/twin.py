@@ -106,15 +106,16 @@ class Queue:
             return "full"
 
         changes: list[Call] = [*_FENCE]
-        holders = blocks.read_holders(words)
+        holders = blocks.holders_in(words).tolist()
         for number in range(-(-start // BLOCK_BYTES), -(-end // BLOCK_BYTES)):
             free = (at for at, held in enumerate(holders) if held * BLOCK_BYTES <= released)
             if (index := next(free, None)) is None:
                 break
             holders[index] = number + 1
             changes.append((setitem, words, HOLDERS + index, number + 1))
+        warm = blocks.warm_starts(holders)
         for part in parts:
-            for place in blocks.places(area, holders, start, start + len(part)):
+            for place in blocks.places(area, warm, start, start + len(part)):
                 size = place.stop - place.start
                 changes.append((setitem, area, place, part[:size]))
                 part, start = part[size:], start + size

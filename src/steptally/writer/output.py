@@ -28,6 +28,7 @@ from steptally.writer.encoding import Chunk, OutputKey, is_native
 from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
+_ALONE_BYTES = 1 << 20  # Joining the next chunk to so many would cost more than another write.
 _WRITE_S, _HICCUP_S = 0.02, 0.25
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
@@ -94,14 +95,17 @@ class Output:
         return self._file.place is not None or bool(self._backlog)
 
     @property
+    def is_filling(self) -> bool:
+        """Say whether it would soon have no room, and so have rows encoded twice."""
+        return self._held > _MAX_HELD_BYTES // 2
+
+    @property
     def patience_s(self) -> float:
-        """Return how much longer the next batch should wait for it to write what it has."""
+        """Return how much longer the next batch may wait for it to write what it has."""
         if not self._backlog:
             return 0.0
-        is_filling = self._held > _MAX_HELD_BYTES // 2  # Soon it would have rows encoded twice.
-        return (
-            self._backlog[0].since + (_HICCUP_S if is_filling else _WRITE_S) - anyio.current_time()
-        )
+        waited_s = anyio.current_time() - self._backlog[0].since
+        return (_HICCUP_S if self.is_filling else _WRITE_S) - waited_s
 
     @property
     def has_room(self) -> bool:
@@ -255,7 +259,7 @@ class Output:
                 await in_thread(store, self._directory_name, last.chunk.files)
             parts.append(last.chunk.data)
             count += 1
-            if last.mark is not None:
+            if last.mark is not None or last.size >= _ALONE_BYTES:
                 break
         if data := parts[0] if count == 1 else b"".join(parts):
             await self._async_file.write(data)

@@ -152,7 +152,7 @@ class RunTask:
             self._is_behind = is_catching_up or self.queue.accepted() - batch.end > _BEHIND_BYTES
             flight = _InFlight(batch)
             self._in_flight.append(flight)
-            if self._encoders.is_quick(batch, self.streams.all_outputs):
+            if is_quick := self._encoders.is_quick(batch, self.streams.all_outputs):
                 job = self.streams.job(
                     batch.rows, self._outputs_with_room(), self._options.want_latest
                 )
@@ -161,12 +161,15 @@ class RunTask:
                 self.tasks.start_soon(self._encode_in_flight, flight)
             if batch.is_last:
                 return  # What came since waits for the next tick, and makes a bigger batch.
-            await self._let_files_keep_up()
+            await self._let_files_keep_up(has_held_gil=is_quick)
 
-    async def _let_files_keep_up(self) -> None:
+    async def _let_files_keep_up(self, *, has_held_gil: bool) -> None:
         """Else encoded bytes would pile up. A slow file is soon left behind."""
         await anyio.lowlevel.checkpoint()
-        while (wait_s := max([0.0, *(o.patience_s for o in self.streams.all_outputs)])) > 0:
+        while True:
+            awaited = (o for o in self.streams.all_outputs if has_held_gil or o.is_filling)
+            if (wait_s := max((output.patience_s for output in awaited), default=0)) <= 0:
+                return
             with anyio.move_on_after(wait_s):
                 await self.next_change()
 
