@@ -50,29 +50,34 @@ static inline bool is_surrogate(Py_UCS4 code)
     return code >> 11 == 0xd800 >> 11;
 }
 
-static inline bool are_ascii(const Py_UCS4 *codes)
+/* A code past ASCII becomes some byte with its top bit set. */
+static inline Stretch narrow(const Py_UCS4 *codes)
 {
-    Py_UCS4 bits = 0;
-#pragma GCC unroll 1
+#ifdef __SSE2__
+    __m128i first = _mm_packs_epi32((__m128i)load(codes), (__m128i)load(codes + 4));
+    __m128i second = _mm_packs_epi32((__m128i)load(codes + 8), (__m128i)load(codes + 12));
+    return (Stretch)_mm_packus_epi16(first, second);
+#else
+    unsigned char bytes[STRETCH];
     for (int index = 0; index < STRETCH; index++)
-        bits |= codes[index];
-    return bits < 0x80;
+        bytes[index] = (unsigned char)Py_MIN(codes[index], 0x80);
+    return load(bytes);
+#endif
 }
 
-char *write_utf8(char *restrict at, const Py_UCS4 *restrict codes, size_t count)
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count)
 {
     for (const Py_UCS4 *end = codes + count; codes < end;) {
-        for (; end - codes >= STRETCH && are_ascii(codes); codes += STRETCH, at += STRETCH)
-#pragma GCC unroll 1 /* Or it is not made into vector instructions. */
-            for (int index = 0; index < STRETCH; index++)
-                at[index] = (char)codes[index];
-        while (codes < end && *codes < 0x80)
-            *at++ = (char)*codes++;
-        for (; codes < end && *codes >= 0x80; codes++) {
-            if (is_surrogate(*codes))
-                return NULL;
-            at = write_character(at, *codes);
+        for (size_t plain = STRETCH; plain == STRETCH && end - codes > STRETCH;) {
+            Stretch bytes = narrow(codes);
+            memcpy(at, &bytes, sizeof bytes);
+            plain = first_set(bytes);
+            at += plain;
+            codes += plain;
         }
+        if (is_surrogate(*codes))
+            return NULL;
+        at = write_character(at, *codes++);
     }
     return at;
 }
