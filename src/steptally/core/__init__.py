@@ -9,17 +9,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "COMPILED",
-    "Appender",
-    "Queue",
-    "floats_as_json",
-    "learn_scalar",
-    "measure",
-    "split",
-    "transpose",
-]
-
 
 def _load() -> ModuleType:
     if os.environ.get("STEPTALLY_PURE_PYTHON", "") in ("", "0"):
@@ -28,20 +17,19 @@ def _load() -> ModuleType:
     return import_module("steptally.core.twin")
 
 
-_core = _load()
+if TYPE_CHECKING:
+    from steptally.core import twin as _core
+    from steptally.core.twin import Appender as Appender
+    from steptally.core.twin import Queue as Queue
+else:
+    _core = _load()
+    Appender, Queue = _core.Appender, _core.Queue
+
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
-if TYPE_CHECKING:
-    from steptally.core.twin import (
-        Appender,
-        Queue,
-        floats_as_json,
-        learn_scalar,
-        measure,
-        split,
-        transpose,
-    )
-else:
-    Appender, Queue, learn_scalar = _core.Appender, _core.Queue, _core.learn_scalar
-    measure, split, transpose = _core.measure, _core.split, _core.transpose
-    floats_as_json = _core.floats_as_json
+floats_as_json = _core.floats_as_json
+learn_scalar = _core.learn_scalar
+measure = _core.measure
+split = _core.split
+transpose = _core.transpose
+try_send = _core.try_send

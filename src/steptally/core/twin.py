@@ -5,6 +5,7 @@ for the code that it interrupted, or walk into its half-made change. Instead an 
 from a copy of the state, and made in one uninterruptible step if the state is still the same.
 """
 
+import socket
 import threading
 from collections.abc import Callable, Sequence
 from itertools import chain, islice, starmap
@@ -262,6 +263,14 @@ def _as_bytes(part: Any) -> memoryview:
 
 def learn_scalar(sample: Any, kind: str) -> None:
     """Show the C a numpy scalar, and its dtype's kind, so that it takes the next of that type."""
+
+
+def try_send(end: socket.socket, message: bytes, flags: int) -> bool:
+    """Send on a socket that never blocks. The C keeps the GIL, which is slow to get back."""
+    try:
+        return bool(end.send(message, flags))
+    except OSError:
+        return False
 
 
 def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:

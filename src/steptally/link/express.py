@@ -1,17 +1,17 @@
 """The caller's end of a second socket to the writer, which never blocks.
 
-A flush is short enough to go there straight from its caller, in a signal handler too. If an asyncio
-task awaits it, the answer comes back there, to that task's loop. That spares it the link's two
-threads, which is a quarter of its time.
+A flush or a wake is short enough to go there straight from its caller, in a signal handler too. If
+an asyncio task awaits a flush, the answer comes back there, to that task's loop. That spares it the
+link's two threads, which is a quarter of its time.
 """
 
 import socket
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from steptally import core
 from steptally.link.protocol import FLUSHED_REQUEST, NO_SIGPIPE
 
 # Linux takes a message this short whole, or not at all.
@@ -27,9 +27,7 @@ class Express:
         weakref.finalize(self, end.close).atexit = False
 
     def try_send(self, message: bytes) -> bool:
-        with suppress(OSError):
-            return len(message) <= _ATOMIC_BYTES and bool(self._socket.send(message, NO_SIGPIPE))
-        return False
+        return len(message) <= _ATOMIC_BYTES and core.try_send(self._socket, message, NO_SIGPIPE)
 
     def listen_in(self, loop: Any, on_flushed: Callable[[int], None]) -> None:
         def read() -> None:

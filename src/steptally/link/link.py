@@ -124,6 +124,10 @@ class Link:
         )
 
     def wake(self, run: int) -> None:
+        """Sent at once if it can be: while its caller logs on, a thread waits for the GIL."""
+        writer = self._writer
+        if writer and writer.express.try_send(protocol.pack_message(protocol.WAKE, run, 0, None)):
+            return
         self._wakes_due.add(run)
         if self._chores.empty():  # Every chore is followed by the wakes that are due.
             self._chores.put(self._send_wakes)

@@ -81,6 +81,7 @@ static PyMethodDef functions[] = {
     {"measure", measure, METH_VARARGS, NULL},
     {"split", split, METH_O, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
+    {"try_send", try_send, METH_VARARGS, NULL},
     {0},
 };
 

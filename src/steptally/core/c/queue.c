@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #define BLOCK_BYTES ((size_t)64 << 10)
 #define MOST_WARM_BLOCKS 512
@@ -172,6 +173,21 @@ bool queue_wake_if_due(Queue *queue)
     PyObject *result = PyObject_CallNoArgs(queue->wake);
     Py_XDECREF(result);
     return result != NULL;
+}
+
+PyObject *try_send(PyObject *module, PyObject *arguments)
+{
+    (void)module;
+    PyObject *end;
+    const char *message;
+    Py_ssize_t size;
+    int flags;
+    if (!PyArg_ParseTuple(arguments, "Oy#i", &end, &message, &size, &flags))
+        return NULL;
+    int descriptor = PyObject_AsFileDescriptor(end);
+    if (descriptor < 0)
+        return NULL;
+    return PyBool_FromLong(send(descriptor, message, (size_t)size, flags | MSG_DONTWAIT) > 0);
 }
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *arguments, PyObject *options)
