@@ -72,7 +72,7 @@ test-crashes: $(VENV)/.has-test
 	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest -q -n 2 tests/faults/test_crash_rounds.py
 	$(BIN)/python tests/crash_rounds.py $(or $(ROUNDS),1000)
 
-# A copy of the package, with the CRC that processors without the instruction use.
+# A copy of the package, with the code that stands in for x86's instructions elsewhere.
 sanitized: $(VENV)/.has-test
 	rm -rf build/sanitized
 	mkdir -p build/sanitized

@@ -94,7 +94,7 @@ def fuzz(rounds, seed):
             decode_and_encode(data)
             outcomes["encoded"] += 1
         except ValueError as error:
-            assert "damaged" in str(error) or type(error) is UnicodeDecodeError, data
+            assert "damaged" in str(error), data
             outcomes["refused"] += 1
     return outcomes
 

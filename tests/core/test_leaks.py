@@ -47,7 +47,7 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
     appender, prefix, key, text = stream.appender, f"scope{id(queue)}/", f"key{id(queue)}", "=é" * 9
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
-    column = np.arange(3)
+    column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
     filler = {f"filler{n}": 0 for n in range(20_000)}  # Takes over the cache of checked keys.
     calls = [
         lambda: appender.log(row),
@@ -55,6 +55,10 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         lambda: appender.log(row | bad),
         lambda: appender.log({key: values[-1], "\ud800": 1}),
         lambda: appender.log({key: values[-1]}),
+        lambda: appender.log({key: wide}),
+        lambda: appender.log({key: wide + "\ud800"}),
+        lambda: compiled.array_as_json(floats),
+        lambda: compiled.array_as_json(column),
         lambda: appender.log(),
         *[lambda value=value: appender.put(key, value) for value in [*values[::-1], bad]],
         lambda: appender.log(row),
@@ -84,6 +88,8 @@ def test_no_call_keeps_a_reference_or_memory(monkeypatch):
         *types,
         row,
         column,
+        floats,
+        wide,
         bad,
         key,
         prefix,

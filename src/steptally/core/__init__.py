@@ -27,7 +27,7 @@ else:
 
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
-floats_as_json = _core.floats_as_json
+array_as_json = _core.array_as_json
 learn_scalar = _core.learn_scalar
 measure = _core.measure
 split = _core.split

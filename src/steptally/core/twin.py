@@ -13,8 +13,6 @@ from operator import call, eq, setitem
 from time import time
 from typing import Any, Literal, Protocol
 
-import orjson
-
 from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
@@ -301,9 +299,11 @@ def split(data: bytes | memoryview) -> list[Any]:
     return [bytes(data)]
 
 
-def floats_as_json(array: Any) -> bytes:
-    """Return nested lists for a float64 array that is aligned, in C order, and not empty."""
-    return orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
+def array_as_json(array: Any) -> bytes | None:
+    """Return None: the array becomes lists. Where it can, the C gives the JSON of those at once.
+
+    Not by orjson's option for numpy: in 3.13 that overruns its buffer when the numbers are long.
+    """
 
 
 def transpose(

@@ -103,11 +103,8 @@ def _as_json(array: Any) -> orjson.Fragment | None:
     """Return the text that its list would have, unless `_nonfinite` must name some of it."""
     import numpy as np
 
-    if not array.size or not np.isfinite(array).all():
-        return None
-    if array.dtype.kind == "f":
-        return orjson.Fragment(core.floats_as_json(np.array(array, float)))  # A copy is aligned.
-    return orjson.Fragment(orjson.dumps(np.array(array), option=orjson.OPT_SERIALIZE_NUMPY))
+    text = core.array_as_json(np.require(array, requirements="A"))
+    return orjson.Fragment(text) if text and np.isfinite(array).all() else None
 
 
 def decode_some(

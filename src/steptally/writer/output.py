@@ -5,6 +5,7 @@ go together. A restarted writer goes on from there, so no row is lost or written
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from concurrent.futures import Executor
@@ -100,12 +101,10 @@ class Output:
         return self._held > _MAX_HELD_BYTES // 2
 
     @property
-    def patience_s(self) -> float:
-        """Return how much longer the next batch may wait for it to write what it has."""
-        if not self._backlog:
-            return 0.0
-        waited_s = anyio.current_time() - self._backlog[0].since
-        return (_HICCUP_S if self.is_filling else _WRITE_S) - waited_s
+    def awaited_until(self) -> float:
+        """Return until when the next batch may wait for it to write what it has."""
+        patience_s = _HICCUP_S if self.is_filling else _WRITE_S
+        return self._backlog[0].since + patience_s if self._backlog else -math.inf
 
     @property
     def has_room(self) -> bool:

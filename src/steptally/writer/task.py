@@ -5,6 +5,7 @@ space is released once every output has written it.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor
@@ -168,10 +169,13 @@ class RunTask:
         await anyio.lowlevel.checkpoint()
         while True:
             awaited = (o for o in self.streams.all_outputs if has_held_gil or o.is_filling)
-            if (wait_s := max((output.patience_s for output in awaited), default=0)) <= 0:
+            deadline = max((output.awaited_until for output in awaited), default=-math.inf)
+            if deadline <= anyio.current_time():
                 return
-            with anyio.move_on_after(wait_s):
+            with anyio.CancelScope(deadline=deadline) as waiting:
                 await self.next_change()
+            if waiting.cancelled_caught:
+                return
 
     def _outputs_with_room(self) -> list[Output]:
         return [output for output in self.streams.all_outputs if output.has_room]

@@ -384,6 +384,24 @@ static inline bool is_rare(double real)
     return !(size >= 1e-4 && size < 1e15) && (Number){.real = real}.bits;
 }
 
+/* There must be room for MAX_DIGITS bytes. */
+static inline char *write_digits(char *at, const Cell *cell)
+{
+    if (cell->type == REAL) {
+        memcpy(at, cell->digits, MAX_DIGITS);
+        return at + cell->size;
+    }
+    bool is_negative = cell->type == SIGNED && cell->number.whole < 0;
+    uint64_t rest = is_negative ? 0 - cell->number.bits : cell->number.bits;
+    char digits[MAX_DIGITS], *end = digits + sizeof digits, *start = end;
+    do
+        *--start = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (is_negative)
+        *--start = '-';
+    return copy_bytes(at, start, (size_t)(end - start));
+}
+
 PyObject *measure(PyObject *module, PyObject *arguments);
 PyObject *split(PyObject *module, PyObject *data);
 Rows *rows_new(PyObject *data, int stream);
@@ -394,7 +412,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments);
 PyObject *rows_events(Rows *rows, PyObject *starts);
 bool find_digits(Rows *rows);
 bool spell_usual(Cell *cell, const Cell *end); /* False if some are rare: their size is 0. */
-PyObject *floats_as_json(PyObject *module, PyObject *array);
+PyObject *array_as_json(PyObject *module, PyObject *array);
 void prepare_digits(void);
 void prepare_crc(void);
 

@@ -76,7 +76,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 }
 
 static PyMethodDef functions[] = {
-    {"floats_as_json", floats_as_json, METH_O, NULL},
+    {"array_as_json", array_as_json, METH_O, NULL},
     {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"split", split, METH_O, NULL},

@@ -2,7 +2,8 @@
  * passes over a stretch of that at once, and takes the rest a character at a time. */
 #include "core.h"
 
-#ifdef __SSE2__
+#if defined(__SSE2__) && !defined(STEPTALLY_PORTABLE)
+#define HAS_SSE2
 #include <emmintrin.h>
 #endif
 
@@ -22,7 +23,7 @@ static inline Stretch load(const void *from)
 /* Return the place of the first byte that has its top bit set, or STRETCH. */
 static inline size_t first_set(Stretch flags)
 {
-#ifdef __SSE2__
+#ifdef HAS_SSE2
     int places = _mm_movemask_epi8((__m128i)flags);
     return places ? (size_t)__builtin_ctz((unsigned)places) : STRETCH;
 #else
@@ -53,7 +54,7 @@ static inline bool is_surrogate(Py_UCS4 code)
 /* A code past ASCII becomes some byte with its top bit set. */
 static inline Stretch narrow(const Py_UCS4 *codes)
 {
-#ifdef __SSE2__
+#ifdef HAS_SSE2
     __m128i first = _mm_packs_epi32((__m128i)load(codes), (__m128i)load(codes + 4));
     __m128i second = _mm_packs_epi32((__m128i)load(codes + 8), (__m128i)load(codes + 12));
     return (Stretch)_mm_packus_epi16(first, second);

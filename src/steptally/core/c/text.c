@@ -14,24 +14,6 @@ static inline bool is_number(const Cell *cell)
     return cell->type == REAL ? cell->size != 0 : cell->type == SIGNED || cell->type == UNSIGNED;
 }
 
-/* There must be room for MAX_DIGITS bytes. */
-static inline char *write_number(char *at, const Cell *cell)
-{
-    if (cell->type == REAL) {
-        memcpy(at, cell->digits, MAX_DIGITS);
-        return at + cell->size;
-    }
-    bool is_negative = cell->type == SIGNED && cell->number.whole < 0;
-    uint64_t rest = is_negative ? 0 - cell->number.bits : cell->number.bits;
-    char digits[MAX_DIGITS], *end = digits + sizeof digits, *start = end;
-    do
-        *--start = (char)('0' + rest % 10);
-    while (rest /= 10);
-    if (is_negative)
-        *--start = '-';
-    return copy_bytes(at, start, (size_t)(end - start));
-}
-
 /* Add the bytes that a sink's own Python gives for a rare value. */
 static bool add_from_python(Buffer *out, PyObject *encode, const Rows *rows, const Cell *cell)
 {
@@ -61,7 +43,7 @@ static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const cha
         *at++ = separator;
         separator = ',';
         at = key ? copy_bytes(at, names + key->json_start, key->json_size) : at;
-        buffer_used(out, is_number(cell) ? write_number(at, cell) : at);
+        buffer_used(out, is_number(cell) ? write_digits(at, cell) : at);
         if (is_number(cell))
             continue;
         if (cell->type == STRING)
@@ -142,22 +124,43 @@ static bool add_other_cell(Buffer *out, const Rows *rows, const Cell *cell, Dial
     return true;
 }
 
-/* `line` has a cell or NULL for each column, and is left empty. */
-static bool add_line(Buffer *out, const Rows *rows, const Cell **line, size_t width,
-                     Dialect dialect)
+/* A row's cells, by column. A bit for each says which are filled, since most may be empty. */
+typedef struct {
+    const Cell **cells;
+    uint64_t *filled;
+    size_t width;
+} Line;
+
+static inline char *add_delimiters(Buffer *out, size_t count, char delimiter)
 {
-    for (size_t column = 0; column < width; column++) {
-        const Cell *cell = line[column];
-        line[column] = NULL;
-        char *at = buffer_room(out, 1 + MAX_DIGITS);
-        if (!at)
-            return true;
-        *at = dialect.delimiter;
-        at += column > 0;
-        buffer_used(out, cell && is_number(cell) ? write_number(at, cell) : at);
-        if (cell && !is_number(cell) && !add_other_cell(out, rows, cell, dialect))
-            return false;
+    char *at = buffer_room(out, count + MAX_DIGITS);
+    if (at && count > 1)
+        memset(at, delimiter, count);
+    else if (at)
+        *at = delimiter;
+    return at ? at + count : NULL;
+}
+
+/* The line is left empty. */
+static bool add_line(Buffer *out, const Rows *rows, Line line, Dialect dialect)
+{
+    size_t last = 0;
+    for (size_t word = 0; word <= line.width / 64; line.filled[word++] = 0) {
+        for (uint64_t bits = line.filled[word]; bits; bits &= bits - 1) {
+            size_t column = 64 * word + (size_t)__builtin_ctzll(bits);
+            const Cell *cell = line.cells[column];
+            char *at = add_delimiters(out, column - last, dialect.delimiter);
+            if (!at)
+                return true;
+            last = column;
+            buffer_used(out, is_number(cell) ? write_digits(at, cell) : at);
+            if (!is_number(cell) && !add_other_cell(out, rows, cell, dialect))
+                return false;
+        }
     }
+    char *end = add_delimiters(out, line.width - 1 - last, dialect.delimiter);
+    if (end)
+        buffer_used(out, end);
     return true;
 }
 
@@ -184,21 +187,24 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
         return NULL;
     const Key *keys = ITEMS(Key, rows->keys);
     size_t *places = PyMem_Calloc(COUNT(uint32_t, rows->leaves), sizeof *places);
-    const Cell **line = PyMem_Calloc((size_t)width, sizeof *line);
-    if (!places || !line)
-        PyErr_NoMemory();
-    bool is_whole = places && line && read_places(rows, list, width, places) && find_digits(rows);
+    Line line = {PyMem_Calloc((size_t)width, sizeof *line.cells),
+                 PyMem_Calloc((size_t)width / 64 + 1, sizeof *line.filled), (size_t)width};
+    bool is_whole = (places && line.cells && line.filled) || PyErr_NoMemory();
+    is_whole = is_whole && read_places(rows, list, width, places) && find_digits(rows);
     Buffer out = buffer_for_python(likely_size(rows));
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
             break;
         FOR_EACH_LEAF(cell, row + 1, row) {
-            line[places[keys[cell->key].leaf]] = cell;
+            size_t column = places[keys[cell->key].leaf];
+            line.cells[column] = cell;
+            line.filled[column / 64] |= (uint64_t)1 << column % 64;
         }
-        is_whole = add_line(&out, rows, line, (size_t)width, dialect);
+        is_whole = add_line(&out, rows, line, dialect);
         buffer_add(&out, line_end, (size_t)end_size);
     }
     PyMem_Free(places);
-    PyMem_Free(line);
+    PyMem_Free(line.cells);
+    PyMem_Free(line.filled);
     return buffer_finish(&out, is_whole);
 }

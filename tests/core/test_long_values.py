@@ -1,0 +1,91 @@
+"""Long text and arrays, which the C takes a stretch at a time, against orjson and Python."""
+
+import itertools
+import random
+import sys
+
+import numpy as np
+import orjson
+import pytest
+
+from steptally import EventStorage, open_run
+from steptally.core import records
+
+from cores import compiled, needs_compiled, open_streams
+
+ODD = '\0\x1f"\\\n\x7f\x80é\xff\u0100\u07ff\u0800\u8000答\ud7ff\ue000\uffff\U00010000\U0010ffff'
+
+
+def random_text(chance):
+    size = chance.choice([0, 15, 16, 17, 255, 256, 257, 4095, 4097, chance.randrange(9000)])
+    odd, share = chance.sample(ODD, chance.randint(1, 4)), chance.choice([0, 0.01, 0.3, 1])
+    return "".join(chance.choice(odd) if chance.random() < share else "a" for _ in range(size))
+
+
+@needs_compiled
+def test_text_has_the_bytes_that_orjson_gives_it(monkeypatch):
+    chance = random.Random(0)
+    texts = [random_text(chance) for _ in range(600)]
+    texts += ["a" * at + odd + "b" * (279 - at) for odd in ODD for at in range(240, 280)]
+    queue, (stream, _) = open_streams(compiled, monkeypatch)
+    for start in range(0, len(texts), 400):  # Enough at once to be written without the GIL.
+        for text in texts[start : start + 400]:
+            stream.appender.log({"t": text})
+        (rows,) = compiled.split(queue.take())
+        written = [line.partition(b'"t":')[2][:-1] for line in rows.jsonl(None).split(b"\n")[:-1]]
+        assert written == list(map(orjson.dumps, texts[start : start + 400]))
+
+
+@needs_compiled
+def test_a_long_text_does_not_grow_by_being_logged(monkeypatch):
+    text = "é" + "a" * 1000
+    size = sys.getsizeof(text)
+    open_streams(compiled, monkeypatch)[1][0].appender.log({"t": text})
+    assert sys.getsizeof(text) == size
+
+
+@needs_compiled
+def test_the_writer_refuses_just_what_is_not_utf8():
+    edges = b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xed\xef\xf0\xf4\xf5\xf8"
+    for number, odd in enumerate(itertools.product(edges, edges, b"a\x80\xc2", b"a\xbf")):
+        text = b"a" * (number % 35) + bytes(odd)[: 4 - number % 3] + b"a" * (number % 2 * 20)
+        body = b"\x81\xa1t\xd9" + bytes([len(text)]) + text
+        head = records.HEAD.pack(records.HEAD.size + len(body), len(body), 1, 0, 0, 0, 0, 1.5, 0)
+        if text.decode(errors="ignore").encode() == text:
+            assert compiled.split(head + body)[0].rows()[0]["t"] == text.decode()
+        else:
+            with pytest.raises(ValueError, match="damaged"):
+                compiled.split(head + body)
+
+
+@needs_compiled
+@pytest.mark.parametrize("shape", [(1,), (64,), (65,), (3, 1, 1), (2, 3, 130), (5000, 2)])
+def test_arrays_are_written_as_their_lists_are(shape):
+    draw = np.random.default_rng(0)
+    scattered = draw.standard_normal(shape) * 10.0 ** draw.integers(-8, 20, shape)
+    arrays = [np.full(shape, -1.2345678901234567e-300), scattered * draw.integers(0, 2, shape)]
+    for code in "bhiqBHIQefd":
+        bits = draw.bytes(np.dtype(code).itemsize * scattered.size)
+        arrays.append(np.frombuffer(bits, code).reshape(shape))
+    arrays += [np.full(shape, np.iinfo(code).min, code) for code in "bhiq"]
+    for array in arrays:
+        assert compiled.array_as_json(array) == orjson.dumps(array.tolist())
+
+
+@needs_compiled
+def test_other_arrays_are_left_to_python():
+    for array in (np.ones(2, bool), np.ones(()), np.ones((2, 0)), np.ones(4)[::2], "a"):
+        assert compiled.array_as_json(array) is None
+
+
+def test_a_backlog_of_rollouts_arrives_whole_and_in_order(run):
+    draw, chance = np.random.default_rng(0), random.Random(0)
+    text = "".join(random_text(chance) for _ in range(60))
+    rows = [{"text": text[number:]} for number in range(80)]
+    rows += [{"states": draw.standard_normal((500, 40), "f4"), "n": n} for n in range(40)]
+    with EventStorage(run) as storage:
+        stream = storage.stream("rollouts", sinks=["jsonl"])
+        for row in rows:
+            stream.log(row)
+    for logged, read in zip(rows, open_run(run).stream("rollouts").rows(), strict=True):
+        assert all(np.array_equal(read[key], value) for key, value in logged.items())
