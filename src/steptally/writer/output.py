@@ -30,7 +30,7 @@ from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
 _ALONE_BYTES = 1 << 20  # Joining the next chunk to so many would cost more than another write.
-_WRITE_S, _HICCUP_S = 0.02, 0.25
+_PATIENCE_S = 0.25
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
 _FIRST_SLOT = 2
@@ -96,15 +96,10 @@ class Output:
         return self._file.place is not None or bool(self._backlog)
 
     @property
-    def is_filling(self) -> bool:
-        """Say whether it would soon have no room, and so have rows encoded twice."""
-        return self._held > _MAX_HELD_BYTES // 2
-
-    @property
     def awaited_until(self) -> float:
-        """Return until when the next batch may wait for it to write what it has."""
-        patience_s = _HICCUP_S if self.is_filling else _WRITE_S
-        return self._backlog[0].since + patience_s if self._backlog else -math.inf
+        """Return until when the next batch should wait, lest its rows have to be encoded twice."""
+        is_filling = self._held > _MAX_HELD_BYTES // 2
+        return self._backlog[0].since + _PATIENCE_S if is_filling else -math.inf
 
     @property
     def has_room(self) -> bool:

@@ -153,7 +153,7 @@ class RunTask:
             self._is_behind = is_catching_up or self.queue.accepted() - batch.end > _BEHIND_BYTES
             flight = _InFlight(batch)
             self._in_flight.append(flight)
-            if is_quick := self._encoders.is_quick(batch, self.streams.all_outputs):
+            if self._encoders.is_quick(batch, self.streams.all_outputs):
                 job = self.streams.job(
                     batch.rows, self._outputs_with_room(), self._options.want_latest
                 )
@@ -162,14 +162,14 @@ class RunTask:
                 self.tasks.start_soon(self._encode_in_flight, flight)
             if batch.is_last:
                 return  # What came since waits for the next tick, and makes a bigger batch.
-            await self._let_files_keep_up(has_held_gil=is_quick)
+            await self._let_files_keep_up()
 
-    async def _let_files_keep_up(self, *, has_held_gil: bool) -> None:
+    async def _let_files_keep_up(self) -> None:
         """Else encoded bytes would pile up. A slow file is soon left behind."""
         await anyio.lowlevel.checkpoint()
         while True:
-            awaited = (o for o in self.streams.all_outputs if has_held_gil or o.is_filling)
-            deadline = max((output.awaited_until for output in awaited), default=-math.inf)
+            outputs = self.streams.all_outputs
+            deadline = max((output.awaited_until for output in outputs), default=-math.inf)
             if deadline <= anyio.current_time():
                 return
             with anyio.CancelScope(deadline=deadline) as waiting:

@@ -351,6 +351,7 @@ typedef struct {
     double latest_time;
     size_t first_nonfinite; /* A cell's index. 0 is a row's own, and so means none. */
     size_t text_bytes;
+    PyThreadState *thread; /* Set while an encoder works without the GIL. */
     int stream;
     bool has_digits;
 } Rows;
@@ -375,6 +376,21 @@ static inline bool damaged(void)
 {
     PyErr_SetString(PyExc_ValueError, "a record in the queue is damaged");
     return false;
+}
+
+/* While a large batch is encoded, other threads can write the one before it. */
+static inline void share_gil(Rows *rows)
+{
+    if (rows->cells.size + rows->text_bytes >= 256 << 10)
+        rows->thread = PyEval_SaveThread();
+}
+
+/* It is then kept: beside a busy thread, each getting it back takes milliseconds. */
+static inline void take_gil(Rows *rows)
+{
+    if (rows->thread)
+        PyEval_RestoreThread(rows->thread);
+    rows->thread = NULL;
 }
 
 /* Say whether to leave a float's digits to orjson. */

@@ -140,7 +140,11 @@ static bool ask_orjson(Cell *cell)
 bool find_digits(Rows *rows)
 {
     Cell *cell = ITEMS(Cell, rows->cells), *end = cell + COUNT(Cell, rows->cells);
-    rows->has_digits = rows->has_digits || spell_usual(cell, end);
+    if (rows->has_digits)
+        return true;
+    share_gil(rows);
+    rows->has_digits = spell_usual(cell, end);
+    take_gil(rows);
     for (; !rows->has_digits && cell < end; cell++)
         if (cell->type == REAL && !cell->size && isfinite(cell->number.real) && !ask_orjson(cell))
             return false;

@@ -127,10 +127,12 @@ PyObject *rows_events(Rows *rows, PyObject *list)
         starts[leaf].size = is_whole ? (size_t)PyBytes_Size(start) : 0;
     }
     Buffer out = buffer_for_python(rows->cells.size);
+    share_gil(rows);
     FOR_EACH_ROW(row, rows) {
         if (is_whole)
             add_event(&out, row, ITEMS(Key, rows->keys), starts);
     }
+    take_gil(rows);
     PyMem_Free(starts);
     return buffer_finish(&out, is_whole);
 }

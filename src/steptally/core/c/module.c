@@ -16,7 +16,7 @@ static char *reallocate(Buffer *buffer, size_t capacity)
 bool buffer_grow(Buffer *buffer, size_t more)
 {
     size_t capacity = 2 * buffer->size + more + 256;
-    PyGILState_STATE state = PyGILState_Ensure(); /* Long text is written without it. */
+    PyGILState_STATE state = PyGILState_Ensure(); /* An encoder may have given it up. */
     char *data = buffer->has_failed ? NULL : reallocate(buffer, capacity);
     PyGILState_Release(state);
     if (!data) {

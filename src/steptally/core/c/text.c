@@ -2,7 +2,6 @@
 #include "core.h"
 
 #define LIKELY_CELL_BYTES 40
-#define LONG_TEXT_BYTES (512 << 10)
 
 static size_t likely_size(const Rows *rows)
 {
@@ -15,8 +14,9 @@ static inline bool is_number(const Cell *cell)
 }
 
 /* Add the bytes that a sink's own Python gives for a rare value. */
-static bool add_from_python(Buffer *out, PyObject *encode, const Rows *rows, const Cell *cell)
+static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cell *cell)
 {
+    take_gil(rows);
     PyObject *value = cell_object(rows, cell);
     PyObject *encoded = value ? PyObject_CallFunctionObjArgs(encode, value, NULL) : NULL;
     char *bytes;
@@ -72,8 +72,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
         key->json_size = (uint32_t)names.size - key->json_start;
     }
     bool is_whole = names.has_failed ? PyErr_NoMemory() != NULL : find_digits(rows);
-    bool is_worth_sharing = rows->text_bytes >= LONG_TEXT_BYTES && !rows->first_nonfinite;
-    PyThreadState *thread = is_whole && is_worth_sharing ? PyEval_SaveThread() : NULL;
+    share_gil(rows);
     FOR_EACH_ROW(row, rows) {
         size_t start = out.size;
         if (is_whole && add_json(&out, row, rows, names.data)) {
@@ -83,8 +82,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
             is_whole = add_from_python(&out, encode_row, rows, row);
         }
     }
-    if (thread)
-        PyEval_RestoreThread(thread);
+    take_gil(rows);
     PyMem_Free(names.data);
     return buffer_finish(&out, is_whole);
 }
@@ -113,7 +111,7 @@ static bool cannot_be_a_formula(const Cell *text)
     return (first >= '0' && first <= '9') || (lower >= 'a' && lower <= 'z');
 }
 
-static bool add_other_cell(Buffer *out, const Rows *rows, const Cell *cell, Dialect dialect)
+static bool add_other_cell(Buffer *out, Rows *rows, const Cell *cell, Dialect dialect)
 {
     if (cell->type == BOOLEAN)
         buffer_add(out, cell->number.bits ? "True" : "False", cell->number.bits ? 4 : 5);
@@ -142,7 +140,7 @@ static inline char *add_delimiters(Buffer *out, size_t count, char delimiter)
 }
 
 /* The line is left empty. */
-static bool add_line(Buffer *out, const Rows *rows, Line line, Dialect dialect)
+static bool add_line(Buffer *out, Rows *rows, Line line, Dialect dialect)
 {
     size_t last = 0;
     for (size_t word = 0; word <= line.width / 64; line.filled[word++] = 0) {
@@ -192,6 +190,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     bool is_whole = (places && line.cells && line.filled) || PyErr_NoMemory();
     is_whole = is_whole && read_places(rows, list, width, places) && find_digits(rows);
     Buffer out = buffer_for_python(likely_size(rows));
+    share_gil(rows);
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
             break;
@@ -203,6 +202,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
         is_whole = add_line(&out, rows, line, dialect);
         buffer_add(&out, line_end, (size_t)end_size);
     }
+    take_gil(rows);
     PyMem_Free(places);
     PyMem_Free(line.cells);
     PyMem_Free(line.filled);
