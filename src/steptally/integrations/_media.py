@@ -113,6 +113,6 @@ def as_time(walltime: Any) -> float | None:
 def _check_axes(key: str, pixels: Any, axes: str, known: str) -> tuple[Any, str]:
     array = check_array(key, pixels)
     is_spelled_well = len(set(axes)) == len(axes) and {"H", "W"} <= set(axes) <= set(known)
-    if not (is_spelled_well and recipes.fits(array, axes)):
+    if not (is_spelled_well and recipes.fitting_layouts(array.shape, (axes,))):
         raise ValueError(f"shape {array.shape} is not {axes}, with 1, 3 or 4 channels")
     return array, axes

@@ -126,7 +126,7 @@ class Link:
     def wake(self, run: int) -> None:
         """Sent at once if it can be: while its caller logs on, a thread waits for the GIL."""
         writer = self._writer
-        if writer and writer.express.try_send(protocol.pack_message(protocol.WAKE, run, 0, None)):
+        if writer and writer.express.try_send(protocol.pack_wake(run)):
             return
         self._wakes_due.add(run)
         if self._chores.empty():  # Every chore is followed by the wakes that are due.
@@ -183,7 +183,7 @@ class Link:
 
     def _send_wakes(self) -> None:
         while self._wakes_due:
-            message = protocol.pack_message(protocol.WAKE, self._wakes_due.pop(), 0, None)
+            message = protocol.pack_wake(self._wakes_due.pop())
             if self._writer:
                 send(self._writer.connection, message)
 

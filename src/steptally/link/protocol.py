@@ -7,6 +7,7 @@ REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, 
 import socket
 import struct
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import ormsgpack
@@ -46,6 +47,11 @@ class RunOptions:
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:
     message = (kind, run, request, content)
     return frame(ormsgpack.packb(message, option=ormsgpack.OPT_REPLACE_SURROGATES))
+
+
+@lru_cache(maxsize=64)  # A call that logs sends it.
+def pack_wake(run: int) -> bytes:
+    return pack_message(WAKE, run, 0, None)
 
 
 def take_messages(received: bytearray) -> list[Any]:

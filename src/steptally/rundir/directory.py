@@ -171,15 +171,21 @@ class Directory:
                 log.check_foreign()
             for log in foreign:
                 self.note_step(log.repair(foreign=True))
-            self._change(files=known | {sink.name: sink._describe() for sink in named})
+            files = known | {sink.name: sink._describe() for sink in named}
+            # An empty directory is noted as in use now, which spares the open two fsyncs.
+            is_empty = set(self.path.names()) == {PRIVATE_DIR} and not self.manifest.closed
+            self._change(files=files, **({"whole": self._whole_sinks()} if is_empty else {}))
             self._sinks |= {sink.name: sink for sink in named}
 
     def record_in_use(self) -> None:
         """Tell readers that a half-written last row is no damage, and which files have all rows."""
         with self._guard:
-            known, names = self.manifest.whole, sorted(self.sink_names)
-            is_first = not known and not any(log.path.size() for log in self.logs())
-            self._change(closed=None, whole={name: known.get(name, is_first) for name in names})
+            self._change(closed=None, whole=self._whole_sinks())
+
+    def _whole_sinks(self) -> dict[str, bool]:
+        known = self.manifest.whole
+        is_first = not known and not any(log.path.size() for log in self.logs())
+        return {name: known.get(name, is_first) for name in sorted(self.sink_names)}
 
     def record_clean_close(self, totals: dict[str, float]) -> None:
         logs = self.logs()

@@ -6,7 +6,7 @@ pixels, samples or values.
 
 import math
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from steptally.storage.values import as_numpy, check_number, check_step, check_text, is_numeric
@@ -111,10 +111,11 @@ def check_edges(key: str, edges: Any) -> Any:
     return array
 
 
-def fits(array: Any, axes: str) -> bool:
-    """Say whether these can be its axes, in this order."""
-    sizes = dict(zip(axes, array.shape, strict=False))
-    return bool(array.size and len(axes) == array.ndim and sizes.get("C", 1) in _CHANNELS)
+@lru_cache(maxsize=256)
+def fitting_layouts(shape: tuple[int, ...], layouts: tuple[str, ...]) -> tuple[str, ...]:
+    """Return those that can name the axes of pixels with this shape."""
+    named = (axes for axes in layouts if len(axes) == len(shape) and all(shape))
+    return tuple(axes for axes in named if "C" not in axes or shape[axes.index("C")] in _CHANNELS)
 
 
 def in_memory_order(array: Any, axes: str) -> tuple[Any, str]:
@@ -158,7 +159,7 @@ def _check_layout(key: str, layout: str | None, layouts: tuple[str, ...]) -> Non
 
 def _find_layout(key: str, array: Any, given: str | None, guesses: tuple[str, ...]) -> str:
     layouts = (given,) if given else guesses
-    if not (fitting := [layout for layout in layouts if fits(array, layout)]):
+    if not (fitting := fitting_layouts(array.shape, layouts)):
         raise ValueError(
             f"{key!r}: shape {array.shape} is not {' or '.join(layouts)}, with 1, 3 or 4 channels"
         )

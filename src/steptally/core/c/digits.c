@@ -55,17 +55,6 @@ static inline uint64_t eight_digits(uint32_t number)
     return four_digits[number / 10000] | (uint64_t)four_digits[number % 10000] << 32;
 }
 
-/* Return the bytes of `word` with a point put in before the one at `place`, if that is 0 to 7.
- * Those from there on move up by one, and the word before gives up its last. */
-static inline uint64_t with_point(uint64_t word, uint64_t word_before, int place)
-{
-    uint64_t moved = word << 8 | word_before >> 56;
-    if (place < 0 || place > 7)
-        return place < 0 ? moved : word;
-    uint64_t unmoved = ((uint64_t)1 << 8 * place) - 1;
-    return (word & unmoved) | (uint64_t)'.' << 8 * place | (moved & ~unmoved << 8);
-}
-
 static inline void spell(Cell *cell, Decimal decimal)
 {
     uint32_t upper = (uint32_t)(decimal.digits / 100000000);
@@ -76,24 +65,27 @@ static inline void spell(Cell *cell, Decimal decimal)
                          : 16;
     int count = 17 - zeros, point = decimal.before_point;
     uint64_t first = upper / 100000000 | middle << 8 | ZEROS;
-    uint64_t second = middle >> 56 | tail << 8 | ZEROS, third = tail >> 56 | ZEROS;
+    middle |= ZEROS;
+    tail |= ZEROS;
 
-    char *at = cell->digits;
-    *at = '-';
-    at += cell->number.bits >> 63;
-    if (point > 0) {
-        third = with_point(third, second, point - 16);
-        second = with_point(second, first, point - 8);
-        first = with_point(first, 0, point);
-        count = Py_MAX(count, point + 1) + 1;
-    } else {
-        memcpy(at, "0.000", 5);
-        at += 2 - point;
+    /* All the digits go where those after the point belong. Any before it then move back. */
+    char *start = cell->digits;
+    *start = '-';
+    start += cell->number.bits >> 63;
+    char *at = start + (point > 0 ? 1 : 2 - point);
+    memcpy(start, "0.000000", 8);
+    *at = (char)first;
+    memcpy(at + 1, &middle, 8);
+    memcpy(at + 9, &tail, 8);
+    if (point >= 8) {
+        memmove(start, at, (size_t)point);
+        start[point] = '.';
+    } else if (point > 0) {
+        uint64_t before = ((uint64_t)1 << 8 * point) - 1;
+        first = (first & before) | (uint64_t)'.' << 8 * point | (first & ~before) << 8;
+        memcpy(start, &first, 8);
     }
-    memcpy(at, &first, 8);
-    memcpy(at + 8, &second, 8);
-    memcpy(at + 16, &third, 2);
-    cell->size = (uint32_t)(at - cell->digits + count);
+    cell->size = (uint32_t)(at - cell->digits + Py_MAX(count, point + 1));
 }
 
 /* In two loops over a group, so that the processor can work on several floats at once. */

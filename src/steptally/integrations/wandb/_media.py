@@ -76,8 +76,8 @@ class Video(Media):
             if _is_file(data_or_path):
                 return _file(data_or_path, format)
             frames = _pixels(data_or_path)
-            fitting = (axes for axes in ("TCHW", "NTCHW", "THWC") if recipes.fits(frames, axes))
-            return _media.video(_KEY, frames, next(fitting, "TCHW"), fps or 4)
+            fitting = recipes.fitting_layouts(frames.shape, ("TCHW", "NTCHW", "THWC"))
+            return _media.video(_KEY, frames, fitting[0] if fitting else "TCHW", fps or 4)
 
         super().__init__(make, caption)
 
@@ -139,8 +139,9 @@ def _image(data: Any) -> Recipe:
     if hasattr(data, "getbands"):
         return recipes.image(_KEY, data, None)
     pixels = _pixels(data)
-    layouts = ["HWC", "NHWC", "CHW", "NCHW"][:: -1 if hasattr(data, "detach") else 1]
-    return recipes.image(_KEY, pixels, next((x for x in layouts if recipes.fits(pixels, x)), None))
+    layouts = ("HWC", "NHWC", "CHW", "NCHW")[:: -1 if hasattr(data, "detach") else 1]
+    fitting = recipes.fitting_layouts(pixels.shape, layouts)
+    return recipes.image(_KEY, pixels, fitting[0] if fitting else None)
 
 
 def _pixels(data: Any) -> Any:
