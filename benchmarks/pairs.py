@@ -15,7 +15,7 @@ from typing import TypeVar
 from benchmarks.contenders import Contender, Steptally
 from benchmarks.harness import Bench
 from benchmarks.peers import OrjsonBuffered
-from benchmarks.processes import ChildrenCpu, settle
+from benchmarks.processes import ChildrenCpu, settle, warm_free_memory
 from benchmarks.results import Table
 from benchmarks.workloads import TEN_FLOATS, Row, Workload
 
@@ -98,6 +98,7 @@ async def compare_rates(bench: Bench, case: Case, rates: Table, cpu: Table | Non
     """File the rows a second through the flush, and a row's nanoseconds of CPU in all processes."""
 
     async def measure(contender: Contender, rows: list[Row]) -> tuple[float, float]:
+        warm_free_memory()
         start, cpu_start = perf_counter(), process_time()
         await contender.time_burst(rows)
         await contender.flush()

@@ -67,5 +67,5 @@ async def _videos(bench: Bench, directory: Path) -> None:
                 partial(once, partial(storage.put_video, "v", frames)),
                 partial(once, frames.copy),
             )
-            pairs = await take_turns(*slices, bench.scaled(6), flush=storage.flush_history)
+            pairs = await take_turns(*slices, bench.scaled(10), flush=storage.flush_history)
             bench.results.add_pairs(VIDEOS, name, pairs)

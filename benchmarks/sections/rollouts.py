@@ -19,5 +19,5 @@ CASES = (
 
 async def run(bench: Bench) -> None:
     for case in bench.interleave(CASES):
-        await compare_calls(bench, replace(case, slice_rows=10, pairs=10), CALLS)
+        await compare_calls(bench, replace(case, slice_rows=20, pairs=10), CALLS)
         await compare_rates(bench, case, RATES, CPU)

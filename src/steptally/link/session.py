@@ -22,7 +22,7 @@ from steptally.notices import warn
 
 Sinks = Sequence[tuple[str, bytes | str]]  # Each a name, and a pickle or a built-in name.
 
-_WAKE_BYTES = 1 << 20
+_WAKE_BYTES = 2 << 20
 _ROOM_POLL_S = 0.001
 _FAILURE_WARNING_INTERVAL_S = 30.0
 _MAX_UNSYNCED_ARTIFACTS = 10_000

@@ -98,8 +98,7 @@ class Output:
     @property
     def awaited_until(self) -> float:
         """Return until when the next batch should wait, lest its rows have to be encoded twice."""
-        is_filling = self._held > _MAX_HELD_BYTES // 2
-        return self._backlog[0].since + _PATIENCE_S if is_filling else -math.inf
+        return self._backlog[0].since + _PATIENCE_S if self._held >= _MAX_HELD_BYTES else -math.inf
 
     @property
     def has_room(self) -> bool:

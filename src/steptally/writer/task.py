@@ -33,7 +33,7 @@ from steptally.writer.threads import SharedTrips
 _PATIENCE_S = 10.0
 _BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 2 << 20
 _BATCH_ROWS = 16
-_BEHIND_BYTES = 1 << 20
+_BEHIND_BYTES = 2 << 20
 
 
 class Mark(NamedTuple):
@@ -144,6 +144,7 @@ class RunTask:
         while True:
             while len(self._in_flight) > self._options.workers:
                 await self.next_change()
+            await self._let_files_keep_up()
             if (batch := self.queue.cut(self._batch_bytes, self._stops)) is None:
                 return
             self._batch_bytes = _next_batch_bytes(batch)
@@ -153,20 +154,18 @@ class RunTask:
             self._is_behind = is_catching_up or self.queue.accepted() - batch.end > _BEHIND_BYTES
             flight = _InFlight(batch)
             self._in_flight.append(flight)
+            outputs = [output for output in self.streams.all_outputs if output.has_room]
             if self._encoders.is_quick(batch, self.streams.all_outputs):
-                job = self.streams.job(
-                    batch.rows, self._outputs_with_room(), self._options.want_latest
-                )
+                job = self.streams.job(batch.rows, outputs, self._options.want_latest)
                 self._land(flight, encode(job, self.queue.read(batch)))
             else:
-                self.tasks.start_soon(self._encode_in_flight, flight)
+                self.tasks.start_soon(self._encode_in_flight, flight, outputs)
             if batch.is_last:
                 return  # What came since waits for the next tick, and makes a bigger batch.
-            await self._let_files_keep_up()
+            await anyio.lowlevel.checkpoint()
 
     async def _let_files_keep_up(self) -> None:
         """Else encoded bytes would pile up. A slow file is soon left behind."""
-        await anyio.lowlevel.checkpoint()
         while True:
             outputs = self.streams.all_outputs
             deadline = max((output.awaited_until for output in outputs), default=-math.inf)
@@ -177,11 +176,8 @@ class RunTask:
             if waiting.cancelled_caught:
                 return
 
-    def _outputs_with_room(self) -> list[Output]:
-        return [output for output in self.streams.all_outputs if output.has_room]
-
-    async def _encode_in_flight(self, flight: _InFlight) -> None:
-        outputs, want_latest = self._outputs_with_room(), self._options.want_latest
+    async def _encode_in_flight(self, flight: _InFlight, outputs: list[Output]) -> None:
+        want_latest = self._options.want_latest
         if custom := [output for output in outputs if output.is_custom]:
             with anyio.move_on_after(min(_PATIENCE_S, self._options.stall_timeout_s / 4)):
                 return self._land(flight, await self._encode(flight.batch, outputs, want_latest))
