@@ -127,7 +127,7 @@ def test_workers_die(run, own_writer):
     killed = 0
     with EventStorage(run, workers=2) as storage:
         while killed < 4:
-            for _ in range(500):
+            for _ in range(1000):
                 storage.log({"n": storage.iter, "padding": np.zeros(500)})
             for worker in descendants("worker"):
                 kill(worker)
