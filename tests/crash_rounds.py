@@ -56,7 +56,7 @@ PROGRAM = """
             n = counts[0] = n + 1
         try:
             if os.path.exists("overload"):
-                for _ in range(30):
+                for _ in range(50):
                     storage.stream("bulk", ["csv"]).log({"n": counts[3], "array": np.zeros(12_000)})
                     counts[3] += 1
                 storage.flush_history()

@@ -127,8 +127,8 @@ def test_workers_die(run, own_writer):
     killed = 0
     with EventStorage(run, workers=2) as storage:
         while killed < 4:
-            for _ in range(1000):
-                storage.log({"n": storage.iter, "padding": np.zeros(500)})
+            for _ in range(60):
+                storage.log({"n": storage.iter, "padding": np.zeros(8000)})
             for worker in descendants("worker"):
                 kill(worker)
                 killed += 1
