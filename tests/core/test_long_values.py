@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import socket
 import sys
 
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 from steptally import EventStorage, open_run
 from steptally.core import records
 
-from cores import compiled, needs_compiled, open_streams
+from cores import CORES, compiled, needs_compiled, open_streams
+from support import descendants, wait_until
 
 ODD = '\0\x1f"\\\n\x7f\x80é\xff\u0100\u07ff\u0800\u8000答\ud7ff\ue000\uffff\U00010000\U0010ffff'
 
@@ -89,3 +91,26 @@ def test_a_backlog_of_rollouts_arrives_whole_and_in_order(run):
             stream.log(row)
     for logged, read in zip(rows, open_run(run).stream("rollouts").rows(), strict=True):
         assert all(np.array_equal(read[key], value) for key, value in logged.items())
+
+
+def test_arrays_that_need_python_still_reach_the_pool(run, own_writer):
+    with EventStorage(run, workers=1) as storage:
+        storage.stream("side", sinks=["jsonl"]).log({"n": 1})
+        for _ in range(40):
+            storage.log({"mask": np.zeros(140_000, bool)})
+        storage.flush_history()
+        assert wait_until(lambda: descendants("worker"))
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_a_larger_batch_has_no_more_narrow_rows(core):
+    head = records.HEAD.pack(records.HEAD.size + 1, 1, 1, 0, records.ROW, False, 0, 1.5, 0)
+    assert core.measure((head + b"\x80") * 20_000, 2 << 20)[1] == 4096
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_nothing_is_sent_on_a_closed_socket(core):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        assert core.try_send(ours, b"wake", 0) and theirs.recv(9) == b"wake"
+    assert not core.try_send(ours, b"wake", 0)

@@ -24,6 +24,7 @@ Pending = dict[Any, Any]
 Call = tuple[Any, ...]  # A function written in C, and its arguments.
 
 _MAX_PLAIN_BYTES = 1 << 20
+_MAX_BATCH_ROWS = 4096  # A wide CSV pads each of them.
 _fence = threading.Lock()
 # A release followed by an acquire keeps stores in order, as x86 does by itself.
 _FENCE: list[Call] = [(_fence.acquire,), (_fence.release,)] * 2 if STORES_REORDER else []
@@ -279,7 +280,7 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:
     at a mark.
     """
     size = rows = unusual = arrays = weight = 0
-    while size + HEAD.size <= len(data) and weight < max_bytes:
+    while size + HEAD.size <= len(data) and weight < max_bytes and rows < _MAX_BATCH_ROWS:
         head = records.read_head(data, size)
         if size and size + head.size > len(data):
             break

@@ -45,6 +45,7 @@ class Decoded:
         self.parts: list[Part] = []
         self.files: Files = {}
         self.usage = Usage()
+        self.listed_bytes = 0  # Of the arrays that had to become lists.
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -87,7 +88,10 @@ def decode(data: bytes | memoryview, only_jsonl: Container[int] = ()) -> dict[in
     """Sort records by stream. In those that only JSON lines will see, arrays need not be lists."""
 
     def convert(head: records.Head, array: Any) -> Any:
-        return (head.stream in only_jsonl and _as_json(array)) or array.tolist()
+        if head.stream in only_jsonl and (text := _as_json(array)):
+            return text
+        streams[head.stream].listed_bytes += array.nbytes
+        return array.tolist()
 
     streams: dict[int, Decoded] = defaultdict(Decoded)
     for run in core.split(data):
@@ -103,8 +107,8 @@ def _as_json(array: Any) -> orjson.Fragment | None:
     """Return the text that its list would have, unless `_nonfinite` must name some of it."""
     import numpy as np
 
-    text = core.array_as_json(np.require(array, requirements="A"))
-    return orjson.Fragment(text) if text and np.isfinite(array).all() else None
+    text = np.isfinite(array).all() and core.array_as_json(np.require(array, requirements="A"))
+    return orjson.Fragment(text) if text else None
 
 
 def decode_some(

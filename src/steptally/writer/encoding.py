@@ -39,10 +39,6 @@ class Job:
     # Whose encoders not to call, because this part has killed the workers that tried.
     distrust: Literal["custom", "all"] | None = None
 
-    def streams_of_jsonl_alone(self) -> set[int]:
-        others = {key[0] for key, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
-        return {key[0] for key in self.sinks} - others
-
 
 @dataclass
 class Chunk:
@@ -62,6 +58,7 @@ class Encoded:
     digests: dict[int, Digest] = field(default_factory=dict)  # Of every stream with a row.
     usages: dict[int, Usage] = field(default_factory=dict)
     latest: dict[int, Row] = field(default_factory=dict)
+    listed_bytes: int = 0
 
 
 def extend_import_path(entries: Sequence[str]) -> None:
@@ -83,10 +80,11 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     extend_import_path(job.import_path)
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
-        streams = decode(data, job.streams_of_jsonl_alone())
+        others = {key[0] for key, sink in job.sinks.items() if type(load_sink(sink)) is not Jsonl}
+        streams = decode(data, only_jsonl={key[0] for key in job.sinks} - others)
     else:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
-    encoded = Encoded()
+    encoded = Encoded(listed_bytes=sum(decoded.listed_bytes for decoded in streams.values()))
     for stream, decoded in streams.items():
         encoded.digests[stream], encoded.usages[stream] = decoded.digest(), decoded.usage
         if job.want_latest:

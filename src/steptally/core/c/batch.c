@@ -24,7 +24,8 @@ PyObject *measure(PyObject *module, PyObject *arguments)
         return NULL;
     Head head = {0};
     bool is_at_mark = false;
-    while (size + sizeof head <= (size_t)length && weight < max_bytes && !is_at_mark) {
+    while (size + sizeof head <= (size_t)length && weight < max_bytes && rows < MAX_BATCH_ROWS &&
+           !is_at_mark) {
         if (!read_head(data + size, sizeof head, &head))
             return NULL;
         if (size && size + head.size > (size_t)length)

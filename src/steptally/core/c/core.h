@@ -46,6 +46,7 @@ _Static_assert(sizeof(Head) == 40, "records.HEAD has no padding");
 
 #define MAX_STEP INT64_MAX
 #define MIN_ROW_WEIGHT ((size_t)128)
+#define MAX_BATCH_ROWS 4096
 #define MAX_PLAIN_BYTES ((size_t)1 << 20) /* A larger row is left to Python, at both ends. */
 
 /* msgpack's type bytes. A text's, list's or map's longer sizes follow its first. */
@@ -76,11 +77,12 @@ typedef struct {
     char *data;
     size_t size, capacity;
     bool has_failed;
-    PyObject *owner; /* The bytearray that has the data, if Python is to get it. */
+    PyObject *owner;        /* The bytearray that has the data, if Python is to get it. */
+    PyThreadState **thread; /* Where its encoder notes that it has given up the GIL. */
 } Buffer;
 
 bool buffer_grow(Buffer *buffer, size_t more);
-Buffer buffer_for_python(size_t likely_size);
+Buffer buffer_for_python(size_t likely_size, PyThreadState **thread);
 PyObject *buffer_finish(Buffer *buffer, bool is_whole); /* Returns the bytearray, or frees it. */
 
 /* Return where up to `size` bytes can be written, before a call to `buffer_used`. */

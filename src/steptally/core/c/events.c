@@ -126,7 +126,7 @@ PyObject *rows_events(Rows *rows, PyObject *list)
         is_whole = start && (starts[leaf].data = PyBytes_AsString(start));
         starts[leaf].size = is_whole ? (size_t)PyBytes_Size(start) : 0;
     }
-    Buffer out = buffer_for_python(rows->cells.size);
+    Buffer out = buffer_for_python(rows->cells.size, &rows->thread);
     share_gil(rows);
     FOR_EACH_ROW(row, rows) {
         if (is_whole)

@@ -16,9 +16,12 @@ static char *reallocate(Buffer *buffer, size_t capacity)
 bool buffer_grow(Buffer *buffer, size_t more)
 {
     size_t capacity = 2 * buffer->size + more + 256;
-    PyGILState_STATE state = PyGILState_Ensure(); /* An encoder may have given it up. */
+    bool lacks_gil = buffer->thread && *buffer->thread;
+    if (lacks_gil)
+        PyEval_RestoreThread(*buffer->thread);
     char *data = buffer->has_failed ? NULL : reallocate(buffer, capacity);
-    PyGILState_Release(state);
+    if (lacks_gil)
+        PyEval_SaveThread();
     if (!data) {
         buffer->capacity = buffer->size;
         buffer->has_failed = true;
@@ -29,9 +32,9 @@ bool buffer_grow(Buffer *buffer, size_t more)
     return true;
 }
 
-Buffer buffer_for_python(size_t likely_size)
+Buffer buffer_for_python(size_t likely_size, PyThreadState **thread)
 {
-    Buffer buffer = {.owner = PyByteArray_FromStringAndSize(NULL, 0)};
+    Buffer buffer = {.owner = PyByteArray_FromStringAndSize(NULL, 0), .thread = thread};
     buffer.has_failed = !buffer.owner;
     buffer_grow(&buffer, likely_size);
     return buffer;

@@ -185,8 +185,8 @@ PyObject *try_send(PyObject *module, PyObject *arguments)
     if (!PyArg_ParseTuple(arguments, "Oy#i", &end, &message, &size, &flags))
         return NULL;
     int descriptor = PyObject_AsFileDescriptor(end);
-    if (descriptor < 0)
-        return NULL;
+    if (descriptor < 0) /* Closed, and the send fails. */
+        PyErr_Clear();
     return PyBool_FromLong(send(descriptor, message, (size_t)size, flags | MSG_DONTWAIT) > 0);
 }
 

@@ -63,7 +63,7 @@ static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const cha
 
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
 {
-    Buffer out = buffer_for_python(likely_size(rows)), names = {0};
+    Buffer out = buffer_for_python(likely_size(rows), &rows->thread), names = {0};
     Key *keys = ITEMS(Key, rows->keys);
     for (Key *key = keys; key < keys + COUNT(Key, rows->keys); key++) {
         key->json_start = (uint32_t)names.size;
@@ -189,7 +189,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
                  PyMem_Calloc((size_t)width / 64 + 1, sizeof *line.filled), (size_t)width};
     bool is_whole = (places && line.cells && line.filled) || PyErr_NoMemory();
     is_whole = is_whole && read_places(rows, list, width, places) && find_digits(rows);
-    Buffer out = buffer_for_python(likely_size(rows));
+    Buffer out = buffer_for_python(likely_size(rows), &rows->thread);
     share_gil(rows);
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
