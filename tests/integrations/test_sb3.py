@@ -60,7 +60,7 @@ def test_every_kind_of_value(run, warned):
         ["image", "figure", "video"],
     )
     assert hparams(run) == open_run(run).config == {"gamma": 0.5}
-    assert len(warned) == 1 and "'flat'" in warned[0]
+    assert [text.split("'")[1] for text in warned] == ["flat", "iter_"]
 
 
 def test_tensorboard_gets_what_sb3s_own_format_gives_it(run, tmp_path):
