@@ -116,6 +116,7 @@ class Directory:
                 (home / PRIVATE_DIR).sync()
             self.manifest = stored
         elif stored != self.manifest:
+            home.sync()  # Or a log could outlast a power loss that the manifest's folder does not.
             (home / MANIFEST).write_whole([self.manifest.to_json()])
         if home is not self.path:
             self.path.anchor.become(home.anchor)

@@ -323,8 +323,12 @@ class HeldPath:
             try:
                 file.sync()
             except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EBADF):  # Some mounts cannot sync these.
-                    raise
+                if error.errno in (errno.EINVAL, errno.EBADF):  # Some mounts cannot sync these.
+                    return
+                if not write_again:
+                    with suppress(OSError):  # At once: a later open would not know of the failure.
+                        self.sync(write_again=True)
+                raise
 
     def _open(self, flags: int, mode: int = 0o666) -> File:
         return File(os.open(self._target, flags | _BINARY, mode, dir_fd=self.anchor.fd), str(self))

@@ -123,10 +123,19 @@ class LiveFile:
         else:
             self._check()
         if self._has_sync_failed:
-            self._file.write_again(min(self._synced_size, self._size), self._size)
+            self._write_unsynced_again()
         self._has_sync_failed = True
-        self._file.sync()
-        self._synced_size, self._has_sync_failed, self._is_unsynced = self._size, False, False
+        try:
+            self._file.sync()
+        except OSError:
+            self._write_unsynced_again()  # At once: a later open would not know of the failure.
+            raise
+        self._synced_size, self._is_unsynced = self._size, False
+        self._has_sync_failed = False
+
+    def _write_unsynced_again(self) -> None:
+        self._file.write_again(min(self._synced_size, self._size), self._size)
+        self._has_sync_failed = False
 
     def measure(self, reach: Reach) -> None:
         extent = self._log.measure(self._size)

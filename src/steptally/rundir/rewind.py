@@ -122,7 +122,7 @@ def _stage(
     path, name = log.path, log.path.relative
     with path.open() as file:
         size, mode = file.stat().st_size, stat.S_IMODE(file.stat().st_mode)
-        file.sync()  # Or a power loss would leave a file that the proof does not fit.
+    path.sync()  # Or a power loss would leave a file that the proof does not fit.
 
     def content(wanted: Ranges) -> Iterator[bytes]:
         with path.reader() as source:
