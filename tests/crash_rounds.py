@@ -14,6 +14,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from steptally import EventStorage
@@ -171,17 +172,21 @@ def check(folder, accepted, promised, must_agree):
         assert series(run, "n") == series(run / "side", "n") == counting(mark["iter"])
 
 
+def attempt(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return run_round(seed, Path(folder))
+        except Exception:
+            print(f"seed {seed}: {traceback.format_exc()[-1500:]}", flush=True)
+            return Counter(failed=1)
+
+
 def main(rounds, first_seed=0):
-    done, failed = Counter(), []
-    for seed in range(first_seed, first_seed + rounds):
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                done += run_round(seed, Path(folder))
-            except Exception:
-                failed.append(seed)
-                print(f"seed {seed}: {traceback.format_exc()[-1500:]}", flush=True)
+    with ProcessPoolExecutor(2 * os.cpu_count()) as pool:  # A round mostly waits.
+        done = sum(pool.map(attempt, range(first_seed, first_seed + rounds)), Counter())
+    failed = done.pop("failed", 0)
     print(dict(sorted(done.items())))
-    print(f"{rounds - len(failed)} passed, {len(failed)} failed")
+    print(f"{rounds - failed} passed, {failed} failed")
     return bool(failed)
 
 
