@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 _SETTLE_TIMEOUT_S = 10.0
@@ -56,12 +55,6 @@ def resident_mb(processes: list[psutil.Process]) -> float:
 def status_mb(name: str) -> float:
     """A line of this process's status. Unlike getrusage's peak, VmHWM is not inherited."""
     return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
-
-
-def warm_free_memory() -> None:
-    """A virtual machine's host takes free memory back, and a write that needs some of that costs
-    eight times as much. So that chance does not decide a slice, each gets memory just used."""
-    np.ones(128 << 20, np.uint8)
 
 
 def settle() -> None:
