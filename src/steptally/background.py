@@ -4,11 +4,16 @@ import _thread
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 Schedule = Callable[[Callable[[], object]], object]
+
+# Set by an asyncio loop's own callback. Being on its thread is not enough: a signal handler is
+# too, while the loop sleeps.
+awake_loop: ContextVar[object] = ContextVar("awake_loop", default=False)
 
 
 class Promise(Generic[T]):
@@ -137,11 +142,16 @@ async def _until_done(promise: Promise[Any]) -> None:
     schedule = running_loop()
     if schedule is None:
         raise RuntimeError("steptally can be awaited under asyncio or trio only")
-    done = (_running_trio() or sys.modules["asyncio"]).Event()
+    trio = _running_trio()
+    done = (trio or sys.modules["asyncio"]).Event()
+    loop = None if trio else asyncio_loop()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # The loop has ended.
-            schedule(done.set)
+        if awake_loop.get() is loop:
+            done.set()
+        else:
+            with suppress(RuntimeError):  # The loop has ended.
+                schedule(done.set)
 
     promise.then(wake)
     await done.wait()

@@ -393,3 +393,25 @@ def test_threads_under_an_opcode_tracer_write_every_row_once(script, run, call):
     steps = [row["iter"] for row in rows]
     assert steps == sorted(set(steps))
     assert (int(out), err) == (6 * 200, "")
+
+
+SETTLED_BY_A_HANDLER = """
+    import asyncio, signal
+    from steptally import EventStorage
+    from steptally.background import Promise, wait
+
+    async def main():
+        async with EventStorage("run") as storage:
+            storage.log({"n": 1})
+            await storage.flush(durable=False)  # Its answer comes in a callback of the loop.
+            promise = Promise()
+            signal.signal(signal.SIGALRM, lambda *_: promise.settle("woken"))
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            print(await wait(promise))
+
+    asyncio.run(main())
+"""
+
+
+def test_a_signal_handler_wakes_a_task_whose_loop_sleeps(script):
+    assert script(WATCHDOG + SETTLED_BY_A_HANDLER).finish() == ("woken\n", "")

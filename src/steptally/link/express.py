@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steptally import core
+from steptally.background import awake_loop
 from steptally.link.protocol import FLUSHED_REQUEST, NO_SIGPIPE
 
 # Linux takes a message this short whole, or not at all.
@@ -31,6 +32,7 @@ class Express:
 
     def listen_in(self, loop: Any, on_flushed: Callable[[int], None]) -> None:
         def read() -> None:
+            awake_loop.set(loop)  # In this callback's own context.
             if not self.read(on_flushed):
                 loop.remove_reader(self._socket.fileno())
 

@@ -88,8 +88,8 @@ class Output:
         self.position, *place = host.memory.read_slot(self._slot) or [0]
         earlier = Place(*place) if place else None
         self._file = LiveFile(host.run_directory, directory_name, sink, earlier, self._write_ledger)
-        loop = asyncio.get_running_loop()
-        self._async_file = AsyncFileIO(cast(Any, self._file), loop, host.appends)
+        self._loop = asyncio.get_running_loop()
+        self._async_file = AsyncFileIO(cast(Any, self._file), self._loop, host.appends)
 
     @property
     def is_started(self) -> bool:
@@ -116,7 +116,7 @@ class Output:
         return durable and not self._file.is_synced
 
     def add(self, batch: Batch, chunk: Chunk | None, mark: Reach | None) -> None:
-        entry = _Entry(batch, mark, anyio.current_time())
+        entry = _Entry(batch, mark, self._loop.time())
         if chunk:
             self._hold(entry, chunk)
         self._backlog.append(entry)
@@ -125,7 +125,7 @@ class Output:
 
     def catch_up(self, position: int, *, durable: bool) -> asyncio.Future[str | None]:
         """Try at once to write everything before `position`. Give why that failed, if it did."""
-        self._waits.append(_Wait(position, durable, asyncio.get_running_loop().create_future()))
+        self._waits.append(_Wait(position, durable, self._loop.create_future()))
         self._wake()
         return self._waits[-1].failure
 
