@@ -49,12 +49,12 @@ class StatusFiles:
             is_torn = file.read(1) not in (b"", b"\n")
             file.write(b"\n" * is_torn + orjson.dumps(attempt) + b"\n")
             self._appended = attempt
-            if durable:
-                file.sync()
+        if durable:
+            (self._root.path / ATTEMPTS).sync()
 
     def _overwrite(self, pulse: Pulse, *, durable: bool) -> None:
         with (self._root.path / PULSE).open(create=True) as file:
             found = file.stat()
             file.write(replace(pulse, inode=found.st_ino).to_bytes().ljust(found.st_size))
-            if durable:
-                file.sync()
+        if durable:
+            (self._root.path / PULSE).sync()
