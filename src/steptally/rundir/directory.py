@@ -149,6 +149,12 @@ class Directory:
 
     # The manifest.
 
+    def expect(self, sinks: Sequence[Sink]) -> None:
+        """Before `secure`: let an empty directory's first manifest be its last, to spare fsyncs."""
+        if self.path.names() == [PRIVATE_DIR]:
+            files = {sink.name: sink._describe() for sink in sinks if file_class(sink).is_continued}
+            self.manifest = replace(self.manifest, files=files, whole=self._whole_sinks())
+
     def list_streams(self, names: Iterable[str]) -> None:
         with self._guard:
             self._change(streams=list(dict.fromkeys([*self.manifest.streams, *names])))
@@ -172,10 +178,7 @@ class Directory:
                 log.check_foreign()
             for log in foreign:
                 self.note_step(log.repair(foreign=True))
-            files = known | {sink.name: sink._describe() for sink in named}
-            # An empty directory is noted as in use now, which spares the open two fsyncs.
-            is_empty = set(self.path.names()) == {PRIVATE_DIR} and not self.manifest.closed
-            self._change(files=files, **({"whole": self._whole_sinks()} if is_empty else {}))
+            self._change(files=known | {sink.name: sink._describe() for sink in named})
             self._sinks |= {sink.name: sink for sink in named}
 
     def record_in_use(self) -> None:

@@ -48,6 +48,7 @@ class RunDirectory:
 
     def open(self, sinks: Sequence[Sink], resume: int | Mapping[str, Any] | None) -> dict[str, Any]:
         """Repair the run, and rewind it to a step or a mark. Return what the caller must know."""
+        self.root.expect(sinks)
         self._secure()
         rewound = list(self.directories.values()) if finish_rewind(self.root.path) else []
         self._read_manifests(rewound)
