@@ -1,116 +1,27 @@
 """The C gives back every reference and byte that it takes, also on its ways out."""
 
 import gc
-import math
+import json
+import subprocess
 import sys
 import tracemalloc
 import weakref
-from contextlib import suppress
-
-import numpy as np
-import pytest
 
 from steptally import EventStorage
-from steptally.core import records
 
-import fuzzing
 import random_rows
-from cores import compiled, needs_compiled, open_streams
+from cores import compiled, needs_compiled
+from support import TESTS
 
 pytestmark = needs_compiled
 
 
-def test_no_call_keeps_a_reference_or_memory(monkeypatch):
-    def exercise(count):
-        for _ in range(count):
-            for appender.get_prefix in (None, lambda: prefix, lambda: 1 / 0):
-                for call in calls:
-                    with suppress(TypeError, ValueError, ZeroDivisionError):
-                        call()
-            appender.get_prefix = None
-            appender.step()
-            appender.log({"last": 1})
-            data = queue.take()
-            for bytes_to_read in (data, data[:-1], data[:50] + b"\xc1" + data[51:]):
-                with suppress(ValueError):
-                    fuzzing.decode_and_encode(bytes_to_read)
-            for failing in ("jsonl", "events"):
-                with suppress(TypeError, SystemError):
-                    getattr(compiled.split(data)[0], failing)(None)
-            compiled.Appender(compiled.Queue(None, 1, 1, 1, calls[0]), 0, 0, appender, row)
-        compiled.Appender(compiled.Queue(None, 1, 1 << 20, 1, None), 0, 0, None, None).log(filler)
-        gc.collect()
-        sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
-        return [sys.getrefcount(thing) for thing in watched], tracemalloc.get_traced_memory()[0]
-
-    queue, (stream, _) = open_streams(compiled, monkeypatch)
-    appender, prefix, key, text = stream.appender, f"scope{id(queue)}/", f"key{id(queue)}", "=é" * 9
-    values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
-    row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
-    column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
-    filler = {f"filler{n}": 0 for n in range(20_000)}  # Takes over the cache of checked keys.
-    calls = [
-        lambda: appender.log(row),
-        lambda: appender.log(row, step=values[1]),
-        lambda: appender.log(row | bad),
-        lambda: appender.log({key: values[-1], "\ud800": 1}),
-        lambda: appender.log({key: values[-1]}),
-        lambda: appender.log({key: wide}),
-        lambda: appender.log({key: wide + "\ud800"}),
-        lambda: compiled.array_as_json(floats),
-        lambda: compiled.array_as_json(column),
-        lambda: appender.log(),
-        *[lambda value=value: appender.put(key, value) for value in [*values[::-1], bad]],
-        lambda: appender.log(row),
-        lambda: appender.put_all(row),
-        lambda: appender.put_all(row | bad),
-        lambda: appender.step(),
-        *[lambda value=value: appender.observe(key, value) for value in [*values[:5], True]],
-        *[lambda weight=weight: appender.observe(key, 1, weight=weight) for weight in values[:5]],
-        *[
-            lambda weight=weight: appender.observe(key, column, weight)
-            for weight in (column, column > 5, -column, column[::2], column[1:], 2, text)
-        ],
-        lambda: appender.log(row, step=appender.iter),
-        lambda: appender.log_batch({key: [1.0, 2.0, 3.0]}),
-        *[
-            lambda steps=steps: appender.log_batch({key: column}, steps)
-            for steps in (None, 5, column, text)
-        ],
-        lambda: appender.log_batch({key: column, text: values[-1]}),
-        lambda: appender.append([records.no_record(None, 0), None], None, None, None, False),
-        lambda: (stream.last_row(), queue.queue.mark(0)),
-    ]
-    types = [compiled.Queue, compiled.Appender]
-    watched = [
-        *values,
-        *row,
-        *types,
-        row,
-        column,
-        floats,
-        wide,
-        bad,
-        key,
-        prefix,
-        stream,
-        appender,
-        queue.queue,
-        calls[0],
-    ]
-    tracemalloc.start()
-    try:
-        references, memory = exercise(30)
-        singletons = [sys.getrefcount(thing) for thing in (None, True, False)]
-        references_later, memory_later = exercise(300)
-        singletons_later = [sys.getrefcount(thing) for thing in (None, True, False)]
-    finally:
-        tracemalloc.stop()
+def test_no_call_keeps_a_reference_or_memory():
+    growth = json.loads(subprocess.check_output([sys.executable, TESTS / "leaks.py"]))
     # The cache of checked keys may gain or lose one. A leak would add 300.
-    assert references_later == pytest.approx(references, abs=1)
-    assert memory_later - memory < 300 * 16
-    for later, count in zip(singletons_later, singletons, strict=True):
-        assert abs(later - count) < 150
+    assert max(map(abs, growth["references"])) <= 1, growth
+    assert max(map(abs, growth["singletons"])) < 150, growth
+    assert growth["bytes"] < 300 * 16, growth
 
 
 def test_a_closed_storage_is_collected_with_its_queue(run):

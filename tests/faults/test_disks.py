@@ -204,13 +204,14 @@ def test_after_a_failed_fsync_the_bytes_are_written_again(run, disk):
         storage.flush_history(durable=True)
         synced = (run / "history.json").stat().st_size
         log_numbers(storage, 5)
-        disk.set("fail", path="history.json", operations=["fsync"])
+        storage.flush_history()
+        disk.set("fail", path="history.json", operations=["write", "fsync"], times=1)
         with pytest.raises(WriteError, match="may not survive a power loss"):
             storage.flush_history(durable=True)
-        disk.set("count", path="history.json", operations=["write", "fsync"])
         storage.flush_history(durable=True)
         unsynced = (run / "history.json").stat().st_size - synced
-        assert [(name, size) for name, _, size in disk.calls()[:2]] == [
+        assert [(name, size) for name, _, size in disk.calls()[:3]] == [
+            ("fsync", 0),
             ("write", unsynced),
             ("fsync", 0),
         ]
