@@ -1,6 +1,6 @@
 /* Reading: JSON lines as columns. It vouches for a whole block of lines, or leaves it to Python.
  *
- * A block ends in a line feed, at which every scan stops, so no other bound is checked.
+ * A block ends in a line feed, at which every scan stops, so only a read of a word checks a bound.
  */
 #include "core.h"
 
@@ -11,6 +11,8 @@
 #define MAX_FIVES 27 /* The highest power of five in 64 bits. */
 #define NO_FIELD UINT32_MAX
 #define IS_DIGIT(at) ((unsigned)(*(at) - '0') < 10)
+
+typedef unsigned __int128 Wide;
 
 typedef struct {
     Type type; /* STRING stands for anything that is left to orjson. */
@@ -31,7 +33,7 @@ typedef struct {
 } Field;
 
 typedef struct {
-    const char *at;
+    const char *at, *end;
     PyObject *wanted, *lookup;
     Buffer fields;
     uint32_t rows, first, last;
@@ -70,15 +72,38 @@ static bool scan_string(Scan *scan, Text *inside)
 /* The quotient has ten bits to spare, so with the remainder in its last it rounds correctly. */
 static double divide_exactly(uint64_t digits, int decimals)
 {
-    static uint64_t fives[MAX_FIVES + 1];
-    for (int power = 0; !fives[MAX_FIVES]; power++)
-        fives[power] = power ? 5 * fives[power - 1] : 1;
+    static uint64_t fives[MAX_FIVES + 1], inverses[MAX_FIVES + 1];
+    for (int power = 0; !inverses[MAX_FIVES]; power++) {
+        uint64_t five = fives[power] = power ? 5 * fives[power - 1] : 1;
+        inverses[power] = (uint64_t)((((Wide)1 << 127) - 1) / (five << __builtin_clzll(five)));
+    }
     int up = __builtin_clzll(digits), down = __builtin_clzll(fives[decimals]);
-    unsigned __int128 dividend = (unsigned __int128)(digits << up) << 62;
-    uint64_t divisor = fives[decimals] << down, quotient = (uint64_t)(dividend / divisor);
-    quotient |= (unsigned __int128)quotient * divisor != dividend;
+    /* Multiplying by the inverse is quicker than dividing, and falls short by one at most. */
+    uint64_t divisor = fives[decimals] << down;
+    uint64_t quotient = (uint64_t)((Wide)(digits << up) * inverses[decimals] >> 65);
+    Wide remainder = ((Wide)(digits << up) << 62) - (Wide)quotient * divisor;
+    quotient += remainder >= divisor;
+    quotient |= remainder != 0 && remainder != divisor;
     Number scale = {.bits = (uint64_t)(1023 + down - up - 62 - decimals) << 52};
     return (double)(int64_t)quotient * scale.real;
+}
+
+/* Append a fraction's digits to `digits`, eight at a time while it can. Return where they end. */
+static inline const char *scan_fraction(const char *at, const char *end, uint64_t *digits)
+{
+    const uint64_t each = 0x0101010101010101;
+    for (uint64_t word; end - at >= 8; at += 8) {
+        memcpy(&word, at, sizeof word);
+        word ^= '0' * each;
+        if ((word | (word + 6 * each)) & 0xf0 * each)
+            break;
+        word = (word * 10 + (word >> 8)) & 0x00ff00ff00ff00ff;
+        word = (word * 100 + (word >> 16)) & 0x0000ffff0000ffff;
+        *digits = *digits * 100000000 + (uint32_t)(word * 10000 + (word >> 32));
+    }
+    for (; IS_DIGIT(at); at++)
+        *digits = 10 * *digits + (uint64_t)(*at - '0');
+    return at;
 }
 
 static inline bool scan_number(Scan *scan, Value *value, bool is_wanted)
@@ -90,8 +115,7 @@ static inline bool scan_number(Scan *scan, Value *value, bool is_wanted)
     if (at == first || (*first == '0' && at > first + 1))
         return false;
     if (*at == '.')
-        for (point = at++; IS_DIGIT(at); at++)
-            digits = 10 * digits + (uint64_t)(*at - '0');
+        at = scan_fraction((point = at) + 1, scan->end, &digits);
     if (at[-1] == '.')
         return false;
     const char *end_of_digits = at;
@@ -310,9 +334,9 @@ static PyObject *column_object(const Field *field)
     return column;
 }
 
-static bool scan_lines(Scan *scan, const char *end)
+static bool scan_lines(Scan *scan)
 {
-    for (; scan->at < end; scan->at++) {
+    for (; scan->at < scan->end; scan->at++) {
         scan->rows++;
         scan->last = NO_FIELD;
         if (!skip(scan, '{') || !scan_map(scan, NO_FIELD, 0))
@@ -332,8 +356,9 @@ PyObject *transpose(PyObject *module, PyObject *arguments)
         return NULL;
     Py_ssize_t size = PyBytes_Size(block);
     scan.at = PyBytes_AsString(block);
+    scan.end = scan.at + size;
     bool is_sound = size && size < INT32_MAX && scan.at[size - 1] == '\n' &&
-                    (scan.lookup = PyDict_New()) && scan_lines(&scan, scan.at + size);
+                    (scan.lookup = PyDict_New()) && scan_lines(&scan);
     PyObject *columns = is_sound ? PyList_New(0) : NULL;
     for (size_t index = 0; index < COUNT(Field, scan.fields); index++) {
         Field *field = FIELD(&scan, index);
