@@ -15,8 +15,12 @@ def warm_pool(storage):
     """Log big batches until two workers have encoded one."""
 
     def has_two():
-        for _ in range(400):
-            storage.log({"padding": "x" * 10_000})
+        writer_of().suspend()  # A writer that keeps up has no use for workers.
+        try:
+            for _ in range(1000):
+                storage.log({"padding": "x" * 10_000})
+        finally:
+            writer_of().resume()
         storage.flush_history()
         return len({pid for pid, *_ in batches(storage.output_dir)} - {writer_of().pid}) >= 2
 
