@@ -135,6 +135,18 @@ def test_after_an_editor_saves_the_files_later_rows_go_there(run, warned, edit):
     assert len(warned) == 3
 
 
+@pytest.mark.parametrize("cut_bytes", [3, 7])
+def test_a_copy_that_was_cut_in_its_last_cell_gives_no_wrong_number(run, warned, cut_bytes):
+    with EventStorage(run, sinks=["csv"]) as storage:
+        storage.log({"n": 12345})
+        storage.flush_history()
+        (run / "saving").write_bytes((run / "progress.csv").read_bytes()[:-cut_bytes])
+        (run / "saving").replace(run / "progress.csv")
+        storage.log({"n": 6})
+    assert [row["n"] for row in csv_rows(run)] == ["6"]
+    assert any("torn record" in text for text in warned)
+
+
 @pytest.mark.parametrize("make", [os.symlink, os.link, lambda _, path: path.write_text("notes\n")])
 def test_a_file_that_is_not_ours_is_left_as_it_is(run, tmp_path, warned, make):
     another_run(other := tmp_path / "other")

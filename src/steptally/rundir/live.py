@@ -225,7 +225,7 @@ class LiveFile:
         assert self.place
         path, has_changed = self._log.path, self.place.size is not None
         if has_changed or (not self._is_whole and path.size()):
-            self._take_over(self.place.inode)
+            self._take_over(self.place)
         self._is_whole = False
         if not self._log.path.exists():  # The manifest may be a new one too.
             self._directory.adopt([self._log.sink])
@@ -238,14 +238,14 @@ class LiveFile:
                 f"{self._log.path.name}."
             )
 
-    def _take_over(self, inode: int) -> None:
+    def _take_over(self, place: Place) -> None:
         """Make what is at the name now safe to append to, or else choose another name."""
         found = self._log.path.stat(follow_symlinks=False)
         if not self._log.is_continued:
             self._choose("")
         elif found is None:
             return
-        elif found.st_ino == inode:
+        elif found.st_ino == place.inode:
             self._log.repair(foreign=False)
         elif not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
             self._choose(
@@ -255,7 +255,12 @@ class LiveFile:
         else:
             try:
                 self._log.check_foreign()
-                self._log.repair(foreign=not self._has_unconfirmed)  # Else it may be our stump.
+                # A last row with no line end may be a stump, unless it is the one we wrote last.
+                ending = place.tail.rstrip(b"\r\n")
+                with self._log.path.reader() as file:
+                    start = max(found.st_size - len(ending), 0)
+                    is_our_last = b"".join(read_range(file, start, found.st_size)) == ending
+                self._log.repair(foreign=is_our_last and not self._has_unconfirmed)
             except ValueError as error:
                 self._choose(str(error))
 
