@@ -114,6 +114,7 @@ def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, mon
         "os.write(int(sys.argv[1]), pack_message(STARTED, 0, 0, None)); sys.exit('no luck')"
     )
     with EventStorage(run, flush_period=1000) as storage:
+        writer_of().suspend()  # Or its first look at the queue may come after the row.
         storage.log({"n": 0})
         with monkeypatch.context() as patch:
             patch.setattr(launch, "WRITER_CODE", says_hello_and_dies)
