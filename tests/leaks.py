@@ -47,7 +47,8 @@ def measure_growth():
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
     column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
-    filler = {f"filler{n}": 0 for n in range(20_000)}  # Takes over the cache of checked keys.
+    # Takes over the cache of checked keys. That goes by address, which can depend on the length.
+    filler = {str(n).ljust(6 + n % 43, "_"): 0 for n in range(20_000)}
     calls = [
         lambda: appender.log(row),
         lambda: appender.log(row, step=values[1]),
