@@ -47,9 +47,11 @@ fuzz: sanitized
 test-oldest: $(OLDEST)/.has-test
 	$(OLDEST)/bin/pytest -q -n 2 $(CORE_TESTS)
 
-test-newest: $(NEWEST)/.has-test
+# The last line runs the newest Python's build on the default Python, as the stable ABI promises.
+test-newest: $(VENV)/.has-test $(NEWEST)/.has-test
 	$(NEWEST)/bin/python --version
 	$(NEWEST)/bin/pytest -q -n 2 $(CORE_TESTS)
+	$(BIN)/pytest -q -n 2 tests/core/test_twin.py
 
 test-arm:
 	.ci/arm

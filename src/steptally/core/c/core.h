@@ -14,6 +14,14 @@
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+
+/* From 3.13 the headers no longer pick these, without which 3.11 and 3.12 refuse a "#" format. */
+#if PY_VERSION_HEX >= 0x030D0000
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#define Py_BuildValue _Py_BuildValue_SizeT
+PyAPI_FUNC(int) PyArg_ParseTuple(PyObject *, const char *, ...);
+PyAPI_FUNC(PyObject *) Py_BuildValue(const char *, ...);
+#endif
 #include <structmember.h>
 
 #include <stdbool.h>
