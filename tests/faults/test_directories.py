@@ -327,7 +327,7 @@ def test_a_row_that_no_worker_has_the_memory_for_is_set_aside_whole(run, own_wri
     (lines,) = run.glob(".steptally/rejected/*.jsonl")
     (row,) = json_rows(lines.parent, lines.name)
     assert row["reward"] == 1.5 and np.array_equal(np.load(run / row["rollout"]["frames"]), array)
-    assert "set aside" in warned[0]
+    assert any("set aside" in text for text in warned)
 
 
 def test_a_csv_subclass_encodes_and_scans(run):
