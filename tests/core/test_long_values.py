@@ -39,6 +39,16 @@ def test_text_has_the_bytes_that_orjson_gives_it(monkeypatch):
 
 
 @needs_compiled
+def test_every_character_survives_in_a_long_text(monkeypatch):
+    characters = "".join(map(chr, [*range(0xD800), *range(0xE000, sys.maxunicode + 1)]))
+    queue, (stream, _) = open_streams(compiled, monkeypatch)
+    for start in range(0, len(characters), 4000):
+        text = characters[start : start + 4000]
+        stream.appender.log({"t": text})
+        assert compiled.split(queue.take())[0].rows()[0]["t"] == text
+
+
+@needs_compiled
 def test_a_long_text_does_not_grow_by_being_logged(monkeypatch):
     text = "é" + "a" * 1000
     size = sys.getsizeof(text)

@@ -36,6 +36,7 @@ PyAPI_FUNC(PyObject *) Py_BuildValue(const char *, ...);
 #pragma GCC visibility push(hidden)
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+#define LINE_BYTES 64 /* Of the processor's cache. */
 
 /* Records, as ../records.py describes them. */
 
@@ -160,7 +161,8 @@ void free_instance(PyObject *self);
 PyObject *transpose(PyObject *module, PyObject *arguments);
 
 /* strings.c */
-char *write_utf8(char *at, const Py_UCS4 *codes, size_t count); /* NULL at a surrogate. */
+/* It needs room for four bytes a code, and returns NULL at a surrogate. */
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count);
 bool is_utf8(Text text);
 void add_json_string(Buffer *out, Text text);
 

@@ -7,6 +7,7 @@
 #define MAX_DEPTH 16
 #define GROUP 32
 #define LONG_TEXT 256
+#define MOST_PREFETCHED ((size_t)16 << 10) /* Past this, the processor runs ahead by itself. */
 
 static inline bool read_text(PyObject *string, Text *text)
 {
@@ -174,6 +175,9 @@ static bool pack_text(Buffer *out, PyObject *string, size_t limit)
     size_t length = (size_t)PyUnicode_GetLength(string);
     if (length > limit)
         return false;
+    /* A str's characters follow it in memory. Asked for at once, their cache misses overlap. */
+    for (size_t offset = LINE_BYTES; offset < Py_MIN(length, MOST_PREFETCHED); offset += LINE_BYTES)
+        __builtin_prefetch((const char *)string + offset, 0, 2);
     if (length >= LONG_TEXT && is_wide(string))
         return pack_wide_text(out, string, length);
     Text text;

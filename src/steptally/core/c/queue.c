@@ -7,7 +7,6 @@
 
 #define BLOCK_BYTES ((size_t)64 << 10)
 #define MOST_WARM_BLOCKS 512
-#define LINE_BYTES 64
 #define PREFETCH_BYTES 4096
 #define POPULATE_WRITE 23 /* Linux 5.14 has it, though older headers do not. */
 

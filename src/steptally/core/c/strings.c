@@ -36,14 +36,16 @@ static inline size_t first_set(Stretch flags)
 #endif
 }
 
+/* It writes four bytes whatever the size: in mixed text, a branch on that is mispredicted. */
 static inline char *write_character(char *at, Py_UCS4 code)
 {
-    static const unsigned char leads[] = {0, 0xc0, 0xe0, 0xf0};
+    static const uint32_t marks[] = {0, 0xc080, 0xe08080, 0xf0808080};
     int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-    *at++ = (char)(leads[more] | code >> 6 * more);
-    while (more--)
-        *at++ = (char)(0x80 | (code >> 6 * more & 63));
-    return at;
+    uint32_t spread =
+        code >> 18 << 24 | (code >> 12 & 63) << 16 | (code >> 6 & 63) << 8 | (code & 63);
+    uint32_t bytes = __builtin_bswap32((more ? spread | marks[more] : code) << 8 * (3 - more));
+    memcpy(at, &bytes, sizeof bytes);
+    return at + 1 + more;
 }
 
 static inline bool is_surrogate(Py_UCS4 code)
