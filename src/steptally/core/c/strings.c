@@ -20,20 +20,25 @@ static inline Stretch load(const void *from)
     return bytes;
 }
 
-/* Return the place of the first byte that has its top bit set, or STRETCH. */
-static inline size_t first_set(Stretch flags)
+/* Return the top bit of each byte, the first byte's lowest. */
+static inline uint64_t top_bits(Stretch flags)
 {
 #ifdef HAS_SSE2
-    int places = _mm_movemask_epi8((__m128i)flags);
-    return places ? (size_t)__builtin_ctz((unsigned)places) : STRETCH;
+    return (unsigned)_mm_movemask_epi8((__m128i)flags);
 #else
+    const uint64_t gather = 0x0002040810204081; /* Moves all eight into the top byte. */
     uint64_t half[2];
     flags &= 0x80;
     memcpy(half, &flags, sizeof half);
-    if (!(half[0] | half[1]))
-        return STRETCH;
-    return (size_t)(half[0] ? __builtin_ctzll(half[0]) : 64 + __builtin_ctzll(half[1])) / 8;
+    return half[0] * gather >> 56 | half[1] * gather >> 56 << 8;
 #endif
+}
+
+/* Return the place of the first byte that has its top bit set, or STRETCH. */
+static inline size_t first_set(Stretch flags)
+{
+    uint64_t places = top_bits(flags);
+    return places ? (size_t)__builtin_ctzll(places) : STRETCH;
 }
 
 /* It writes four bytes whatever the size: in mixed text, a branch on that is mispredicted. */
@@ -101,10 +106,20 @@ static inline size_t character_size(const unsigned char *at, size_t left)
     return code >= lowest[more] && code <= 0x10ffff && !is_surrogate(code) ? 1 + more : 0;
 }
 
+static inline bool is_ascii_line(const unsigned char *at)
+{
+    Stretch any = {0};
+    for (int offset = 0; offset < LINE_BYTES; offset += STRETCH)
+        any |= load(at + offset);
+    return !top_bits(any);
+}
+
 bool is_utf8(Text text)
 {
     const unsigned char *at = (const unsigned char *)text.data, *end = at + text.size;
     while (at < end) {
+        while (end - at > LINE_BYTES && is_ascii_line(at))
+            at += LINE_BYTES;
         while (end - at > STRETCH && first_set(load(at)) == STRETCH)
             at += STRETCH;
         at += end - at > STRETCH ? first_set(load(at)) : 0;
@@ -130,12 +145,36 @@ static inline char *write_json_byte(char *at, unsigned char byte)
     return copy_bytes(at, (char[]){'\\', 'u', '0', '0', hex[byte / 16], hex[byte % 16]}, 6);
 }
 
+static inline Stretch needs_escape(Stretch bytes)
+{
+    return (Stretch)((bytes < ' ') | (bytes == '"') | (bytes == '\\'));
+}
+
+/* It finds all of a line's escapes first, so no load waits for one. It reads a line further. */
+static inline char *write_escaped_line(char *at, const char *from)
+{
+    uint64_t escapes = 0;
+    for (int offset = 0; offset < LINE_BYTES; offset += STRETCH)
+        escapes |= top_bits(needs_escape(load(from + offset))) << offset;
+    int done = 0;
+    for (; escapes; escapes &= escapes - 1) {
+        int place = __builtin_ctzll(escapes);
+        memcpy(at, from + done, LINE_BYTES);
+        at = write_json_byte(at + place - done, (unsigned char)from[place]);
+        done = place + 1;
+    }
+    memcpy(at, from + done, LINE_BYTES);
+    return at + LINE_BYTES - done;
+}
+
 static inline char *write_escaped(char *at, const char *from, const char *end)
 {
+    for (; end - from >= 2 * LINE_BYTES; from += LINE_BYTES)
+        at = write_escaped_line(at, from);
     while (end - from >= STRETCH) {
         Stretch bytes = load(from);
         memcpy(at, &bytes, sizeof bytes);
-        size_t plain = first_set((Stretch)((bytes < ' ') | (bytes == '"') | (bytes == '\\')));
+        size_t plain = first_set(needs_escape(bytes));
         at += plain;
         from += plain;
         if (plain < STRETCH)
