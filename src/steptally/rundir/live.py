@@ -87,11 +87,10 @@ class LiveFile:
                 self._append(preamble)
                 self.confirm()
 
-    def write(self, data: bytes | bytearray) -> int:
+    def writelines(self, chunks: list[bytes | bytearray]) -> None:
         """Append rows, which are not safe from a restart until `confirm`."""
-        self._append(data)
+        self._append(*chunks)
         self._has_rows = True
-        return len(data)
 
     def confirm(self) -> None:
         """It does no I/O."""
@@ -166,12 +165,13 @@ class LiveFile:
         with suppress(OSError, AttributeError):
             self._file.close()
 
-    def _append(self, data: bytes | bytearray) -> None:
+    def _append(self, *chunks: bytes | bytearray) -> None:
         self._check()
         self._has_unconfirmed = self._is_unsynced = True
-        self._size += self._file.write(data)
-        self._size_on_disk = max(self._size_on_disk, self._size)
-        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        for data in chunks:  # Joining them would cost more than the further writes.
+            self._size += self._file.write(data)
+            self._size_on_disk = max(self._size_on_disk, self._size)
+            self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         self._check_file()  # Or the rows may have gone to a file that was replaced meanwhile.
 
     def _check(self) -> None:

@@ -29,7 +29,6 @@ from steptally.writer.encoding import Chunk, OutputKey, is_native
 from steptally.writer.threads import in_thread
 
 _MAX_HELD_BYTES = 8 << 20
-_ALONE_BYTES = 1 << 20  # Joining the next chunk to so many would cost more than another write.
 _PATIENCE_S = 0.25
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
@@ -243,7 +242,7 @@ class Output:
             self._note_table()
             return
 
-        parts, count = [], 0
+        parts = []
         for last in self._backlog.copy():
             if last.chunk is None or not self._fits(last.chunk):
                 break
@@ -251,18 +250,17 @@ class Output:
                 store = self._host.run_directory.store
                 await in_thread(store, self._directory_name, last.chunk.files)
             parts.append(last.chunk.data)
-            count += 1
-            if last.mark is not None or last.size >= _ALONE_BYTES:
+            if last.mark is not None:
                 break
-        if data := parts[0] if count == 1 else b"".join(parts):
-            await self._async_file.write(data)
-        last = self._backlog[count - 1]
+        if any(parts):
+            await self._async_file.writelines(list(filter(None, parts)))
+        last = self._backlog[len(parts) - 1]
         if last.mark is not None:
             await in_thread(file.measure, last.mark)
 
         self.position = last.batch.end
         file.confirm()
-        for _ in range(count):
+        for _ in parts:
             self._forget(self._backlog.popleft())
 
     def _fits(self, chunk: Chunk) -> bool:

@@ -37,6 +37,21 @@ PyAPI_FUNC(PyObject *) Py_BuildValue(const char *, ...);
 
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define LINE_BYTES 64 /* Of the processor's cache. */
+#define CLAIM_AHEAD_BYTES 4096
+
+/* Memory that rows are written to was last read by another core. Asking for its lines early spares
+ * a later row the wait. */
+static inline void claim_ahead(const char *row, size_t size)
+{
+    const char *start = row + CLAIM_AHEAD_BYTES;
+    for (const char *line = start; line < start + Py_MIN(size, CLAIM_AHEAD_BYTES);
+         line += LINE_BYTES)
+#ifdef __x86_64__
+        __asm__("prefetchw (%0)" : : "r"(line)); /* Else compilers prefetch only to read. */
+#else
+        __builtin_prefetch(line, 1);
+#endif
+}
 
 /* Records, as ../records.py describes them. */
 
@@ -368,18 +383,27 @@ typedef struct {
     bool has_digits;
 } Rows;
 
+/* A branch, not a load of `span`, so that the walk does not wait for each cell to arrive. */
+static inline const Cell *next_cell(const Cell *cell, bool enters_maps)
+{
+    if (__builtin_expect(cell->type < LIST, 1))
+        return cell + 1;
+    __asm__ volatile(""); /* Else the compiler may turn the branch back into a choice of loads. */
+    return cell + (enters_maps && cell->type == MAP ? 1 : cell->span);
+}
+
 #define ITEMS(type, buffer) ((type *)(void *)(buffer).data)
 #define COUNT(type, buffer) ((buffer).size / sizeof(type))
 #define FOR_EACH_ROW(row, rows)                                                                    \
     for (Cell *row = ITEMS(Cell, (rows)->cells), *last_ = row + COUNT(Cell, (rows)->cells);        \
          row < last_; row += row->span)
 #define FOR_EACH_INSIDE(cell, outer)                                                               \
-    for (const Cell *cell = (outer) + 1; cell < (outer) + (outer)->span; cell += cell->span)
+    for (const Cell *cell = (outer) + 1; cell < (outer) + (outer)->span;                           \
+         cell = next_cell(cell, false))
 /* The cells that flat formats have a place for: maps are opened, and lists are not. */
 #define IS_BRANCH(cell) ((cell)->type == MAP && (cell)->span > 1)
 #define FOR_EACH_LEAF(cell, first, row)                                                            \
-    for (const Cell *cell = (first); cell < (row) + (row)->span;                                   \
-         cell += IS_BRANCH(cell) ? 1 : cell->span)                                                 \
+    for (const Cell *cell = (first); cell < (row) + (row)->span; cell = next_cell(cell, true))     \
         if (!IS_BRANCH(cell))
 
 extern PyType_Spec rows_spec;

@@ -93,6 +93,7 @@ static void add_event(Buffer *out, const Cell *row, const Key *keys, const Text 
     char *frame = summary_size ? buffer_room(out, summary_size + MAX_OVERHEAD_BYTES) : NULL;
     if (!frame)
         return;
+    claim_ahead(frame, summary_size + MAX_OVERHEAD_BYTES);
     char *payload = frame + FRAME_HEADER_BYTES, *at = WRITE_TAG(payload, WALL_TIME_TAG);
     at = WRITE(at, time->number.real);
     at = write_varint(WRITE_TAG(at, STEP_TAG), step->number.bits);

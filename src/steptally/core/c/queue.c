@@ -7,7 +7,6 @@
 
 #define BLOCK_BYTES ((size_t)64 << 10)
 #define MOST_WARM_BLOCKS 512
-#define PREFETCH_BYTES 4096
 #define POPULATE_WRITE 23 /* Linux 5.14 has it, though older headers do not. */
 
 enum { WORD_ACCEPTED = 0, WORD_RELEASED = 8, WORD_HOLDERS = 16 };
@@ -130,17 +129,6 @@ void queue_publish(Queue *queue, uint64_t rows)
         atomic_store_explicit(word(queue, WORD_ACCEPTED), queue->position, memory_order_release);
 }
 
-/* The writer's core has read these lines. Asking for them early spares a later row the wait. */
-static inline void claim_lines(const char *start, size_t size)
-{
-    for (const char *line = start; line < start + size; line += LINE_BYTES)
-#ifdef __x86_64__
-        __asm__("prefetchw (%0)" : : "r"(line)); /* Else compilers prefetch only to read. */
-#else
-        __builtin_prefetch(line, 1);
-#endif
-}
-
 /* All of the above in one call, which most rows do not leave. */
 __attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head, const char *body)
 {
@@ -151,7 +139,7 @@ __attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head
     if (head->size <= (uintptr_t)queue->block_end - (uintptr_t)at) {
         queue->cursor += head->size;
         queue->written_to += head->size;
-        claim_lines(at + PREFETCH_BYTES, head->size);
+        claim_ahead(at, head->size);
         memcpy(at, head, sizeof *head);
         copy_bytes(at + sizeof *head, body, head->map_size);
     } else {

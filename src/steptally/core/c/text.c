@@ -77,6 +77,7 @@ PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
         size_t start = out.size;
         if (is_whole && add_json(&out, row, rows, names.data)) {
             buffer_add_byte(&out, '\n');
+            claim_ahead(out.data + start, out.size - start);
         } else if (is_whole) {
             out.size = start;
             is_whole = add_from_python(&out, encode_row, rows, row);
@@ -199,7 +200,9 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
             line.cells[column] = cell;
             line.filled[column / 64] |= (uint64_t)1 << column % 64;
         }
+        size_t start = out.size;
         is_whole = add_line(&out, rows, line, dialect);
+        claim_ahead(out.data + start, out.size - start);
         buffer_add(&out, line_end, (size_t)end_size);
     }
     take_gil(rows);
