@@ -251,6 +251,25 @@ def test_a_dict_that_changes_while_it_is_read(core, call, monkeypatch):
 
 
 @pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_finalizer_may_resize_a_dict_while_it_is_read(core, is_nested, monkeypatch):
+    def resize(phase, _):
+        if phase == "start":
+            values[f"late{len(values)}"] = 1.0
+
+    queue, (stream, _) = open_streams(core, monkeypatch)
+    values = {f"key{n}": 1.0 for n in range(5000)}  # More pairs than Python keeps spare tuples.
+    early = set(values)
+    gc.callbacks.append(resize)
+    try:
+        stream.appender.log({"inner": values} if is_nested else values)
+    finally:
+        gc.callbacks.remove(resize)
+    ((_, row),) = records.unpack(queue.take())
+    assert set(row["inner"] if is_nested else row) >= early
+
+
+@pytest.mark.parametrize("core", CORES)
 def test_finalizers_that_log_and_change_the_row_at_every_allocation(core, monkeypatch):
     class Garbage:
         def __init__(self):

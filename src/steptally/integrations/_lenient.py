@@ -18,7 +18,7 @@ from steptally.paths import check_file_name
 from steptally.storage.config import check_config, fields_of
 from steptally.storage.event_storage import EventStorage
 from steptally.storage.tolerant import Tolerant, outline, with_free_names
-from steptally.storage.values import as_text, check_step
+from steptally.storage.values import as_text, check_step, items_now
 
 _MAX_WARNINGS = 1000
 
@@ -53,7 +53,7 @@ class Lenient:
             pass
         row, sizes = {}, {}
         name = partial(as_key, taken=frozenset() if under else RESERVED_KEYS)
-        for key, value in with_free_names(list(values.items()), name).items():
+        for key, value in with_free_names(items_now(values), name).items():
             with self.skipping(key):
                 row[key], sizes[key] = self.copy(key, value, depth=bool(under))
         while row:
@@ -130,7 +130,7 @@ def as_config(config: Any) -> dict[str, Any]:
     with suppress(ValueError):
         return check_config(config) or {}
     plain: dict[str, Any] = {}
-    for key, value in with_free_names(list(fields_of(config).items()), as_text).items():
+    for key, value in with_free_names(items_now(fields_of(config)), as_text).items():
         try:
             plain |= check_config({key: value}) or {}
         except ValueError:

@@ -12,7 +12,7 @@ from steptally.core import records
 from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record, Row
 from steptally.layout import MAX_STEP, STEP
 from steptally.storage import rows
-from steptally.storage.values import as_numpy, check_key, check_step, is_numeric
+from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now
 
 # What one record may come to as rows. The writer takes whole records, and its memory is bounded.
 _RECORD_BYTES = 512 << 10
@@ -28,7 +28,7 @@ class Batch:
                 f"log_batch() takes a mapping of keys to columns, not {type(columns).__name__}; "
                 "for a data frame, pass dict(frame) or frame.to_dict()"
             )
-        named = {check_key(key, prefix): column for key, column in list(columns.items())}
+        named = {check_key(key, prefix): column for key, column in items_now(columns)}
         self._columns = {key: _check_column(repr(key), column) for key, column in named.items()}
         self._max_bytes = max_bytes
         self.count = _common_length(self._columns)

@@ -9,7 +9,7 @@ from typing import Any
 from steptally.masking import mask_config, mask_text
 from steptally.storage import objects
 from steptally.storage.tolerant import Tolerant, outline
-from steptally.storage.values import RowTooLargeError, as_text, element_count
+from steptally.storage.values import RowTooLargeError, as_text, element_count, items_now
 
 _MAX_BYTES = 1 << 30  # Past any list of files. A container repeated in itself is soon there.
 _BYTES_A_VALUE = 16  # Each is counted with its whole path too, as TensorBoard's table has it.
@@ -25,7 +25,7 @@ def check_config(config: Any) -> dict[str, Any] | None:
     if config is None:
         return None
     try:
-        plain = _Config({id(config)}).take_items(list(fields_of(config).items()), "config", 0)
+        plain = _Config({id(config)}).take_items(items_now(fields_of(config)), "config", 0)
     except RowTooLargeError as error:
         raise ValueError(
             f"config is past the limit of {_MAX_BYTES:,} bytes at {error.key[:100]!r}, counting a "

@@ -16,7 +16,7 @@ from steptally.notices import warn
 from steptally.storage import rows
 from steptally.storage.marks import OwedRow
 from steptally.storage.stream import Stream, Urgency
-from steptally.storage.values import Snapshot, check_key, check_step
+from steptally.storage.values import Snapshot, check_key, check_step, items_now
 
 
 class DeviceRow(Snapshot):
@@ -30,7 +30,7 @@ class DeviceRow(Snapshot):
             raise TypeError(
                 f"alog() takes a mapping of keys to values, not {type(values).__name__}"
             )
-        keyed = {check_key(key, prefix): value for key, value in list(values.items())}
+        keyed = {check_key(key, prefix): value for key, value in items_now(values)}
         self._row = {key: self.take(value, key) for key, value in keyed.items()}
         self._copied = [stream.record_event() for stream in self._cuda_streams]
 

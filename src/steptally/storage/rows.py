@@ -7,7 +7,14 @@ from typing import Any
 from steptally import core
 from steptally.core import records
 from steptally.core.records import HEAD, Record, Row
-from steptally.storage.values import RowTooLargeError, Snapshot, check_key, is_numeric, too_large
+from steptally.storage.values import (
+    RowTooLargeError,
+    Snapshot,
+    check_key,
+    is_numeric,
+    items_now,
+    too_large,
+)
 
 _MAX_KEPT_ARRAY_BYTES = 1 << 20
 
@@ -22,7 +29,7 @@ def freeze_row(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
             "for a single value, use put(key, value)"
         )
     snapshot, row = _Snapshot(max_bytes), {}
-    for key, value in list(values.items()):
+    for key, value in items_now(values):
         key = check_key(key, prefix)
         row[key] = value if type(value) is float else snapshot.take(value, key)
     return row
@@ -31,7 +38,7 @@ def freeze_row(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
 def freeze_each(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
     """Like `freeze_row`, with copies that can wait, and that each fit in a row of their own."""
     row = {}
-    for key, value in list(values.items()):
+    for key, value in items_now(values):
         key = check_key(key, prefix)
         if type(value) is not float:
             value = _Snapshot(max_bytes, copy_arrays=True).take(value, key)

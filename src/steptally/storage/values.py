@@ -94,6 +94,11 @@ def as_numpy(value: Any) -> Any:
     return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
 
 
+def items_now(mapping: Mapping[Any, Any]) -> Items:
+    """Copy a dict first: listing its items allocates, and so can run a finalizer that grows it."""
+    return list((dict(mapping) if type(mapping) is dict else mapping).items())
+
+
 def is_numeric(array: Any) -> bool:
     return bool(array.dtype.kind in "biuf" and array.dtype.itemsize <= 8)
 
@@ -157,7 +162,7 @@ class Snapshot:
             if not _FLOATS.issuperset(map(type, copy)):
                 copy = [self.take(item, key, depth + 1) for item in copy]
         else:
-            copy = self.take_items(list(parts.items()), key, depth)
+            copy = self.take_items(items_now(parts), key, depth)
         self._seen[id(value), depth] = value, copy, self.size - size_before
         return copy
 

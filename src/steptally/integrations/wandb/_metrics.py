@@ -8,6 +8,7 @@ from typing import Any
 
 from steptally.core.records import Row
 from steptally.integrations._lenient import as_key
+from steptally.storage.values import items_now
 from steptally.wandb_record import definition_of
 
 STATISTICS = frozenset({"min", "max", "mean", "first", "last"})
@@ -95,7 +96,7 @@ class Metrics:
             self._tally(key).add(row[key])
         if is_late:  # The axes have moved on since its step.
             return
-        for axis, keys in list(self._synced.items()):
+        for axis, keys in items_now(self._synced):
             if axis in row:
                 self._positions[axis] = row[axis]
             elif not keys.isdisjoint(row):

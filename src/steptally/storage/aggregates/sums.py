@@ -9,7 +9,7 @@ from typing import Any
 from steptally.core.records import Row
 from steptally.storage.aggregates.observed import Detailed, Plain, read_observation
 from steptally.storage.aggregates.options import PLAIN, Options, quantile_name
-from steptally.storage.values import check_key, check_number
+from steptally.storage.values import check_key, check_number, items_now
 
 # The pending row. Under the key None it has the step's `_Sums`, so that they leave with it.
 Pending = dict[Any, Any]
@@ -90,10 +90,10 @@ class Aggregates:
             return put, {}
         sums.clear()  # Any observation from now on waits for the lock.
         row: Row = {}
-        for key, observed in list(sums.observed.items()):
+        for key, observed in items_now(sums.observed):
             row |= {f"{key}/{name}": value for name, value in observed.statistics().items()}
         now = time.perf_counter()
-        for key, added in list(sums.counted.items()):
+        for key, added in items_now(sums.counted):
             elapsed = now - self._written_at.get(key, self._last_written_at)
             row[f"{key}/total"] = self._totals[key]
             row[f"{key}/per_second"] = added / max(elapsed, 1e-9)
