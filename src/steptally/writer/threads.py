@@ -105,10 +105,9 @@ class _Trip:
         return future
 
     def leave(self) -> None:
-        is_shared = len(self._calls) > 1
-        _threads.start(self._make_calls)
-        if is_shared:
+        if len(self._calls) > 1:
             self._timer = self.loop.call_later(_STUCK_S, self._split_up)
+        _threads.start(self._make_calls)  # Last, or the thread would wake only to wait for the GIL.
 
     def _make_calls(self) -> None:
         for future, call in _drain(self._calls):
