@@ -31,8 +31,8 @@ from steptally.writer.streams import Streams
 from steptally.writer.threads import SharedTrips
 
 _PATIENCE_S = 10.0
-_BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 2 << 20
-_BATCH_ROWS = 16
+_BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 3 << 20
+_BATCH_ROWS = 32
 _BEHIND_BYTES = 2 << 20
 
 
