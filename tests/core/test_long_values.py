@@ -59,8 +59,9 @@ def test_a_long_text_does_not_grow_by_being_logged(monkeypatch):
 @needs_compiled
 def test_the_writer_refuses_just_what_is_not_utf8():
     edges = b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xed\xef\xf0\xf4\xf5\xf8"
-    for number, odd in enumerate(itertools.product(edges, edges, b"a\x80\xc2", b"a\xbf")):
-        text = b"a" * (number % 139) + bytes(odd)[: 4 - number % 3] + b"a" * (number % 5 * 20)
+    odds = enumerate(itertools.product(edges, edges, b"a\x80\xc2", b"a\xbf"))
+    for (number, odd), period, after in itertools.product(odds, (35, 139), (0, 20, 40, 60, 80)):
+        text = b"a" * (number % period) + bytes(odd)[: 4 - number % 3] + b"a" * after
         body = b"\x81\xa1t\xd9" + bytes([len(text)]) + text
         head = records.HEAD.pack(records.HEAD.size + len(body), len(body), 1, 0, 0, 0, 0, 1.5, 0)
         if text.decode(errors="ignore").encode() == text:
