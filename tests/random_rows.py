@@ -110,7 +110,7 @@ class Queue:
     def take(self):
         """Return the records that have come since the last call."""
         data = b""
-        while batch := self._consumer.cut(1 << 30):
+        while batch := self._consumer.cut(self._consumer.accepted(), 1 << 30):
             data += b"".join(self._consumer.read(batch))
             self._consumer.release(batch)
         return data

@@ -33,8 +33,9 @@ def test_the_writer_does_not_follow_a_size_out_of_the_queue(core, size, monkeypa
     area = memory.queue_area()
     assert core.Queue(area, 1 << 16, 1 << 16, 1 << 16, None).mark(0) == "accepted"
     area[blocks.BLOCK_BYTES : blocks.BLOCK_BYTES + 4] = size.to_bytes(4, "little")
+    consumer = Consumer(memory)
     with pytest.raises(ValueError, match="damaged"):
-        Consumer(memory).cut(1 << 20)
+        consumer.cut(consumer.accepted(), 1 << 20)
 
 
 @needs_compiled

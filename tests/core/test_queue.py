@@ -64,10 +64,10 @@ class Model:
         self.marks.add(self.position)
 
     def cut(self):
-        if batch := self.consumer.cut(self.chance.choice([100, 100_000, 3_000_000])):
+        assert self.consumer.accepted() == self.position
+        if batch := self.consumer.cut(self.position, self.chance.choice([100, 100_000, 3_000_000])):
             assert batch.ends_at_mark == (batch.end in self.marks)
             assert not any(batch.start < mark < batch.end for mark in self.marks)
-            assert batch.is_last == (batch.end == self.position)
             self.batches.append(batch)
         else:
             assert self.consumer.position == self.position
@@ -147,7 +147,7 @@ def test_a_close_goes_past_the_cap_and_the_refusal_but_not_past_the_ring(ends):
         appender.append(row({"n": count, "text": "x" * 50_000}), None, None, None, True) != "full"
     ):
         count += 1
-    found = records.unpack(b"".join(consumer.read(consumer.cut(1 << 30))))
+    found = records.unpack(b"".join(consumer.read(consumer.cut(consumer.accepted(), 1 << 30))))
     assert [values["n"] for _, values in found] == list(range(count))
     assert count * 50_000 > 7 << 20
     queue.release()
@@ -172,7 +172,7 @@ def test_arrays_of_any_layout_arrive_in_c_order(ends, dtype):
     for view in [*views, np.broadcast_to(whole[0, 0], (900, 7))]:
         record = records.pack(records.ROW, {"a": view}, None, 1)
         assert appender.append([record], None, None, None, False) == "accepted"
-        batch = consumer.cut(1 << 20)
+        batch = consumer.cut(consumer.accepted(), 1 << 20)
         ((_, values),) = records.unpack(b"".join(consumer.read(batch)))
         assert values == {"a": view.tolist()}
         consumer.release(batch)

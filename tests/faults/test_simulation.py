@@ -22,8 +22,8 @@ from simulation.system import apply
 from simulation.world import WEIGHTS, World, simulate
 from support import TESTS
 
-WRITE = "await self._async_file.writelines(list(filter(None, parts)))"
-EARLY_ENTRY = "self.position = self._backlog[len(parts) - 1].batch.end; self._write_ledger()"
+WRITE = "await self._async_file.writelines(parts)"
+EARLY_ENTRY = "self.position = last.batch.end; self._write_ledger()"
 BUGS = {
     "no fsync of a log": (LiveFile.sync, "self._file.sync()", "pass"),
     "no fsync of a rewrite": (HeldPath.write_whole, "file.sync()", "pass"),

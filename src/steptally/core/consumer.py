@@ -1,5 +1,6 @@
 """The writer's end of the queue. Space is released only once its records are in every file."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,7 +23,6 @@ class Batch:
     unusual_bytes: int  # Those of records that only Python can encode.
     array_bytes: int  # Of those, the arrays in rows.
     ends_at_mark: bool
-    is_last: bool  # Whether it took all that there was.
     outputs_waiting: int = 0
 
     @property
@@ -39,6 +39,8 @@ class Consumer:
         self._released, self._rows_released = stored
         self.position = self._released  # Where the next batch starts.
         self._window = b""  # A copy that begins with the latest batch.
+        self._warm: dict[int, int] = {}
+        self._known_blocks = 0  # Those whose places `_warm` tells.
         self._publish()
 
     def close(self) -> None:
@@ -52,18 +54,17 @@ class Consumer:
             fence()
         return position
 
-    def cut(self, max_bytes: int, stops: Sequence[int] = ()) -> Batch | None:
+    def cut(self, accepted: int, max_bytes: int, stops: Sequence[int] = ()) -> Batch | None:
         """Take the next batch, of about `max_bytes`. It ends at the first mark or stop it meets."""
-        start, accepted = self.position, self.accepted()
-        if start == accepted:
+        if (start := self.position) == accepted:
             return None
-        limit = next((stop for stop in stops if stop > start), accepted)
+        limit = stops[bisect(stops, start)] if stops and stops[-1] > start else accepted
         window = b"".join(self._read(start, min(limit, start + max_bytes)))
         size, rows, unusual_bytes, array_bytes, ends_at_mark = core.measure(window, max_bytes)
         if not start < (end := start + size) <= limit:
             raise ValueError(DAMAGED)
         self.position, self._window = end, window
-        return Batch(start, end, rows, unusual_bytes, array_bytes, ends_at_mark, end == accepted)
+        return Batch(start, end, rows, unusual_bytes, array_bytes, ends_at_mark)
 
     def read(self, batch: Batch) -> list[memoryview]:
         """Return views of the batch's bytes, which are valid until it is released."""
@@ -76,15 +77,16 @@ class Consumer:
         self._released, self._rows_released = batch.end, self._rows_released + batch.rows
         # First: a restarted writer must not look for records in pages that are gone.
         self._memory.write_slot(_RELEASED_SLOT, (self._released, self._rows_released))
-        warm = blocks.warm_starts(blocks.holders_in(self._words))
         for number in range(batch.start // BLOCK_BYTES, batch.end // BLOCK_BYTES):
-            if number + 1 not in warm:
-                self._memory.give_back(blocks.block_start(self._area, warm, number))
+            if number + 1 not in self._warm:
+                self._memory.give_back(blocks.block_start(self._area, self._warm, number))
         self._publish()
 
     def _read(self, start: int, end: int) -> list[memoryview]:
-        warm = blocks.warm_starts(blocks.holders_in(self._words))
-        return [self._area[place] for place in blocks.places(self._area, warm, start, end)]
+        if end > self._known_blocks * BLOCK_BYTES:  # A block keeps its place until it is released.
+            self._known_blocks = -(-end // BLOCK_BYTES)
+            self._warm = blocks.warm_starts(blocks.holders_in(self._words))
+        return [self._area[place] for place in blocks.places(self._area, self._warm, start, end)]
 
     def _publish(self) -> None:
         if STORES_REORDER:

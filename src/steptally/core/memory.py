@@ -10,6 +10,7 @@ import mmap
 import os
 import pickle
 import platform
+import struct
 import threading
 from contextlib import suppress
 from typing import Any, Self
@@ -25,8 +26,8 @@ DECLARED_BYTES, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(4)
 
 _DECLARATIONS = 1 << 16
 _LEDGER = _DECLARATIONS + (16 << 20)
-_HALF_SLOT = 120
-_SLOT = 16 + 2 * _HALF_SLOT
+_HALF_SLOT = struct.Struct("120p")  # A byte for the length, and the rest.
+_SLOT = 16 + 2 * _HALF_SLOT.size
 _AREA = _LEDGER + (MAX_STREAMS * MAX_SINKS + 256) * _SLOT  # A whole number of blocks.
 
 STORES_REORDER = platform.machine().lower() not in ("x86_64", "amd64")
@@ -108,18 +109,17 @@ class SharedMemory:
         slot = _LEDGER + index * _SLOT
         spare = 2 if self._map[slot] == 1 else 1
         packed = ormsgpack.packb(value)
-        if len(packed) >= _HALF_SLOT:
+        if len(packed) >= _HALF_SLOT.size:
             raise ValueError(f"{value!r} does not fit a ledger slot")
-        start = slot + 16 + (spare - 1) * _HALF_SLOT
-        self._map[start : start + 1 + len(packed)] = bytes([len(packed)]) + packed
+        _HALF_SLOT.pack_into(self._map, slot + 16 + (spare - 1) * _HALF_SLOT.size, packed)
         self._map[slot] = spare
 
     def read_slot(self, index: int) -> Any:
         slot = _LEDGER + index * _SLOT
         if not (current := self._map[slot]):
             return None
-        start = slot + 16 + (current - 1) * _HALF_SLOT
-        return ormsgpack.unpackb(self._map[start + 1 : start + 1 + self._map[start]])
+        (packed,) = _HALF_SLOT.unpack_from(self._map, slot + 16 + (current - 1) * _HALF_SLOT.size)
+        return ormsgpack.unpackb(packed)
 
 
 def _anonymous_file() -> int:

@@ -1,7 +1,7 @@
 """The interface between the writer and a file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from steptally.layout import CONFIG, EXTRA, STEP
@@ -39,6 +39,7 @@ class Sink(ABC):
     The instance is pickled to the writer and its workers, so its class must be importable.
     """
 
+    _has_columns = False  # If so, it has `_table_with`.
     _has_media_inside = False  # Else its rows name the files that images and tensors go to.
 
     def __init__(self, name: str) -> None:
@@ -75,10 +76,6 @@ class Sink(ABC):
 
     def _suits_the_core(self, table: Table | None) -> bool:
         return True
-
-    def _table_with(self, table: Table | None, keys: Iterable[str]) -> Table | None:
-        """Return the table that has a place for each key. Raise KeyError if there can be none."""
-        return None
 
     def _joined(self, first: bytes, table: Table | None, rest: bytes, wider: Table | None) -> bytes:
         """Join two batches, of which the later may have added columns."""

@@ -33,6 +33,8 @@ class _OfClassOrInstance:
 class Csv(Sink):
     """CSV, in the file `name`. `dialect` is a `csv` module dialect, or the name of one."""
 
+    _has_columns = True
+
     # For subclasses that write another tool's layout.
     _step_keys: tuple[str, ...] = STEP_KEYS
     _blank = b""
@@ -85,6 +87,7 @@ class Csv(Sink):
         return not (self._quote_all or (table and table.is_closed))
 
     def _table_with(self, table: Table | None, keys: Iterable[str]) -> Table:
+        """Return the table that has a place for each key. Raise KeyError if there can be none."""
         table = table or self._empty_table()
         if len(columns := tuple(dict.fromkeys(chain(table.columns, keys)))) > MAX_COLUMNS:
             raise KeyError(columns[MAX_COLUMNS])

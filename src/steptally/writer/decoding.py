@@ -1,7 +1,7 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property, reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -84,11 +84,13 @@ def rows_of(part: Part) -> list[Row]:
     return part if isinstance(part, list) else part.rows()
 
 
-def decode(data: bytes | memoryview, only_jsonl: Container[int] = ()) -> dict[int, Decoded]:
+def decode(
+    data: bytes | memoryview, is_only_jsonl: Callable[[int], bool] = lambda stream: False
+) -> dict[int, Decoded]:
     """Sort records by stream. In those that only JSON lines will see, arrays need not be lists."""
 
     def convert(head: records.Head, array: Any) -> Any:
-        if head.stream in only_jsonl and (text := _as_json(array)):
+        if is_only_jsonl(head.stream) and (text := _as_json(array)):
             return text
         streams[head.stream].listed_bytes += array.nbytes
         return array.tolist()

@@ -1,6 +1,7 @@
 """Where a batch is encoded: on the loop, on a thread, or in the pool."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import anyio
@@ -18,6 +19,10 @@ def _python_bytes(batch: Batch, outputs: list[Output]) -> int:
     return batch.unusual_bytes if all(output.is_native for output in outputs) else batch.size
 
 
+def _has_custom(outputs: list[Output]) -> bool:
+    return any(map(attrgetter("is_custom"), outputs))
+
+
 class Encoders:
     """With `distrusts_sinks`, writers have been dying, so only workers encode."""
 
@@ -30,9 +35,9 @@ class Encoders:
 
     def is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
         """Say whether to encode it on the loop: handing it over would cost about as much."""
-        if self._distrusts_sinks or any(output.is_custom for output in outputs):
+        if self._distrusts_sinks or _has_custom(outputs) or batch.size >= _QUICK_BATCH_BYTES:
             return False
-        return _python_bytes(batch, outputs) < _QUICK_BYTES and batch.size < _QUICK_BATCH_BYTES
+        return batch.size < _QUICK_BYTES or _python_bytes(batch, outputs) < _QUICK_BYTES
 
     async def encode(
         self,
@@ -62,7 +67,7 @@ class Encoders:
             self._pool.grow_to(self._workers)
             if self._pool.is_ready or is_huge:
                 return await self._pool.encode(job, pieces, self._workers)
-        may_hang = any(output.is_custom for output in outputs)  # It must then keep no turn.
+        may_hang = _has_custom(outputs)  # It must then keep no turn.
         if may_hang or not (needs_gil or is_huge):
             return await encode_on_a_thread(job, pieces)
         async with self._turn:

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, Literal
 
@@ -39,8 +39,16 @@ class Job:
     # Whose encoders not to call, because this part has killed the workers that tried.
     distrust: Literal["custom", "all"] | None = None
 
+    def is_only_jsonl(self, stream: int) -> bool:
+        return stream in self._jsonl_streams
 
-@dataclass
+    @cached_property
+    def _jsonl_streams(self) -> set[int]:
+        others = {key[0] for key, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
+        return {key[0] for key in self.sinks} - others
+
+
+@dataclass(slots=True)
 class Chunk:
     data: bytes | bytearray
     table: Table | None = None
@@ -52,7 +60,7 @@ class Chunk:
         return len(self.data) + (sum(map(len, self.files.values())) if self.files else 0)
 
 
-@dataclass
+@dataclass(slots=True)
 class Encoded:
     chunks: dict[OutputKey, Chunk] = field(default_factory=dict)
     digests: dict[int, Digest] = field(default_factory=dict)  # Of every stream with a row.
@@ -77,16 +85,15 @@ def is_native(sink: Sink, table: Table | None) -> bool:
 
 
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
-    extend_import_path(job.import_path)
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
-        others = {key[0] for key, sink in job.sinks.items() if type(load_sink(sink)) is not Jsonl}
-        streams = decode(data, only_jsonl={key[0] for key in job.sinks} - others)
+        streams = decode(data, job.is_only_jsonl)
     else:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
-    encoded = Encoded(listed_bytes=sum(decoded.listed_bytes for decoded in streams.values()))
+    encoded = Encoded()
     for stream, decoded in streams.items():
         encoded.digests[stream], encoded.usages[stream] = decoded.digest(), decoded.usage
+        encoded.listed_bytes += decoded.listed_bytes
         if job.want_latest:
             encoded.latest[stream] = _latest_values(decoded.rows)
     for key, source in job.sinks.items():
@@ -149,16 +156,17 @@ def _encode_parts(
     sink: Any, parts: list[Part], table: Table | None
 ) -> tuple[bytes | bytearray, Table | None] | None:
     """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
-    try:
-        table = sink._table_with(table, chain.from_iterable(map(partial(_flat_keys, sink), parts)))
-    except KeyError:
-        return None
-    encoded = [
-        _encode_rows(sink, part, table)[0]
-        if isinstance(part, list)
-        else sink._encode_parsed(part, table)
-        for part in parts
-    ]
+    if sink._has_columns:
+        try:
+            table = sink._table_with(table, chain.from_iterable(_flat_keys(sink, p) for p in parts))
+        except KeyError:
+            return None
+    encoded = []
+    for part in parts:
+        if isinstance(part, list):
+            encoded.append(_encode_rows(sink, part, table)[0])
+        else:
+            encoded.append(sink._encode_parsed(part, table))
     return encoded[0] if len(encoded) == 1 else b"".join(encoded), table
 
 

@@ -31,7 +31,7 @@ _PLAIN = "a plain value"
 _MAX_KEYS = 1 << 14
 
 
-@dataclass
+@dataclass(slots=True)
 class Usage:
     """How some rows of one stream use their keys."""
 
@@ -56,6 +56,8 @@ class Advice:
 
     def review(self, stream: str, usage: Usage) -> Iterator[str]:
         plain, media = self._plain[stream], self._media[stream]
+        if usage.plain <= plain and not (usage.media or usage.warnings):
+            return
         clashes = [(name, *media[name], _PLAIN) for name in sorted(media.keys() & usage.plain)]
         if self._room > 0 and (new := usage.plain - plain):
             plain |= new

@@ -8,7 +8,6 @@ import asyncio
 import math
 import time
 from collections import deque
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -25,8 +24,9 @@ from steptally.rundir.run import Reach, RunDirectory
 from steptally.sinks import Sink
 from steptally.sinks.base import Table, is_custom
 from steptally.writer.allowance import Allowance
+from steptally.writer.bell import Bell
 from steptally.writer.encoding import Chunk, OutputKey, is_native
-from steptally.writer.threads import in_thread
+from steptally.writer.threads import SharedTrips, in_thread
 
 _MAX_HELD_BYTES = 8 << 20
 _PATIENCE_S = 0.25
@@ -41,7 +41,7 @@ class Host(Protocol):
 
     memory: SharedMemory
     tasks: TaskGroup
-    appends: Executor
+    appends: SharedTrips
     allowance: Allowance
     run_directory: RunDirectory
 
@@ -81,7 +81,7 @@ class Output:
         self._backlog: deque[_Entry] = deque()
         self._waits: list[_Wait] = []
         self._held = 0
-        self._has_work: asyncio.Event | None = None  # Made with its task, when first needed.
+        self._bell: Bell | None = None  # Made with its task, when first needed.
         self._stays_open = False
         self._next_complaint = 0.0
         self.position, *place = host.memory.read_slot(self._slot) or [0]
@@ -154,18 +154,17 @@ class Output:
         self._file.close()
 
     def _wake(self) -> None:
-        if self._has_work is None:
-            self._has_work = asyncio.Event()
-            self._host.tasks.start_soon(self._pump, self._has_work)
-        self._has_work.set()
+        if self._bell is None:
+            self._bell = Bell()
+            self._host.tasks.start_soon(self._pump, self._bell)
+        self._bell.ring()
 
-    async def _pump(self, has_work: asyncio.Event) -> None:
+    async def _pump(self, bell: Bell) -> None:
         delay_s = _FIRST_RETRY_S
         while True:
             while not (self._backlog or self._waits):
                 self.is_slow_to_encode = False
-                has_work.clear()
-                await has_work.wait()
+                await bell.wait()
             asked = len(self._waits)
             if self._stays_open or self.may_stay_open():
                 failure = await self._attempt()
@@ -183,8 +182,7 @@ class Output:
                 continue
             with anyio.move_on_after(delay_s):
                 while not self._waits:
-                    has_work.clear()
-                    await has_work.wait()
+                    await bell.wait()
             delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
     def _end_waits(self, failed: int) -> None:
@@ -234,7 +232,7 @@ class Output:
         if not self._backlog:
             return
         first, file = self._backlog[0], self._file
-        if (chunk := first.chunk) is None or not self._can_follow(chunk):
+        if (chunk := first.chunk) is None or not (self._fits(chunk) or self._can_follow(chunk)):
             chunk = await self._host.encode_again(first.batch, self)
             self._hold(first, chunk)
         if (self.table and file.is_due_to_widen) or not self._fits(chunk):
@@ -242,34 +240,33 @@ class Output:
             self._note_table()
             return
 
-        parts = []
-        for last in self._backlog.copy():
-            if last.chunk is None or not self._fits(last.chunk):
+        parts, last = [], first
+        for entry in tuple(self._backlog):
+            if (chunk := entry.chunk) is None or not (entry is first or self._fits(chunk)):
                 break
-            if last.chunk.files:
-                store = self._host.run_directory.store
-                await in_thread(store, self._directory_name, last.chunk.files)
-            parts.append(last.chunk.data)
-            if last.mark is not None:
+            if chunk.files:
+                await in_thread(self._host.run_directory.store, self._directory_name, chunk.files)
+            if chunk.data:
+                parts.append(chunk.data)
+            if (last := entry).mark is not None:
                 break
-        if any(parts):
-            await self._async_file.writelines(list(filter(None, parts)))
-        last = self._backlog[len(parts) - 1]
+        if parts:
+            await self._async_file.writelines(parts)
         if last.mark is not None:
             await in_thread(file.measure, last.mark)
 
         self.position = last.batch.end
         file.confirm()
-        for _ in parts:
+        while self._backlog and self._backlog[0].batch.end <= self.position:
             self._forget(self._backlog.popleft())
 
     def _fits(self, chunk: Chunk) -> bool:
         return chunk.table is None or chunk.table == self.table or not chunk.data
 
     def _can_follow(self, chunk: Chunk) -> bool:
-        """Say whether it fits, or would if the file had its further columns."""
+        """Say whether it would fit if the file had its further columns."""
         ours, its = self.table, chunk.table
-        if ours is None or its is None or self._fits(chunk):
+        if ours is None or its is None:
             return True
         if its.is_closed and len(its.columns) <= MAX_COLUMNS:  # The file has since been opened.
             return False

@@ -8,7 +8,6 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from steptally.link import protocol
 from steptally.link.protocol import RunOptions
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.writer.allowance import Allowance
+from steptally.writer.bell import Bell
 from steptally.writer.decoding import Digest
 from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import Chunk, Encoded, encode
@@ -72,7 +72,7 @@ class RunTask:
         self.run_directory = run_directory
         self.tasks = tasks
         self.allowance = allowance
-        self.appends: Executor = SharedTrips()
+        self.appends = SharedTrips()
         self.queue = Consumer(memory)
         self.streams = Streams(self)
         self.marks: dict[int, Mark] = {}  # By position.
@@ -86,7 +86,8 @@ class RunTask:
         self._advice = Advice()
         self._is_behind = False
         self._batch_bytes = _BATCH_BYTES
-        self._woken = asyncio.Event()
+        self._is_due = True
+        self._bell = Bell()
         self._changed = asyncio.Event()
         self._stops: list[int] = []
         self._in_flight: deque[_InFlight] = deque()
@@ -97,12 +98,18 @@ class RunTask:
         self._stops = sorted({output.position for output in self.streams.all_outputs})
         self.tasks.start_soon(self._tick)
         while True:
-            self._woken.clear()
-            await self._cut_batches()
-            await self._woken.wait()
+            while self._is_due:
+                self._is_due = False
+                await self._cut_batches()
+            await self._bell.wait()
 
     def wake(self) -> None:
-        self._woken.set()
+        """With nothing to wait for, the first batch is cut here, and not a turn later."""
+        accepted = self.queue.accepted()
+        is_idle = self._bell.is_awaited and not (self._in_flight or self._unreleased)
+        if not is_idle or self.streams.has_news() or self._cut(accepted):
+            self._is_due = True
+            self._bell.ring()
 
     async def next_change(self) -> None:
         """Wait until a batch is delivered or written, or a file's health changes."""
@@ -145,24 +152,29 @@ class RunTask:
             while len(self._in_flight) > self._options.workers:
                 await self.next_change()
             await self._let_files_keep_up()
-            if (batch := self.queue.cut(self._batch_bytes, self._stops)) is None:
-                return
-            self._batch_bytes = _next_batch_bytes(batch)
+            accepted = self.queue.accepted()  # First: a stream is declared before its rows.
             if self.streams.has_news():
                 await self.streams.refresh()
-            is_catching_up = self._is_behind and bool(self._in_flight)
-            self._is_behind = is_catching_up or self.queue.accepted() - batch.end > _BEHIND_BYTES
-            flight = _InFlight(batch)
-            self._in_flight.append(flight)
-            outputs = [output for output in self.streams.all_outputs if output.has_room]
-            if self._encoders.is_quick(batch, self.streams.all_outputs):
-                job = self.streams.job(batch.rows, outputs, self._options.want_latest)
-                self._land(flight, encode(job, self.queue.read(batch)))
-            else:
-                self.tasks.start_soon(self._encode_in_flight, flight, outputs)
-            if batch.is_last:
+            if not self._cut(accepted):
                 return  # What came since waits for the next tick, and makes a bigger batch.
             await anyio.lowlevel.checkpoint()
+
+    def _cut(self, accepted: int) -> bool:
+        """Set the next batch on its way, and say whether more lies before `accepted`."""
+        if (batch := self.queue.cut(accepted, self._batch_bytes, self._stops)) is None:
+            return False
+        self._batch_bytes = _next_batch_bytes(batch)
+        is_catching_up = self._is_behind and bool(self._in_flight)
+        self._is_behind = is_catching_up or accepted - batch.end > _BEHIND_BYTES
+        flight = _InFlight(batch)
+        self._in_flight.append(flight)
+        outputs = [output for output in self.streams.all_outputs if output.has_room]
+        if self._encoders.is_quick(batch, self.streams.all_outputs):
+            job = self.streams.job(batch.rows, outputs, self._options.want_latest)
+            self._land(flight, encode(job, self.queue.read(batch)))
+        else:
+            self.tasks.start_soon(self._encode_in_flight, flight, outputs)
+        return batch.end < accepted
 
     async def _let_files_keep_up(self) -> None:
         """Else encoded bytes would pile up. A slow file is soon left behind."""
@@ -224,5 +236,6 @@ class RunTask:
             if output.position < batch.end:
                 has_rows = output.key[0] in present
                 output.add(batch, encoded.chunks.get(output.key) if has_rows else Chunk(b""), reach)
+        self.appends.leave_soon()
         self.delivered = batch.end
         self.batch_written(batch)

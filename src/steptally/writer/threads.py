@@ -10,7 +10,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from functools import partial
@@ -18,6 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_Call = tuple[asyncio.Future[Any], Callable[[], Any]]
 
 _USUAL_THREADS = 8
 _STUCK_S = 0.02
@@ -91,76 +93,83 @@ if hasattr(os, "register_at_fork"):
 class _Trip:
     """Calls that go to a thread together, and whose results come back together."""
 
-    def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._calls: deque[tuple[asyncio.Future[Any], Callable[[], Any]]] = deque()
+    def __init__(self, loop: asyncio.AbstractEventLoop, calls: Iterable[_Call]) -> None:
+        self._loop = loop
+        self._calls = deque(calls)
         self._results: deque[tuple[asyncio.Future[Any], Callable[[Any], None], Any]] = deque()
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(
-        self, call: Callable[[], T], future: asyncio.Future[T] | None = None
-    ) -> asyncio.Future[T]:
-        future = future or self.loop.create_future()
-        self._calls.append((future, call))
-        return future
-
-    def leave(self) -> None:
-        if len(self._calls) > 1:
-            self._timer = self.loop.call_later(_STUCK_S, self._split_up)
+        self.is_back = False
         _threads.start(self._make_calls)  # Last, or the thread would wake only to wait for the GIL.
 
-    def _make_calls(self) -> None:
-        for future, call in _drain(self._calls):
-            try:
-                if not future.cancelled():
-                    self._results.append((future, future.set_result, call()))
-            except BaseException as error:
-                self._results.append((future, future.set_exception, error))
-        with suppress(RuntimeError):  # The loop has ended.
-            self.loop.call_soon_threadsafe(self._hand_back)
-
-    def _hand_back(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        for future, settle, outcome in _drain(self._results):
-            if not future.cancelled():
-                settle(outcome)
-
-    def _split_up(self) -> None:
+    def split_up(self) -> None:
         """One call is slow, and must hold up neither those before it nor those after."""
         self._hand_back()
-        for future, call in _drain(self._calls):
-            alone = _Trip()
-            alone.add(call, future)
-            alone.leave()
+        while call := self._next_call():
+            _Trip(self._loop, [call])
 
+    def _next_call(self) -> _Call | None:
+        try:
+            return self._calls.popleft() if self._calls else None
+        except IndexError:  # The loop and the thread both take them.
+            return None
 
-def _drain(items: deque[T]) -> Iterator[T]:
-    with suppress(IndexError):
-        while True:
-            yield items.popleft()
+    def _make_calls(self) -> None:
+        while call := self._next_call():
+            future, function = call
+            try:
+                if not future.cancelled():
+                    self._results.append((future, future.set_result, function()))
+            except BaseException as error:
+                self._results.append((future, future.set_exception, error))
+        self.is_back = True
+        with suppress(RuntimeError):  # The loop has ended.
+            self._loop.call_soon_threadsafe(self._hand_back)
+
+    def _hand_back(self) -> None:
+        while self._results:
+            future, settle, outcome = self._results.popleft()
+            if not future.cancelled():
+                settle(outcome)
 
 
 class SharedTrips(Executor):
     """For calls that cost less than a trip: those of one turn of the loop share one."""
 
     def __init__(self) -> None:
-        self._boarding: _Trip | None = None
+        self._loop = asyncio.get_running_loop()
+        self._boarding: list[_Call] = []
+        self._is_leaving = False
+        self._watched: list[_Trip] = []
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Return an asyncio future, which `run_in_executor` passes on as it is."""
-        if self._boarding is None:
-            self._boarding = _Trip()
-            self._boarding.loop.call_soon(self._leave, self._boarding)
-        return self._boarding.add(partial(fn, *args, **kwargs))
+        future: asyncio.Future[T] = asyncio.Future(loop=self._loop)
+        self._boarding.append((future, partial(fn, *args, **kwargs)))
+        self.leave_soon()
+        return future
 
-    def _leave(self, trip: _Trip) -> None:
-        self._boarding = None
-        trip.leave()
+    def leave_soon(self) -> None:
+        """Leave once the tasks that have been woken so far have had their turn."""
+        if not self._is_leaving:
+            self._is_leaving = True
+            self._loop.call_soon(self._leave)
+
+    def _leave(self) -> None:
+        calls, self._boarding, self._is_leaving = self._boarding, [], False
+        if calls:
+            if not self._watched:  # One timer does for all.
+                self._loop.call_later(_STUCK_S / 2, self._watch, 0)
+            self._watched.append(_Trip(self._loop, calls))
+
+    def _watch(self, seen_before: int) -> None:
+        for trip in self._watched[:seen_before]:
+            trip.split_up()
+        self._watched = [trip for trip in self._watched[seen_before:] if not trip.is_back]
+        if self._watched:
+            self._loop.call_later(_STUCK_S / 2, self._watch, len(self._watched))
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    trip = _Trip()
-    future = trip.add(partial(function, *args, **kwargs))
-    trip.leave()
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+    _Trip(loop, [(future, partial(function, *args, **kwargs))])
     return await future

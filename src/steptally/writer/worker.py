@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from steptally.frames import LENGTH
-from steptally.writer.encoding import Encoded, encode
+from steptally.writer.encoding import Encoded, encode, extend_import_path
 
 
 def send_frame(connection: socket.socket, pieces: Sequence[Any]) -> None:
@@ -65,6 +65,7 @@ def main() -> None:
         while True:
             job = pickle.loads(receive_frame(connection))
             records = receive_frame(connection)
+            extend_import_path(job.import_path)
             try:
                 encoded = encode(job, [records])
             except MemoryError:

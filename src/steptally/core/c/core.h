@@ -372,6 +372,7 @@ typedef struct {
     PyObject_HEAD
     Py_buffer data;       /* The records, which the texts point into. */
     PyObject *key_lookup; /* From a parent and a name to an index in `keys`. */
+    PyObject *flat_keys;  /* Made when first asked for: each sink asks. */
     Buffer cells, keys, leaves;
     uint32_t last_key;
     long long highest_step;

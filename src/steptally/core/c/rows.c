@@ -82,9 +82,8 @@ static PyObject *rows_nonfinite(Rows *rows, PyObject *unused)
     return PyList_New(0);
 }
 
-static PyObject *rows_keys(Rows *rows, PyObject *unused)
+static PyObject *list_flat_keys(const Rows *rows)
 {
-    (void)unused;
     PyObject *list = PyList_New(0);
     for (size_t leaf = 0; list && leaf < COUNT(uint32_t, rows->leaves); leaf++)
         if (!add_item(rows, list, NO_KEY, key_path(rows, ITEMS(uint32_t, rows->leaves)[leaf])))
@@ -92,10 +91,19 @@ static PyObject *rows_keys(Rows *rows, PyObject *unused)
     return list;
 }
 
+static PyObject *rows_keys(Rows *rows, PyObject *unused)
+{
+    (void)unused;
+    if (!rows->flat_keys && !(rows->flat_keys = list_flat_keys(rows)))
+        return NULL;
+    return PySequence_List(rows->flat_keys);
+}
+
 static void rows_dealloc(Rows *rows)
 {
     PyBuffer_Release(&rows->data);
     Py_XDECREF(rows->key_lookup);
+    Py_XDECREF(rows->flat_keys);
     PyMem_Free(rows->cells.data);
     PyMem_Free(rows->keys.data);
     PyMem_Free(rows->leaves.data);
