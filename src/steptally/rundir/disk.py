@@ -140,7 +140,7 @@ class File(io.RawIOBase):
         """After a failed fsync the system calls the pages clean; only a new write is believed."""
         position = self.tell()
         for offset in range(start, end, CHUNK_BYTES):
-            data = b"".join(read_range(self, offset, min(offset + CHUNK_BYTES, end)))
+            data = bytes_between(self, offset, min(offset + CHUNK_BYTES, end))
             self.seek(offset)
             self.write(data)
         self.seek(position)
@@ -361,3 +361,7 @@ def read_range(file: BinaryIO | File, start: int, end: int) -> Iterator[bytes]:
     while start < end and (data := file.read(min(CHUNK_BYTES, end - start))):
         start += len(data)
         yield data
+
+
+def bytes_between(file: BinaryIO | File, start: int, end: int) -> bytes:
+    return b"".join(read_range(file, start, end))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steptally.errors import SteptallyError
-from steptally.rundir.disk import File, read_range
+from steptally.rundir.disk import File, bytes_between
 from steptally.rundir.files.base import LogFile
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.sinks import Sink
@@ -209,7 +209,7 @@ class LiveFile:
         file = self._file = self._log.path.open()
         found = file.stat()
         is_same_file = found.st_ino == inode
-        has_place = b"".join(read_range(file, size - len(tail), size)) == tail
+        has_place = bytes_between(file, size - len(tail), size) == tail
         has_more, may_have_more = found.st_size > size, is_same_file and self._has_unconfirmed
         if not has_place or not (is_same_file or size) or (has_more and not may_have_more):
             file.close()
@@ -259,14 +259,14 @@ class LiveFile:
                 ending = place.tail.rstrip(b"\r\n")
                 with self._log.path.reader() as file:
                     start = max(found.st_size - len(ending), 0)
-                    is_our_last = b"".join(read_range(file, start, found.st_size)) == ending
+                    is_our_last = bytes_between(file, start, found.st_size) == ending
                 self._log.repair(foreign=is_our_last and not self._has_unconfirmed)
             except ValueError as error:
                 self._choose(str(error))
 
     def _stand_at(self, size: int, *, is_new: bool) -> None:
         found = self._file.stat()
-        self._tail = b"".join(read_range(self._file, max(size - _TAIL_BYTES, 0), size))
+        self._tail = bytes_between(self._file, max(size - _TAIL_BYTES, 0), size)
         self._inode, self._size, self._size_on_disk = found.st_ino, size, found.st_size
         self._synced_size = min(self._synced_size, size)
         if is_new:

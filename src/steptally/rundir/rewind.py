@@ -17,7 +17,7 @@ from steptally.layout import MANIFEST, PRIVATE_DIR
 from steptally.manifest import read_manifest
 from steptally.rundir.context import Context
 from steptally.rundir.directory import Directory
-from steptally.rundir.disk import HeldPath, read_range
+from steptally.rundir.disk import HeldPath, bytes_between, read_range
 from steptally.rundir.files.base import Extent, LogFile, Ranges
 from steptally.rundir.media import media_files
 
@@ -112,7 +112,7 @@ def _inside(root: HeldPath, name: str) -> HeldPath:
 def _proof(path: HeldPath) -> list[int]:
     size = path.size()
     with path.reader() as file:
-        return [size, zlib.crc32(b"".join(read_range(file, max(size - _PROOF_BYTES, 0), size)))]
+        return [size, zlib.crc32(bytes_between(file, max(size - _PROOF_BYTES, 0), size))]
 
 
 def _stage(

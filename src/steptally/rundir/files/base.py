@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from steptally.layout import MEDIA_FILE_NAME, PRIVATE_DIR
 from steptally.rundir.context import Context
-from steptally.rundir.disk import HeldPath, read_range
+from steptally.rundir.disk import HeldPath, bytes_between
 from steptally.sinks import Sink, Span
 from steptally.sinks.base import Row, Table
 
@@ -87,7 +87,7 @@ class LogFile(Generic[S]):
         if size == self.path.size():
             return highest
         with self.path.open() as file:
-            tail = b"".join(read_range(file, size, file.stat().st_size))
+            tail = bytes_between(file, size, file.stat().st_size)
             if ending := self._missing_ending(tail, foreign):
                 file.write(ending)
             else:
@@ -191,5 +191,5 @@ class LogFile(Generic[S]):
 
     def _fingerprint(self, start: int, end: int, ignored: bytes = b"") -> int:
         with self.path.reader() as file:
-            tail = b"".join(read_range(file, max(start, end - _FINGERPRINT_WINDOW), end))
+            tail = bytes_between(file, max(start, end - _FINGERPRINT_WINDOW), end)
         return zlib.crc32(tail.translate(None, ignored)[-_FINGERPRINT_BYTES:])
