@@ -4,7 +4,9 @@ import csv
 import gc
 import os
 import random
+from collections import Counter, defaultdict
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +148,7 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
             assert encoding._encode_parts(sink, parsed[number].parts, None) == expected
 
 
+@pytest.mark.slow
 @needs_compiled
 def test_a_whole_run_has_the_same_files(script, tmp_path):
     code = """
@@ -252,13 +255,14 @@ def test_a_dict_that_changes_while_it_is_read(core, call, monkeypatch):
 
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_a_finalizer_may_resize_a_dict_while_it_is_read(core, is_nested, monkeypatch):
+@pytest.mark.parametrize("kind", [dict, Counter, partial(defaultdict, float)])
+def test_a_finalizer_may_resize_a_dict_while_it_is_read(core, is_nested, kind, monkeypatch):
     def resize(phase, _):
         if phase == "start":
             values[f"late{len(values)}"] = 1.0
 
     queue, (stream, _) = open_streams(core, monkeypatch)
-    values = {f"key{n}": 1.0 for n in range(5000)}  # More pairs than Python keeps spare tuples.
+    values = kind({f"key{n}": 1.0 for n in range(5000)})  # More than Python keeps spare tuples.
     early = set(values)
     gc.callbacks.append(resize)
     try:

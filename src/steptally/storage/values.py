@@ -96,7 +96,8 @@ def as_numpy(value: Any) -> Any:
 
 def items_now(mapping: Mapping[Any, Any]) -> Items:
     """Copy a dict first: listing its items allocates, and so can run a finalizer that grows it."""
-    return list((dict(mapping) if type(mapping) is dict else mapping).items())
+    has_dicts_items = getattr(type(mapping), "items", None) is dict.items
+    return list((dict(mapping) if has_dicts_items else mapping).items())
 
 
 def is_numeric(array: Any) -> bool:
