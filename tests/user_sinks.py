@@ -70,3 +70,18 @@ class Hangs(Steps):
 class Rounding(Csv):
     def encode(self, rows):
         return super().encode([{key: round(n, 1) for key, n in row.items()} for row in rows])
+
+
+class HangsWhenLoaded(Steps):
+    """Unpickling it removes the file `trigger`, and then waits while `blocker` exists."""
+
+    def __init__(self, name, trigger, blocker):
+        super().__init__(name)
+        self.trigger, self.blocker = trigger, blocker
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if self.trigger.exists():
+            self.trigger.unlink()
+            while self.blocker.exists():
+                time.sleep(0.01)

@@ -71,6 +71,7 @@ def test_the_caller_dies(script, run, how, send, number):
         EventStorage(run).open().close()
 
 
+@pytest.mark.slow
 def test_an_open_waits_for_the_writer_that_is_still_draining(script, run):
     program = script(LOGS_THEN_WAITS, "alone")
     program.read_line()
@@ -86,6 +87,7 @@ def test_an_open_waits_for_the_writer_that_is_still_draining(script, run):
         assert storage.iter == 20_000
 
 
+@pytest.mark.slow
 def test_the_writer_dies_again_and_again(run, own_writer):
     with EventStorage(run, flush_period=0.001) as storage:
         for round_number in range(12):
@@ -124,6 +126,7 @@ def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, mon
     assert series(run, "n") == counting(1)
 
 
+@pytest.mark.slow
 def test_workers_die(run, own_writer):
     killed = 0
     with EventStorage(run, workers=2) as storage:
@@ -174,3 +177,26 @@ def test_a_torn_header_is_written_anew(run, warned):
     with EventStorage(run) as storage:
         storage.log({"n": 0})
     assert list(csv_rows(run)[0]) == ["iter", "_time", "n"]
+
+
+@pytest.mark.parametrize("error", ["MemoryError", "OSError"])
+def test_a_writer_on_a_thread_that_crashes_is_replaced(script, run, error):
+    code = f"""
+        from steptally import EventStorage
+        from steptally.writer import task
+
+        def fail_once(*_):
+            task.encode = encode
+            raise {error}("planted")
+
+        encode = task.encode
+        with EventStorage("run", writer="thread") as storage:
+            for n in range(6):
+                if n % 2:
+                    task.encode = fail_once
+                storage.log({{"n": n}})
+                storage.flush_history(durable=n > 2)
+    """
+    _, errors = script(code).finish()
+    assert errors.count(f"{error}: planted") >= 3
+    assert series(run, "n") == counting(6)

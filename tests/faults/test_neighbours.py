@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 from steptally import EventStorage
@@ -17,7 +18,7 @@ from support import (
     wait_until,
     writer_of,
 )
-from user_sinks import Hangs, Steps
+from user_sinks import Hangs, HangsWhenLoaded, Steps
 
 BESIDE_THE_SCRIPT = """
 from steptally.sinks import Sink
@@ -71,6 +72,7 @@ def test_a_class_redefined_in_a_notebook_runs_its_new_code(script, run):
     assert (run / "mine").read_text() == "old new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 9 << 20], ids=["in the writer", "in a worker"])
 def test_a_sink_that_hangs_holds_up_no_other_file(tmp_path, own_writer, size):
     sick, well, blocker = tmp_path / "sick", tmp_path / "well", tmp_path / "blocker"
@@ -141,6 +143,7 @@ def test_a_file_cut_short_while_open_goes_on_without_a_hole(run, warned):
     assert any("cut, removed or changed" in text for text in warned)
 
 
+@pytest.mark.slow
 def test_slow_work_on_many_streams_is_no_stall(run, disk):
     with EventStorage(run, sinks=["jsonl"], stall_timeout=3) as storage:
         disk.set("slow", path="run.json", operations=["replace"])
@@ -149,3 +152,24 @@ def test_slow_work_on_many_streams_is_no_stall(run, disk):
         storage.flush_history()
         disk.mend()
     assert [json_rows(run / f"s{n}")[0]["n"] for n in range(150)] == list(range(150))
+
+
+def test_a_sink_that_hangs_when_it_is_loaded_again_holds_up_no_other_run(tmp_path, run):
+    trigger, blocker = tmp_path / "trigger", tmp_path / "blocker"
+    sink = HangsWhenLoaded("steps", trigger, blocker)
+    # The second open makes the writer forget the sinks that it has loaded.
+    with (
+        EventStorage(tmp_path / "hung", None, 0.01, sinks=[sink]) as hung,
+        EventStorage(run) as other,
+    ):
+        blocker.touch()
+        trigger.touch()
+        try:
+            hung.log({"array": np.ones(300)})
+            wait_until(lambda: not trigger.exists())
+            other.log({"array": np.ones(300)})
+            other.flush_history()
+            assert len(json_rows(run)) == 1
+        finally:
+            blocker.unlink()
+    assert (tmp_path / "hung/steps").read_text() == "0\n"

@@ -73,7 +73,7 @@ class Consumer:
         return self._read(batch.start, batch.end)
 
     def release(self, batch: Batch) -> None:
-        """Give up the space of the oldest batch."""
+        """Give up the space of the oldest batch, which must have been read."""
         self._released, self._rows_released = batch.end, self._rows_released + batch.rows
         # First: a restarted writer must not look for records in pages that are gone.
         self._memory.write_slot(_RELEASED_SLOT, (self._released, self._rows_released))

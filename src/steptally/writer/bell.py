@@ -4,7 +4,7 @@ import asyncio
 
 
 class Bell:
-    """A ring that nobody waits for is lost, so look for work before each wait."""
+    """For one waiter. A ring while it is busy is lost, so it looks for work before each wait."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -46,10 +46,14 @@ class Decoded:
         self.files: Files = {}
         self.usage = Usage()
         self.listed_bytes = 0  # Of the arrays that had to become lists.
+        self._rows: list[Row] | None = None
 
-    @cached_property
+    @property
     def rows(self) -> list[Row]:
-        return list(chain.from_iterable(map(rows_of, self.parts)))
+        # Not a `cached_property`: on Python 3.11 all threads would wait for one lock.
+        if self._rows is None:
+            self._rows = list(chain.from_iterable(map(rows_of, self.parts)))
+        return self._rows
 
     def digest(self) -> Digest:
         return reduce(Digest.joined, map(_digest, self.parts))

@@ -8,7 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import chain
 from typing import Any, Literal
 
@@ -28,7 +28,7 @@ _NATIVE = (Jsonl, Csv, TensorBoard, MindSpore) if core.COMPILED else ()
 _MAX_LATEST_VALUES = 4096
 
 
-@dataclass
+@dataclass(slots=True)
 class Job:
     rows: int
     part: range
@@ -38,14 +38,13 @@ class Job:
     want_latest: bool = False
     # Whose encoders not to call, because this part has killed the workers that tried.
     distrust: Literal["custom", "all"] | None = None
+    _jsonl_streams: set[int] | None = field(default=None, init=False)  # Only arrays need it.
 
     def is_only_jsonl(self, stream: int) -> bool:
+        if self._jsonl_streams is None:
+            others = {k[0] for k, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
+            self._jsonl_streams = {key[0] for key in self.sinks} - others
         return stream in self._jsonl_streams
-
-    @cached_property
-    def _jsonl_streams(self) -> set[int]:
-        others = {key[0] for key, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
-        return {key[0] for key in self.sinks} - others
 
 
 @dataclass(slots=True)

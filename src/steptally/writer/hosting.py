@@ -107,12 +107,19 @@ class HostedRun:
         if self._early is not None:
             self._early.append(request)
         elif not self._tasks.cancel_scope.cancel_called:
-            self._task.wake()
+            self._task.hurry()
             if request.verb == protocol.FLUSH and not request.arguments["durable"]:
                 self._quick_flushes.append(request)
                 self._answer_quick_flushes()
             elif request.verb != protocol.WAKE:
                 self._tasks.start_soon(self._handle, request)
+
+    def let_go(self) -> None:
+        """After a crash, free what the death of a process would. It blocks."""
+        for output in self._task.streams.all_outputs:
+            output.close(is_complete=False)
+        self._directory.close(None)
+        self._anchor.close()
 
     # Opening and closing.
 

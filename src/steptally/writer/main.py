@@ -30,5 +30,9 @@ def run_process() -> None:
 
 
 def run_thread(connection: socket.socket, express: socket.socket, handed: Handed) -> None:
+    server = Server(connection, express, handed)
     with connection, express:
-        anyio.run(Server(connection, express, handed).serve)
+        try:
+            anyio.run(server.serve)
+        finally:
+            server.let_go()

@@ -242,13 +242,14 @@ class Output:
 
         parts, last = [], first
         for entry in tuple(self._backlog):
-            if (chunk := entry.chunk) is None or not (entry is first or self._fits(chunk)):
+            if (chunk := entry.chunk) is None or not self._fits(chunk):
                 break
             if chunk.files:
                 await in_thread(self._host.run_directory.store, self._directory_name, chunk.files)
             if chunk.data:
                 parts.append(chunk.data)
-            if (last := entry).mark is not None:
+            last = entry
+            if last.mark is not None:
                 break
         if parts:
             await self._async_file.writelines(parts)

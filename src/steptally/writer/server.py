@@ -21,8 +21,10 @@ from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request
 from steptally.writer.pool import Pool
+from steptally.writer.threads import wait_until_idle
 
 _PARENT_CHECK_S = 0.5
+_LAST_WRITES_S = 5.0
 
 # For each run of a caller in the same process: its memory, and a descriptor of its directory.
 Handed = dict[int, tuple[SharedMemory, int | None]]
@@ -62,6 +64,12 @@ class Server:
             finally:
                 self.pool.end()
             tasks.cancel_scope.cancel()
+
+    def let_go(self) -> None:
+        """Free a crashed thread's runs for its successor, unless a write is still under way."""
+        if self._runs and wait_until_idle(_LAST_WRITES_S):
+            for run in self._runs.values():
+                run.let_go()
 
     def send(self, run: int, kind: str, request: int, content: Any) -> None:
         """Send a message, from any of the writer's threads, and never wait for the caller."""

@@ -104,12 +104,20 @@ class RunTask:
             await self._bell.wait()
 
     def wake(self) -> None:
-        """With nothing to wait for, the first batch is cut here, and not a turn later."""
-        accepted = self.queue.accepted()
+        self._is_due = True
+        self._bell.ring()
+
+    def hurry(self) -> None:
+        """Like `wake`, but an idle task's next batch is cut here, and not a turn later.
+
+        That may encode it, and an error from that must end the writer, as it would in the task.
+        """
+        accepted = self.queue.accepted()  # First: a stream is declared before its rows.
         is_idle = self._bell.is_awaited and not (self._in_flight or self._unreleased)
-        if not is_idle or self.streams.has_news() or self._cut(accepted):
-            self._is_due = True
-            self._bell.ring()
+        if is_idle and not self.streams.has_news():
+            self._cut(accepted)
+        if self.queue.position < accepted:
+            self.wake()
 
     async def next_change(self) -> None:
         """Wait until a batch is delivered or written, or a file's health changes."""
@@ -155,14 +163,15 @@ class RunTask:
             accepted = self.queue.accepted()  # First: a stream is declared before its rows.
             if self.streams.has_news():
                 await self.streams.refresh()
-            if not self._cut(accepted):
+            self._cut(accepted)
+            if self.queue.position == accepted:
                 return  # What came since waits for the next tick, and makes a bigger batch.
             await anyio.lowlevel.checkpoint()
 
-    def _cut(self, accepted: int) -> bool:
-        """Set the next batch on its way, and say whether more lies before `accepted`."""
+    def _cut(self, accepted: int) -> None:
+        """Set the next batch before `accepted` on its way."""
         if (batch := self.queue.cut(accepted, self._batch_bytes, self._stops)) is None:
-            return False
+            return
         self._batch_bytes = _next_batch_bytes(batch)
         is_catching_up = self._is_behind and bool(self._in_flight)
         self._is_behind = is_catching_up or accepted - batch.end > _BEHIND_BYTES
@@ -174,7 +183,6 @@ class RunTask:
             self._land(flight, encode(job, self.queue.read(batch)))
         else:
             self.tasks.start_soon(self._encode_in_flight, flight, outputs)
-        return batch.end < accepted
 
     async def _let_files_keep_up(self) -> None:
         """Else encoded bytes would pile up. A slow file is soon left behind."""
@@ -236,6 +244,6 @@ class RunTask:
             if output.position < batch.end:
                 has_rows = output.key[0] in present
                 output.add(batch, encoded.chunks.get(output.key) if has_rows else Chunk(b""), reach)
-        self.appends.leave_soon()
+        self.appends.leave_soon()  # Right behind the outputs just woken, which spares a turn.
         self.delivered = batch.end
         self.batch_written(batch)

@@ -49,6 +49,10 @@ class _Threads:
         elif is_short:
             asyncio.get_running_loop().call_later(_STUCK_S, self._grow_if_stuck, number)
 
+    @property
+    def are_idle(self) -> bool:
+        return not self._unfinished
+
     def _grow_if_stuck(self, number: int) -> None:
         if self._begun < number:
             if time.monotonic() - self._last_start >= _STUCK_S:
@@ -90,6 +94,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.reset)
 
 
+def wait_until_idle(timeout_s: float) -> bool:
+    """Block, and say whether all calls have ended."""
+    deadline = time.monotonic() + timeout_s
+    while not _threads.are_idle:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_STUCK_S)
+    return True
+
+
 class _Trip:
     """Calls that go to a thread together, and whose results come back together."""
 
@@ -102,9 +116,9 @@ class _Trip:
 
     def split_up(self) -> None:
         """One call is slow, and must hold up neither those before it nor those after."""
-        self._hand_back()
         while call := self._next_call():
             _Trip(self._loop, [call])
+        self._hand_back()  # Last: the slow one may have ended meanwhile, and the next be stuck.
 
     def _next_call(self) -> _Call | None:
         try:
@@ -160,10 +174,11 @@ class SharedTrips(Executor):
                 self._loop.call_later(_STUCK_S / 2, self._watch, 0)
             self._watched.append(_Trip(self._loop, calls))
 
-    def _watch(self, seen_before: int) -> None:
-        for trip in self._watched[:seen_before]:
+    def _watch(self, overdue: int) -> None:
+        """The first `overdue` trips were already away at the last look."""
+        for trip in self._watched[:overdue]:
             trip.split_up()
-        self._watched = [trip for trip in self._watched[seen_before:] if not trip.is_back]
+        self._watched = [trip for trip in self._watched[overdue:] if not trip.is_back]
         if self._watched:
             self._loop.call_later(_STUCK_S / 2, self._watch, len(self._watched))
 
