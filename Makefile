@@ -12,6 +12,10 @@ NEWEST := .venv-newest
 CORE_TESTS := tests/core tests/storage tests/sinks tests/cli tests/faults/test_directories.py \
 	tests/faults/test_simulation.py
 TORCH := torch==2.13.0
+TWO_CORES := -q -n 2 --dist worksteal
+
+# The tests start hundreds of Pythons, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 C_SOURCES := $(wildcard src/steptally/core/c/*.c)
 C_FILES := $(C_SOURCES) $(wildcard src/steptally/core/c/*.h)
@@ -25,7 +29,8 @@ SANITIZED = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=dete
 	PYTHONMALLOC=malloc PYTHONPATH=$(abspath build/sanitized) STEPTALLY_TEST_NEEDS_CORE=1
 
 .PHONY: demo test lint bench fuzz sanitized
-.PHONY: test-twin test-sanitized test-oldest test-newest test-arm test-integrations test-crashes
+.PHONY: test-slow test-twin test-sanitized test-oldest test-newest test-arm
+.PHONY: test-integrations test-crashes
 
 demo: $(VENV)/.has-demo
 	$(BIN)/steptally --version
@@ -33,25 +38,28 @@ demo: $(VENV)/.has-demo
 	$(BIN)/steptally plot runs/cartpole/episodes --key return --smooth 0.95
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest $(TWO_CORES) -m "not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest $(TWO_CORES) -m slow
 
 test-twin: $(VENV)/.has-test
-	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest -q -n 2 tests/storage tests/sinks tests/faults tests/adapters
+	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest $(TWO_CORES) tests/storage tests/sinks tests/faults tests/adapters
 
 test-sanitized: sanitized
-	$(SANITIZED) $(BIN)/pytest -q -n 2 tests/core tests/storage/test_rows.py tests/storage/test_batches.py
+	$(SANITIZED) $(BIN)/pytest $(TWO_CORES) tests/core tests/storage/test_rows.py tests/storage/test_batches.py
 
 fuzz: sanitized
 	$(SANITIZED) $(BIN)/python tests/fuzzing.py $(or $(ROUNDS),1000000) $(SEED)
 
 test-oldest: $(OLDEST)/.has-test
-	$(OLDEST)/bin/pytest -q -n 2 $(CORE_TESTS)
+	$(OLDEST)/bin/pytest $(TWO_CORES) $(CORE_TESTS)
 
 # The last line runs the newest Python's build on the default Python, as the stable ABI promises.
 test-newest: $(VENV)/.has-test $(NEWEST)/.has-test
 	$(NEWEST)/bin/python --version
-	$(NEWEST)/bin/pytest -q -n 2 $(CORE_TESTS)
-	$(BIN)/pytest -q -n 2 tests/core/test_twin.py
+	$(NEWEST)/bin/pytest $(TWO_CORES) $(CORE_TESTS)
+	$(BIN)/pytest $(TWO_CORES) tests/core/test_twin.py
 
 test-arm:
 	.ci/arm
@@ -71,7 +79,7 @@ test-integrations: $(HEAVY)/.has-tools $(MINDINSIGHT)/.has-tools
 
 test-crashes: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m simulation $(or $(FAULTS),101000) $(SEED)
-	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest -q -n 2 tests/faults/test_crash_rounds.py
+	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest $(TWO_CORES) tests/faults/test_crash_rounds.py
 	$(BIN)/python tests/crash_rounds.py $(or $(ROUNDS),1000)
 
 # A copy of the package, with the code that stands in for x86's instructions elsewhere.

@@ -99,6 +99,7 @@ def test_logging_loads_nothing_heavy(script):
     assert out == "set()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
 @pytest.mark.parametrize("source", ["clone", "wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_readmes_example(tmp_path, source, has_compiler):

@@ -180,6 +180,7 @@ def test_a_row_gets_the_axis_that_it_lacks(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_plot_draws_a_metric_against_its_axis(tmp_path):
     def plot(*options):
         command = [sys.executable, "-m", "steptally", "plot", "runs", "--key", "loss", *options]

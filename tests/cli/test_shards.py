@@ -121,6 +121,7 @@ def test_late_rows_count_at_their_own_steps(cli, run, seed):
     assert listed(cli, run)["x"]["count"] == len(means)
 
 
+@pytest.mark.slow
 def test_a_summary_does_not_hold_the_rows(run):
     text = "x" * 4000
     write_rows(run, *([{"iter": step, "text": text} for step in range(6000)] for _ in range(2)))

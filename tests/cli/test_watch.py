@@ -26,6 +26,7 @@ def shows(*patterns):
     return lambda text: all(re.search(pattern, text, re.M) for pattern in patterns)
 
 
+@pytest.mark.slow
 def test_it_follows_new_runs_rows_rewinds_and_removals(tmp_path):
     (runs := tmp_path / "runs").mkdir()
     with Terminal("watch", "runs", "-k", "loss", cwd=tmp_path) as terminal:
@@ -63,6 +64,7 @@ def test_it_fills_the_terminal_at_any_size(tmp_path):
         assert terminal.interrupt() == 0
 
 
+@pytest.mark.slow
 def test_it_sees_both_processes_killed_and_goes_on_past_a_damaged_run(script, tmp_path):
     (tmp_path / "runs/damaged/.steptally").mkdir(parents=True)
     (tmp_path / "runs/damaged/.steptally/run.json").write_text("{")

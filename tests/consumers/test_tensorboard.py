@@ -86,6 +86,7 @@ def server(logdir, rust):
             os.killpg(process.pid, signal.SIGKILL)  # The Rust server is its child.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rust", [True, False], ids=["rust", "python"])
 def test_a_server_shows_everything_and_one_history_after_a_resume(tmp_path, rust):
     def train(steps, value, **options):

@@ -7,6 +7,8 @@ import sys
 import tracemalloc
 import weakref
 
+import pytest
+
 from steptally import EventStorage
 
 import random_rows
@@ -16,6 +18,7 @@ from support import TESTS
 pytestmark = needs_compiled
 
 
+@pytest.mark.slow
 def test_no_call_keeps_a_reference_or_memory():
     growth = json.loads(subprocess.check_output([sys.executable, TESTS / "leaks.py"]))
     # The cache of checked keys may gain or lose one. A leak would add 300.

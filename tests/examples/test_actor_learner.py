@@ -58,6 +58,7 @@ def resumed(tmp_path_factory):
     return directory
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stream", "key", "count"), [("", RETURN, UPDATES), ("episodes", "return", UPDATES * ACTORS)]
 )

@@ -13,6 +13,7 @@ from steptally import open_run
 from support import TESTS
 
 
+@pytest.mark.slow
 def test_its_numbers_agree_with_its_rollouts_and_its_trace(tmp_path):
     def call(*arguments):
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True)

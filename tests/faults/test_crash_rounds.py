@@ -1,6 +1,6 @@
 """A short run of the crash rounds, and a fault at each disk operation in turn.
 
-These use real processes. `make test-crashes` takes every operation, and `make test` a few.
+These use real processes. `make test-crashes` takes every operation, and `make test-slow` a few.
 """
 
 import json
@@ -84,6 +84,7 @@ def each_operation(tmp_path, disk, by_mark):
         yield run, resume, skip
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("action", ["fail", "die"])
 @pytest.mark.parametrize("by_mark", [True, False])
@@ -94,6 +95,7 @@ def test_each_operation_fails_or_kills_the_writer(tmp_path, disk, action, by_mar
         check(run, disk)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("by_mark", [True, False])
 def test_both_die_at_each_operation_of_a_rewind(tmp_path, disk, script, by_mark):

@@ -189,6 +189,7 @@ def test_a_live_runs_stream_cannot_be_opened_by_itself(run):
         EventStorage(run).open()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["process", "thread"])
 def test_more_streams_than_descriptors(script, run, writer):
     script(f"""
@@ -295,6 +296,7 @@ def test_held_keys_end_as_the_file_that_one_batch_gives(run, monkeypatch, dialec
         assert len(csv_rows(run, dialect=dialect)) == mark["iter"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pure", ["", "1"])
 def test_narrow_rows_of_a_wide_csv_take_bounded_memory(script, pure):
     code = """
@@ -315,6 +317,7 @@ def test_narrow_rows_of_a_wide_csv_take_bounded_memory(script, pure):
     assert int(script(code, env={"STEPTALLY_PURE_PYTHON": pure}).finish()[0]) < 60
 
 
+@pytest.mark.slow
 def test_a_row_that_no_worker_has_the_memory_for_is_set_aside_whole(run, own_writer, warned):
     array = np.random.default_rng(0).integers(0, 255, 40 << 20, np.uint8)
     with EventStorage(run, workers=1) as storage:

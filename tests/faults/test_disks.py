@@ -94,6 +94,7 @@ def test_one_bad_file_holds_up_no_other(tmp_path, disk, action):
     assert series(sick, "n") == series(sick / "side", "n") == counting(6000)
 
 
+@pytest.mark.slow
 def test_many_stalled_files_do_not_take_every_thread(tmp_path, disk):
     sick = EventStorage(tmp_path / "sick", flush_period=0.01)
     with sick as storage, EventStorage(tmp_path / "well") as other:
@@ -134,6 +135,7 @@ def test_a_slow_mount_gets_a_few_large_writes(run, disk):
     assert series(run, "n") == counting(5000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["fail", "stall"])
 def test_a_close_on_a_dead_disk_says_what_is_unwritten(run, disk, action):
     storage = EventStorage(run, stall_timeout=2).open()
@@ -149,6 +151,7 @@ def test_a_close_on_a_dead_disk_says_what_is_unwritten(run, disk, action):
         assert again.iter == 7
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_stopped_does_not_hang_a_flush(run, own_writer):
     with EventStorage(run, stall_timeout=2) as storage:
         (writer := writer_of()).suspend()
@@ -161,6 +164,7 @@ def test_a_writer_that_is_stopped_does_not_hang_a_flush(run, own_writer):
     assert series(run, "n") == counting(1)
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_slow_to_start_is_no_stall(run, own_writer, monkeypatch):
     monkeypatch.setattr(launch, "WRITER_CODE", f"import time; time.sleep(3); {launch.WRITER_CODE}")
     with EventStorage(run, stall_timeout=2) as storage:
@@ -178,6 +182,7 @@ def test_a_failing_close_does_not_replace_the_users_exception(run, disk, warned)
     storage.flush_history()
 
 
+@pytest.mark.slow
 def test_an_orphaned_writer_gives_up_on_a_dead_disk(script, disk):
     program = script(f"""
         import sys

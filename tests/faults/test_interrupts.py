@@ -163,6 +163,7 @@ def assert_written_once(rows, key, tried, accepted):
     assert sorted(set(written) - set(tried)) == [], key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operation",
     [

@@ -179,6 +179,7 @@ MANY_KEYS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "count", "directory"),
     [("wide_rows", 400, ""), ("wide_rows", 400, "run"), ("new_keys", 12_000, "run")],

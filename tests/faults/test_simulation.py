@@ -101,10 +101,12 @@ def risks_after_failed_fsyncs():
     return risks
 
 
+@pytest.mark.slow
 def test_a_failed_fsync_leaves_nothing_for_a_later_power_loss():
     assert risks_after_failed_fsyncs() == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bug", RARE_BUGS)
 def test_it_catches_the_rare(bug, monkeypatch):
     plant(monkeypatch, *RARE_BUGS[bug])

@@ -46,6 +46,7 @@ def size(run):
     return max(path.stat().st_size for path in run.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sinks", "count"),
     [(["jsonl", "csv", "tensorboard"], 8000), (["csv"], 8000), (["tensorboard"], 20_000)],

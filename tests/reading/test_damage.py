@@ -98,6 +98,7 @@ def test_a_torn_line_is_normal_on_a_live_run(run, warned):
         assert (open_run(run).series("loss"), warned) == (([0], [1]), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"), [("a.tfevents", header_for(1 << 40)), ("a.jsonl", b'{"a":1}\n{"b":"')]
 )

@@ -77,6 +77,7 @@ async def test_a_shard_that_appears_later_and_no_blocking_call(run):
     await rows.aclose()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sinks", [["jsonl", "csv", "tensorboard"], ["csv"], ["tensorboard"]])
 async def test_through_a_killed_writer_a_killed_program_and_a_rewind(run, script, warned, sinks):
     code = f"""

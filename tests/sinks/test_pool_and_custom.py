@@ -45,6 +45,7 @@ def test_big_batches_go_to_workers_side_by_side_and_come_out_in_order(run, own_w
     assert any({a[0], b[0]} == workers and b[1] < a[2] for a, b in pairwise(found))
 
 
+@pytest.mark.slow
 def test_files_are_the_same_with_and_without_the_pool(tmp_path):
     with EventStorage(tmp_path / "warm", sinks=[WhoEncodes("who")], workers=2) as storage:
         warm_pool(storage)

@@ -165,6 +165,7 @@ async def test_a_bad_row_costs_no_pending_value(run, warned):
         await storage.alog({"loss": 1})
 
 
+@pytest.mark.slow
 async def test_a_device_that_hangs_bounds_the_flush_and_the_close(run, warned):
     storage = await EventStorage(run, stall_timeout=2).aopen()
     storage.log({"before": 1})

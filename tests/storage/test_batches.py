@@ -423,6 +423,7 @@ def test_a_large_batch_arrives_whole_and_in_order(run):
     assert storage.stats().written == 200_002
 
 
+@pytest.mark.slow
 def test_a_large_batch_outlives_a_writer_that_dies_in_it(run, disk):
     with EventStorage(run) as storage:
         disk.set("die", path="history.json", operations=["write"], skip=1, times=1)

@@ -152,6 +152,7 @@ def test_a_daemonic_child_that_never_closes(script, run, method):
     assert series(run, "n") == counting(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["process", "thread"])
 def test_a_forked_child_is_refused_and_can_open_a_shard(script, run, writer):
     code = f"""

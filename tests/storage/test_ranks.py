@@ -31,6 +31,7 @@ def attempt(script, ranks, first, end):
         assert rank.finish(status=-9) == ("", "")
 
 
+@pytest.mark.slow
 def test_fewer_ranks_and_then_more_leave_one_history(script, run):
     attempt(script, 4, 0, 8)
     attempt(script, 2, 5, 9)

@@ -174,6 +174,7 @@ def test_threads_get_one_step_each_in_file_order(run, traced):
         assert [row["n"] for row in rows if row["thread"] == name] == list(range(rows_each))
 
 
+@pytest.mark.slow
 def test_a_signal_handler_can_log_and_flush_in_the_middle_of_a_call(run):
     handled = []
 

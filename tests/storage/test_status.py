@@ -129,6 +129,7 @@ def test_only_what_ended_it_counts(script, run, code, expected):
     assert error is None if expected[1] is None else error.startswith(expected[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_multiprocessing_children_that_never_close(script, run, method):
     script(f"""
@@ -265,6 +266,7 @@ def test_from_elsewhere_the_pulses_age_decides(script, run, tmp_path, where):
     assert open_run(run).status == "killed"
 
 
+@pytest.mark.slow
 def test_a_hung_run_is_running_and_its_last_row_grows_old(script, run):
     script(HANGS).read_line()
     last = wait_until(lambda: (rows := list(open_run(run).rows()))[4:] and rows[-1]["_time"])
@@ -370,6 +372,7 @@ def test_even_a_short_run_has_its_commit(script, run, tmp_path):
     assert "hunter2" not in repr(contents(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("git_is", ["missing", "hanging", "not to be asked"])
 def test_git_is_not_needed(script, run, tmp_path, git_is):
     (tmp_path / "bin").mkdir()
