@@ -97,6 +97,7 @@ def test_a_config_has_secrets_below_a_name_and_inside_text():
     assert mask_config(config("made-up", 1234)) == config("***", "***")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "piece", ["a", "a=", "token=", 'token="', "token=[", "token=<", "://a:", "://a:b@", "--a ", "@"]
 )

@@ -89,6 +89,7 @@ def test_purge_step_rewinds_when_the_writer_is_made(run):
     assert read_stats(run, "loss") == (list(range(20)), [1] * 5 + [2] * 15)
 
 
+@pytest.mark.slow
 def test_a_child_process_does_not_rewind_again(run, script):
     code = """
         import multiprocessing, sys

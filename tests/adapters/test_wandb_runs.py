@@ -149,6 +149,7 @@ def test_the_globals_and_reinit(warned):
     assert statuses == ["finished", "failed", "failed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "code", "status"),
     [

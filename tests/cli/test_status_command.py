@@ -53,6 +53,7 @@ def test_a_line_a_run(runs):
     assert r"[red]\x1b[2J\nnext at 7 MemoryError: [red]\x1b[2J\nnext and more" in oom
 
 
+@pytest.mark.slow
 def test_json_and_only(runs):
     found = by_name(runs, "--only", "failed", "--only", "running")
     assert list(found) == ["live", "oom"]

@@ -49,6 +49,7 @@ def test_it_follows_new_runs_rows_rewinds_and_removals(tmp_path):
     assert b"\x1b[?1049l" in terminal.output[-40:]  # The shell has its screen back.
 
 
+@pytest.mark.slow
 def test_it_fills_the_terminal_at_any_size(tmp_path):
     for number in range(12):
         with EventStorage(tmp_path / f"run{number}") as storage:
@@ -107,6 +108,7 @@ def test_without_a_terminal_it_names_the_other_commands(tmp_path):
     assert re.search("`steptally status` or `steptally tail -f`", done.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sink", ["jsonl", "csv", "tensorboard"])
 def test_only_what_is_new_is_read(run, sink):
     points, process = WatchedPoints(run, ("n",), None), psutil.Process()
@@ -136,6 +138,7 @@ def test_points_that_another_tool_purged_are_not_drawn(tmp_path):
     assert [list(part) for part in points.series()["x"]] == [[0, 1], [1, 4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_shards_are_reduced_as_their_rows_come(run, seed):
     chance = random.Random(seed)

@@ -191,6 +191,7 @@ def test_the_c_takes_plain_rows_itself():
     assert (general.calls, appender.iter) == ([], 8 * len(values) + 3)
 
 
+@pytest.mark.slow
 @needs_compiled
 @pytest.mark.parametrize("steps", [None, 9, np.arange(60_000)[::-1]], ids=["none", "one", "each"])
 def test_a_batch_of_many_records(steps, monkeypatch):

@@ -72,6 +72,7 @@ def test_each_axis_is_as_if_never_killed(resumed, undisturbed, stream, key, coun
     assert [event.step for event in events.Scalars(key)] == steps
 
 
+@pytest.mark.slow
 def test_totals_media_and_rollouts_resume(resumed):
     returns = read_stats(resumed / "episodes", "return")[1]
     assert read_stats(resumed, "actor/env_steps/total")[1][-1] == sum(returns)

@@ -110,6 +110,7 @@ def test_close_copes_with_a_dead_writer_and_the_directory_stays_claimed(run, own
     assert series(run, "n") == counting(2)
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, monkeypatch, warned):
     says_hello_and_dies = (
         "import os, sys; from steptally.link.protocol import *; "
@@ -140,6 +141,7 @@ def test_workers_die(run, own_writer):
     assert series(run, "n") == counting(storage.iter)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poison", ["raise", "die"])
 def test_a_row_that_breaks_an_encoder_is_set_aside(run, own_writer, warned, poison):
     with EventStorage(run, sinks=["jsonl", "csv", "tensorboard", Steps("steps")]) as storage:

@@ -267,6 +267,7 @@ def test_totals_are_found_beside_any_text(run):
     assert [row["x/total"] for row in json_rows(run)] == [5, 10, 15]
 
 
+@pytest.mark.slow
 def test_late_keys_cost_a_bounded_multiple_and_all_get_columns(run, own_writer):
     with EventStorage(run, sinks=["csv"]) as storage:
         for task in range(120):

@@ -317,6 +317,7 @@ OUTLIVES_THE_TARGET = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["thread", "executor", "thread, late open"])
 def test_threads_that_outlive_a_forked_childs_target_can_log(script, tmp_path, case):
     _, err = script(OUTLIVES_THE_TARGET, case).finish()

@@ -29,6 +29,7 @@ class Mine(Sink):
 """
 
 
+@pytest.mark.slow
 def test_a_sink_beside_the_script_survives_restarts_reopening_and_edits(script, run, tmp_path):
     code = """
         import sys

@@ -17,6 +17,7 @@ async def take(rows, count):
         return [(row["iter"], row["x"]) for row in [await anext(rows) for _ in range(count)]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sink", "backend"),
     [("jsonl", "asyncio"), ("csv", "trio"), ("tensorboard", "trio"), ("mindspore", "asyncio")],

@@ -172,6 +172,7 @@ def write_sessions(run, sessions, rows=2):
                 storage.log({"x": storage.iter})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 8000])
 @pytest.mark.parametrize(
     "sessions",
@@ -214,6 +215,7 @@ def test_missing_rows_are_pointed_out_without_the_manifest(run, warned):
     assert len(warned) == 1 and warned[0].endswith(": progress.csv.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 8000])
 @pytest.mark.parametrize("middle", [[ALL], [["csv"]], [["tensorboard"]], [["jsonl"], ["csv"]]])
 def test_a_manifest_that_does_not_say_which_files_are_whole(run, warned, middle, rows):

@@ -139,6 +139,7 @@ def test_spaces_between_cells_are_not_thousands_separators(saved):
     assert saved("total count\n1 100\n2 200\n").series("total count")[1] == [1100, 2200]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
 def test_the_first_accent_comes_late(saved, encoding):
     text = "step,note\n" + "1,plain\n" * 40_000 + "2,“café” €5"

@@ -414,6 +414,7 @@ def test_the_columns_are_copied_at_the_call(run):
     ]
 
 
+@pytest.mark.slow
 def test_a_large_batch_arrives_whole_and_in_order(run):
     with EventStorage(run, sinks=["jsonl"]) as storage:
         storage.log({"n": 0})

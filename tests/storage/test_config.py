@@ -298,6 +298,7 @@ def test_a_form_that_the_first_release_did_not_have_is_no_change(run, warned):
     assert """kept: 'at/y': 2 -> 3; 'loss': "l2" -> not set; 'loss/p': not set -> 1.""" in warning
 
 
+@pytest.mark.slow
 def test_a_long_list_of_files_is_kept(run):
     config = {"files": [f"/data/{'train/' * 30}{number}.jpg" for number in range(100_000)]}
     EventStorage(run, config=config).open().close()

@@ -184,6 +184,7 @@ def test_a_forked_child_is_refused_and_can_open_a_shard(script, run, writer):
     assert [series(run / f"rank{rank}", "n") for rank in (1, 2)] == [[(0, 1)], [(0, 2)]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [True, False])
 def test_four_processes_on_one_new_folder(script, run, sharded):
     code = """

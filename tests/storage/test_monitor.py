@@ -75,6 +75,7 @@ async def test_rows_go_on_while_the_loop_hangs(run):
     assert json_rows(run) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_each_block_has_its_stack_and_its_step_once(run, loop):
     start, sleep = LOOPS[loop]
@@ -157,6 +158,7 @@ def test_each_gpu_gives_what_it_can_and_a_hung_driver_costs_only_the_gpus(run, s
     assert program.finish() == ("", "")  # The close does not wait for the driver.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["no package", "no library", "no driver", "mismatch"])
 def test_without_a_working_driver_the_rest_is_there(run, script, driver, fault):
     if fault == "no library" and shutil.which("nvidia-smi"):

@@ -244,7 +244,7 @@ class StorageAgainstModel(RuleBasedStateMachine):
         self.folder.cleanup()
 
 
-TestStorageAgainstModel = StorageAgainstModel.TestCase
+TestStorageAgainstModel = pytest.mark.slow(StorageAgainstModel.TestCase)
 TestStorageAgainstModel.settings = settings(max_examples=30, stateful_step_count=25)
 
 

@@ -93,6 +93,7 @@ def test_an_error_is_stored_without_its_secrets(run):
     assert "['upload', '--api-key', '***', 'https://me:***@host.invalid']" in ending(run)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_line", ENDINGS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_program_ends(script, run, shape, last_line):
@@ -102,6 +103,7 @@ def test_a_program_ends(script, run, shape, last_line):
     assert attempt["started"] < attempt["ended"] < time.time()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "expected"),
     [

@@ -259,6 +259,7 @@ def test_the_value_is_taken_at_the_call_and_the_object_released(run):
     assert logged(run) == [{"iter": 0, **values}, {"iter": 1, **values}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stride", [1, -1])
 def test_a_big_array_goes_straight_into_the_queue(run, stride):
     if stride != 1 and not steptally.COMPILED:
