@@ -47,6 +47,8 @@ def measure_growth():
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
     column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
+    long = key * 100
+    values.insert(-1, [long, {key: long}])
     # Takes over the cache of checked keys. That goes by address, which can depend on the length.
     filler = {str(n).ljust(6 + n % 43, "_"): 0 for n in range(20_000)}
     calls = [
@@ -56,6 +58,9 @@ def measure_growth():
         lambda: appender.log({key: values[-1], "\ud800": 1}),
         lambda: appender.log({key: values[-1]}),
         lambda: appender.log({key: wide}),
+        lambda: appender.log({key: long, text: bad}),
+        lambda: (appender.log({key: long}), stream.last_row()),
+        lambda: compiled.Appender(queue.queue, 0, 0, None, None).log({key: long}),
         lambda: appender.log({key: wide + "\ud800"}),
         lambda: compiled.array_as_json(floats),
         lambda: compiled.array_as_json(column),
@@ -90,6 +95,7 @@ def measure_growth():
         column,
         floats,
         wide,
+        long,
         bad,
         key,
         prefix,

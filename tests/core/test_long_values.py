@@ -57,6 +57,41 @@ def test_a_long_text_does_not_grow_by_being_logged(monkeypatch):
 
 
 @needs_compiled
+def test_long_texts_keep_their_places_among_other_values(monkeypatch):
+    def text():
+        size = chance.choice([0, 3, 1023, 1024, 1025, 3000])
+        return chance.randbytes(size).hex()[:size] + chance.choice(["", "", "é"])
+
+    def by_puts(row):
+        for key, value in row.items():
+            appender.put(key, value)
+        appender.step()
+
+    def beside_a_put(row):
+        appender.put("first", row.pop("first"))
+        appender.log(row)
+
+    chance, (queue, (stream, _)) = random.Random(0), open_streams(compiled, monkeypatch)
+    appender = stream.appender
+    for write in [appender.log, by_puts, beside_a_put] * 40:
+        row = {"first": text(), "n": 1.5, "turns": [text(), {"a": text()}, text()], "last": text()}
+        expected = orjson.loads(orjson.dumps(row))
+        write(row)
+        row.clear()  # Its strings must not be needed any longer.
+        assert stream.last_row().items() >= expected.items()
+        assert compiled.split(queue.take())[0].rows()[0].items() >= expected.items()
+
+
+@needs_compiled
+def test_a_long_text_is_let_go_at_the_next_row(monkeypatch):
+    text, appender = "a".ljust(5000), open_streams(compiled, monkeypatch)[1][0].appender
+    references = sys.getrefcount(text)
+    appender.log({"t": text})
+    appender.log({"n": 1})
+    assert sys.getrefcount(text) == references
+
+
+@needs_compiled
 def test_the_writer_refuses_just_what_is_not_utf8():
     edges = b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xed\xef\xf0\xf4\xf5\xf8"
     odds = enumerate(itertools.product(edges, edges, b"a\x80\xc2", b"a\xbf"))

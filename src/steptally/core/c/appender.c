@@ -179,7 +179,7 @@ static PyObject *appender_last(Appender *self, PyObject *unused)
     Head head = self->last_head;
     PyObject *body = Py_XNewRef(self->last_kept);
     if (!body)
-        body = PyBytes_FromStringAndSize(self->last_body.data, (Py_ssize_t)self->last_body.size);
+        body = body_as_bytes(self->last_body);
     return Py_BuildValue("y#N", (const char *)&head, (Py_ssize_t)sizeof head, body);
 }
 
@@ -201,7 +201,9 @@ static PyObject *appender_new(PyTypeObject *type, PyObject *arguments, PyObject 
     self->general = Py_NewRef(general);
     self->stream = stream;
     self->iter = step;
-    if (!(self->pending = PyDict_New()))
+    if (!(self->last_body = PyMem_Calloc(1, sizeof(Body))))
+        PyErr_NoMemory();
+    if (!self->last_body || !(self->pending = PyDict_New()))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -228,7 +230,7 @@ static void appender_dealloc(Appender *self)
     Py_XDECREF(self->get_prefix);
     Py_XDECREF(self->last_kept);
     forget_newest(self);
-    PyMem_Free(self->last_body.data);
+    free_body(self->last_body);
     free_instance((PyObject *)self);
 }
 

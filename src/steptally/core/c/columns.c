@@ -76,7 +76,7 @@ static bool read_table(Table *table, PyObject *columns, Py_ssize_t width, PyObje
 /* Pack the records' map, and into `scratch` the last row. */
 static bool pack_table(Table *table, Py_ssize_t width, Text prefix)
 {
-    Buffer *codes = &table->codes, *last = empty_scratch();
+    Buffer *codes = &table->codes, *last = &empty_scratch()->bytes;
     bool is_whole = pack_map_size(codes, table->count) && pack_map_size(last, width);
     for (const Column *column = table->columns; is_whole && column < table->columns + width;
          column++) {
@@ -114,14 +114,14 @@ static Result write_table(Appender *self, const Table *table, const Column *step
     for (const Column *column = table->columns; column < table->columns + table->count; column++)
         row_bytes += column->layout.size;
     size_t most_rows =
-        Py_MAX(RECORD_BYTES / Py_MAX(sizeof(Head) + scratch.size, MIN_ROW_WEIGHT), 1);
+        Py_MAX(RECORD_BYTES / Py_MAX(sizeof(Head) + scratch->bytes.size, MIN_ROW_WEIGHT), 1);
     size_t records = (rows + most_rows - 1) / most_rows;
-    size_t size = records * overhead + rows * row_bytes + sizeof(Head) + scratch.size;
+    size_t size = records * overhead + rows * row_bytes + sizeof(Head) + scratch->bytes.size;
 
     Head head = {
         .kind = KIND_COLUMNS, .map_size = (uint32_t)table->codes.size, .time = unix_time()};
     int64_t counter = self->iter;
-    if (queue->refusal || has_pending(self) || scratch.size > row_limit(self) ||
+    if (queue->refusal || has_pending(self) || scratch->bytes.size > row_limit(self) ||
         size > (size_t)queue->max_row_bytes / 2 ||
         !stamp(self, &head, steps ? &table->highest_step : NULL, steps ? 0 : table->rows,
                &counter) ||

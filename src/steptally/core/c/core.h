@@ -165,6 +165,8 @@ static inline void buffer_add_byte(Buffer *buffer, int byte)
         *to = (char)byte;
 }
 
+#define ITEMS(type, buffer) ((type *)(void *)(buffer).data)
+#define COUNT(type, buffer) ((buffer).size / sizeof(type))
 #define BUFFER_ADD_LITERAL(buffer, literal) buffer_add(buffer, literal, sizeof(literal) - 1)
 
 /* module.c */
@@ -246,15 +248,40 @@ typedef struct {
     Py_hash_t hash;
 } Pair;
 
+/* Long ASCII stays in its str and leaves a gap in the bytes, so that it is copied only once. */
+typedef struct {
+    size_t offset;
+    Text text;
+    PyObject *string; /* A reference. Giving up a plain str runs no Python code. */
+} Gap;
+
+typedef struct {
+    Buffer bytes, gaps;
+} Body;
+
+extern Body *scratch; /* Used only between two points at which Python can run. */
+
+static inline Body *empty_body(Body *body)
+{
+    for (size_t index = 0; index < COUNT(Gap, body->gaps); index++)
+        Py_DECREF(ITEMS(Gap, body->gaps)[index].string);
+    body->bytes.size = body->gaps.size = 0;
+    body->bytes.has_failed = body->gaps.has_failed = false;
+    return body;
+}
+
+void free_body(Body *body);
+PyObject *body_as_bytes(Body *body);
+
 bool prepare_packing(void);
 bool is_plain_key(PyObject *key, Text prefix);
 bool pack_map_size(Buffer *out, Py_ssize_t size);
 bool pack_key(Buffer *out, PyObject *key, Text prefix, bool is_top);
 bool pack_number(Buffer *out, Type type, Number number);
-bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth);
-bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth);
-bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit);
-bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit);
+bool pack_value(Body *body, PyObject *value, size_t limit, int depth);
+bool pack_map(Body *body, PyObject *map, size_t limit, int depth);
+bool pack_scoped(Body *body, PyObject *map, Text prefix, size_t limit);
+bool pack_pairs(Body *body, const Pair *pairs, int count, size_t limit);
 
 /* queue.c */
 
@@ -280,7 +307,7 @@ void queue_write_array(Queue *queue, const Py_buffer *array);
 void queue_publish(Queue *queue, uint64_t rows);
 bool queue_wake_if_due(Queue *queue); /* Calls Python. */
 PyObject *try_send(PyObject *module, PyObject *arguments);
-Outcome queue_append_row(Queue *queue, const Head *head, const char *body);
+Outcome queue_append_row(Queue *queue, const Head *head, const Body *body);
 
 /* appender.c, shortcuts.c, columns.c, observe.c */
 
@@ -295,7 +322,7 @@ typedef struct Appender {
     uint16_t stream;
     Head last_head;      /* Its size is 0 until there is a last row. */
     PyObject *last_kept; /* The last row's body if Python packed it, and else: */
-    Buffer last_body;
+    Body *last_body;
     /* The newest pending values. They go into the dict only if something needs it. */
     int newest_count;
     Pair newest[MAX_NEWEST];
@@ -393,8 +420,6 @@ static inline const Cell *next_cell(const Cell *cell, bool enters_maps)
     return cell + (enters_maps && cell->type == MAP ? 1 : cell->span);
 }
 
-#define ITEMS(type, buffer) ((type *)(void *)(buffer).data)
-#define COUNT(type, buffer) ((buffer).size / sizeof(type))
 #define FOR_EACH_ROW(row, rows)                                                                    \
     for (Cell *row = ITEMS(Cell, (rows)->cells), *last_ = row + COUNT(Cell, (rows)->cells);        \
          row < last_; row += row->span)

@@ -7,7 +7,29 @@
 #define MAX_DEPTH 16
 #define GROUP 32
 #define LONG_TEXT 256
+#define MIN_GAP 1024
 #define MOST_PREFETCHED ((size_t)16 << 10) /* Past this, the processor runs ahead by itself. */
+
+Body *scratch;
+
+void free_body(Body *body)
+{
+    if (!body)
+        return;
+    empty_body(body);
+    PyMem_Free(body->bytes.data);
+    PyMem_Free(body->gaps.data);
+    PyMem_Free(body);
+}
+
+PyObject *body_as_bytes(Body *body)
+{
+    for (size_t index = 0; index < COUNT(Gap, body->gaps); index++) {
+        const Gap *gap = &ITEMS(Gap, body->gaps)[index];
+        memcpy(body->bytes.data + gap->offset, gap->text.data, gap->text.size);
+    }
+    return PyBytes_FromStringAndSize(body->bytes.data, (Py_ssize_t)body->bytes.size);
+}
 
 static inline bool read_text(PyObject *string, Text *text)
 {
@@ -122,14 +144,15 @@ bool pack_number(Buffer *out, Type type, Number number)
     return at != NULL;
 }
 
-static bool pack_list(Buffer *out, PyObject *list, size_t limit, int depth)
+static bool pack_list(Body *body, PyObject *list, size_t limit, int depth)
 {
+    Buffer *out = &body->bytes;
     bool is_list = PyList_CheckExact(list);
     Py_ssize_t size = is_list ? PyList_Size(list) : PyTuple_Size(list);
     bool is_whole = pack_size(out, size, FIX_LIST, LIST16 + 1);
     for (Py_ssize_t index = 0; is_whole && index < size; index++) {
         PyObject *item = is_list ? PyList_GetItem(list, index) : PyTuple_GetItem(list, index);
-        is_whole = pack_value(out, item, limit, depth + 1);
+        is_whole = pack_value(body, item, limit, depth + 1);
     }
     return is_whole && out->size <= limit;
 }
@@ -139,6 +162,8 @@ static PyCFunction str_isascii;
 
 bool prepare_packing(void)
 {
+    if (!scratch && !(scratch = PyMem_Calloc(1, sizeof(Body))))
+        return PyErr_NoMemory();
     PyObject *string = PyUnicode_FromString("");
     PyObject *method = string ? PyObject_GetAttrString(string, "isascii") : NULL;
     if (method && PyCFunction_GetFlags(method) == METH_NOARGS)
@@ -158,6 +183,9 @@ static bool is_wide(PyObject *string)
 /* Python is slower at this, and would keep the UTF-8 for as long as the string lives. */
 static bool pack_wide_text(Buffer *out, PyObject *string, size_t length)
 {
+    /* A str's characters follow it in memory. Asked for at once, their cache misses overlap. */
+    for (size_t offset = LINE_BYTES; offset < Py_MIN(length, MOST_PREFETCHED); offset += LINE_BYTES)
+        __builtin_prefetch((const char *)string + offset);
     Py_UCS4 *codes = PyMem_Malloc(length * sizeof *codes);
     char *at = codes ? buffer_room(out, MAX_TOKEN_BYTES + 4 * length) : NULL, *end = NULL;
     if (at && PyUnicode_AsUCS4(string, codes, (Py_ssize_t)length, 0))
@@ -170,33 +198,44 @@ static bool pack_wide_text(Buffer *out, PyObject *string, size_t length)
     return end != NULL;
 }
 
-static bool pack_text(Buffer *out, PyObject *string, size_t limit)
+static bool leave_gap(Body *body, PyObject *string, Text text, char *at)
 {
+    at = write_size(at, text.size, FIX_TEXT, 0, TEXT32);
+    Gap *gap = (Gap *)(void *)buffer_extend(&body->gaps, sizeof(Gap));
+    if (gap)
+        *gap = (Gap){(size_t)(at - body->bytes.data), text, Py_NewRef(string)};
+    buffer_used(&body->bytes, at + text.size);
+    return gap != NULL;
+}
+
+static bool pack_text(Body *body, PyObject *string, size_t limit)
+{
+    Buffer *out = &body->bytes;
     size_t length = (size_t)PyUnicode_GetLength(string);
     if (length > limit)
         return false;
-    /* A str's characters follow it in memory. Asked for at once, their cache misses overlap. */
-    for (size_t offset = LINE_BYTES; offset < Py_MIN(length, MOST_PREFETCHED); offset += LINE_BYTES)
-        __builtin_prefetch((const char *)string + offset, 0, 2);
     if (length >= LONG_TEXT && is_wide(string))
         return pack_wide_text(out, string, length);
     Text text;
     char *at = read_text(string, &text) ? buffer_room(out, MAX_TOKEN_BYTES + text.size) : NULL;
+    if (at && length >= MIN_GAP)
+        return leave_gap(body, string, text, at);
     if (at)
         buffer_used(out, write_text(at, (Text){0}, text));
     return at != NULL;
 }
 
-__attribute__((noinline)) bool pack_value(Buffer *out, PyObject *value, size_t limit, int depth)
+__attribute__((noinline)) bool pack_value(Body *body, PyObject *value, size_t limit, int depth)
 {
+    Buffer *out = &body->bytes;
     if (PyDict_CheckExact(value))
-        return depth < MAX_DEPTH && pack_map(out, value, limit, depth + 1);
+        return depth < MAX_DEPTH && pack_map(body, value, limit, depth + 1);
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value))
-        return depth < MAX_DEPTH && pack_list(out, value, limit, depth);
+        return depth < MAX_DEPTH && pack_list(body, value, limit, depth);
     Type type;
     Number number;
     bool is_packed = PyUnicode_CheckExact(value)
-                         ? pack_text(out, value, limit)
+                         ? pack_text(body, value, limit)
                          : read_number(value, &type, &number) && pack_number(out, type, number);
     return is_packed && out->size <= limit;
 }
@@ -225,9 +264,10 @@ static inline char *write_known_key(char *at, Text prefix, const KnownKey *known
 }
 
 /* Room for known keys with numbers is made in advance, so that those cost no check and no call. */
-static inline bool pack_items(Buffer *out, const Pair *pair, size_t count, Text prefix,
-                              size_t limit, int depth)
+static inline bool pack_items(Body *body, const Pair *pair, size_t count, Text prefix, size_t limit,
+                              int depth)
 {
+    Buffer *out = &body->bytes;
     size_t most = count * (2 * MAX_TOKEN_BYTES + prefix.size + sizeof known_keys->name);
     char *at = buffer_room(out, most);
     for (const Pair *end = pair + count; at && pair < end; pair++) {
@@ -247,7 +287,7 @@ static inline bool pack_items(Buffer *out, const Pair *pair, size_t count, Text 
         }
         buffer_used(out, at);
         bool is_packed = (known || pack_key(out, pair->key, prefix, depth == 0)) &&
-                         pack_value(out, value, limit, depth);
+                         pack_value(body, value, limit, depth);
         at = is_packed ? buffer_room(out, most) : NULL;
     }
     if (at)
@@ -256,10 +296,10 @@ static inline bool pack_items(Buffer *out, const Pair *pair, size_t count, Text 
 }
 
 /* A group is fetched before it is packed, so that its objects' cache misses overlap. */
-static inline bool pack_dict(Buffer *out, PyObject *map, Text prefix, size_t limit, int depth)
+static inline bool pack_dict(Body *body, PyObject *map, Text prefix, size_t limit, int depth)
 {
     Py_ssize_t left = PyDict_Size(map), position = 0;
-    bool is_whole = pack_map_size(out, left);
+    bool is_whole = pack_map_size(&body->bytes, left);
     for (; is_whole && left > 0; left -= GROUP) {
         Pair pairs[GROUP];
         size_t count = (size_t)Py_MIN(left, GROUP);
@@ -269,25 +309,26 @@ static inline bool pack_dict(Buffer *out, PyObject *map, Text prefix, size_t lim
             __builtin_prefetch(pair->key);
             __builtin_prefetch(pair->value);
         }
-        is_whole = pack_items(out, pairs, count, prefix, limit, depth);
+        is_whole = pack_items(body, pairs, count, prefix, limit, depth);
     }
     return is_whole;
 }
 
-__attribute__((flatten)) bool pack_map(Buffer *out, PyObject *map, size_t limit, int depth)
+__attribute__((flatten)) bool pack_map(Body *body, PyObject *map, size_t limit, int depth)
 {
-    return pack_dict(out, map, (Text){0}, limit, depth);
+    return pack_dict(body, map, (Text){0}, limit, depth);
 }
 
-__attribute__((flatten)) bool pack_scoped(Buffer *out, PyObject *map, Text prefix, size_t limit)
+__attribute__((flatten)) bool pack_scoped(Body *body, PyObject *map, Text prefix, size_t limit)
 {
     return prefix.size + sizeof known_keys->name <= MAX_KEY_BYTES &&
-           pack_dict(out, map, prefix, limit, 0);
+           pack_dict(body, map, prefix, limit, 0);
 }
 
-__attribute__((flatten)) bool pack_pairs(Buffer *out, const Pair *pairs, int count, size_t limit)
+__attribute__((flatten)) bool pack_pairs(Body *body, const Pair *pairs, int count, size_t limit)
 {
-    return pack_map_size(out, count) && pack_items(out, pairs, (size_t)count, (Text){0}, limit, 0);
+    return pack_map_size(&body->bytes, count) &&
+           pack_items(body, pairs, (size_t)count, (Text){0}, limit, 0);
 }
 
 bool is_plain_key(PyObject *key, Text prefix)

@@ -129,22 +129,34 @@ void queue_publish(Queue *queue, uint64_t rows)
         atomic_store_explicit(word(queue, WORD_ACCEPTED), queue->position, memory_order_release);
 }
 
+__attribute__((noinline)) static void write_body(Queue *queue, const Body *body)
+{
+    size_t done = 0;
+    for (size_t index = 0; index < COUNT(Gap, body->gaps); index++) {
+        const Gap *gap = &ITEMS(Gap, body->gaps)[index];
+        queue_write(queue, body->bytes.data + done, gap->offset - done);
+        queue_write(queue, gap->text.data, gap->text.size);
+        done = gap->offset + gap->text.size;
+    }
+    queue_write(queue, body->bytes.data + done, body->bytes.size - done);
+}
+
 /* All of the above in one call, which most rows do not leave. */
-__attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head, const char *body)
+__attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head, const Body *body)
 {
     Outcome outcome = queue_room(queue, head->size, false);
     if (outcome != ACCEPTED)
         return outcome;
     char *at = queue->cursor;
-    if (head->size <= (uintptr_t)queue->block_end - (uintptr_t)at) {
+    if (!body->gaps.size && head->size <= (uintptr_t)queue->block_end - (uintptr_t)at) {
         queue->cursor += head->size;
         queue->written_to += head->size;
         claim_ahead(at, head->size);
         memcpy(at, head, sizeof *head);
-        copy_bytes(at + sizeof *head, body, head->map_size);
+        copy_bytes(at + sizeof *head, body->bytes.data, head->map_size);
     } else {
         queue_write(queue, head, sizeof *head);
-        queue_write(queue, body, head->map_size);
+        write_body(queue, body);
     }
     queue_publish(queue, 1);
     return ACCEPTED;

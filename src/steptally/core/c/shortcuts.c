@@ -3,8 +3,6 @@
 
 #define MAX_PUT_BYTES 16384 /* Fits a row under the smallest cap. */
 
-Buffer scratch;
-
 PyObject *pass_on(Appender *self, const char *method, PyObject *const *args, Py_ssize_t count,
                   PyObject *names)
 {
@@ -33,13 +31,12 @@ static inline PyObject *freeze(PyObject *value)
         return Py_NewRef(value);
     if (read_number(value, &type, &number))
         return number_object(type, number);
-    Buffer *packed = empty_scratch();
+    Body *packed = empty_scratch();
     if (!pack_value(packed, value, MAX_PUT_BYTES, 0))
         return NULL;
     if (PyUnicode_CheckExact(value))
         return Py_NewRef(value);
-    PyObject *bytes = PyBytes_FromStringAndSize(packed->data, (Py_ssize_t)packed->size);
-    return call_library(&unpack, "ormsgpack", "unpackb", bytes);
+    return call_library(&unpack, "ormsgpack", "unpackb", body_as_bytes(packed));
 }
 
 /* It takes over the pair's references. */
@@ -178,7 +175,7 @@ PyObject *shortcut_put_all(Appender *self, PyObject *values)
 
 static Result try_step(Appender *self)
 {
-    Buffer *body = empty_scratch();
+    Body *body = empty_scratch();
     if (PyDict_Size(self->pending)) {
         if (pending_sums(self))
             return PASSED_ON;

@@ -6,13 +6,9 @@
 
 typedef enum { PASSED_ON, DONE, RAISED } Result;
 
-extern Buffer scratch; /* Used only between two points at which Python can run. */
-
-static inline Buffer *empty_scratch(void)
+static inline Body *empty_scratch(void)
 {
-    scratch.size = 0;
-    scratch.has_failed = false;
-    return &scratch;
+    return empty_body(scratch);
 }
 
 PyObject *pass_on(Appender *self, const char *method, PyObject *const *args, Py_ssize_t count,
@@ -77,18 +73,18 @@ static inline PyObject *pending_sums(const Appender *self)
 static inline Result write_row(Appender *self, const int64_t *step, double time, bool ends_turn)
 {
     Queue *queue = self->queue;
-    uint32_t size = (uint32_t)scratch.size;
+    uint32_t size = (uint32_t)scratch->bytes.size;
     Head head = {.size = sizeof head + size, .map_size = size, .rows = 1, .time = time};
     int64_t counter = self->iter;
     if (queue->refusal || !stamp(self, &head, step, !step, &counter) ||
-        queue_append_row(queue, &head, scratch.data) != ACCEPTED)
+        queue_append_row(queue, &head, scratch) != ACCEPTED)
         return PASSED_ON;
 
     self->iter = counter;
     self->last_head = head;
-    Buffer spare = self->last_body; /* The body stays for `get_last`, without a copy. */
+    Body *spare = self->last_body; /* The body stays for `get_last`, without a copy. */
     self->last_body = scratch;
-    scratch = spare;
+    scratch = empty_body(spare);
     Py_CLEAR(self->last_kept);
     if (ends_turn) {
         self->turn++;
