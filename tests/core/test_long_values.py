@@ -83,11 +83,17 @@ def test_long_texts_keep_their_places_among_other_values(monkeypatch):
 
 
 @needs_compiled
-def test_a_long_text_is_let_go_at_the_next_row(monkeypatch):
+def test_a_long_text_is_kept_only_while_it_is_in_the_last_row(monkeypatch):
     text, appender = "a".ljust(5000), open_streams(compiled, monkeypatch)[1][0].appender
     references = sys.getrefcount(text)
-    appender.log({"t": text})
-    appender.log({"n": 1})
+    for next_value in (1, np.ones(3)):
+        appender.log({"t": text})
+        assert sys.getrefcount(text) == references + 1
+        appender.log({"n": next_value})
+        assert sys.getrefcount(text) == references
+    appender.log({"t": text, "n": np.ones(3)})
+    assert sys.getrefcount(text) == references
+    appender.put("t", [text])
     assert sys.getrefcount(text) == references
 
 

@@ -158,6 +158,7 @@ static PyObject *appender_append(Appender *self, PyObject *arguments)
         self->last_head = records[count - 1].head;
         Py_XDECREF(self->last_kept);
         self->last_kept = Py_NewRef(kept);
+        empty_body(self->last_body);
     }
     free_records(records, count);
     return outcome != ACCEPTED || queue_wake_if_due(self->queue) ? outcome_name(outcome) : NULL;

@@ -6,6 +6,7 @@
 PyObject *pass_on(Appender *self, const char *method, PyObject *const *args, Py_ssize_t count,
                   PyObject *names)
 {
+    empty_scratch(); /* A packing that gave up may still hold strings. */
     PyObject *function = PyObject_GetAttrString(self->general, method);
     PyObject *positional = function ? PyTuple_New(count) : NULL;
     PyObject *named = positional ? PyDict_New() : NULL;
@@ -34,9 +35,10 @@ static inline PyObject *freeze(PyObject *value)
     Body *packed = empty_scratch();
     if (!pack_value(packed, value, MAX_PUT_BYTES, 0))
         return NULL;
-    if (PyUnicode_CheckExact(value))
-        return Py_NewRef(value);
-    return call_library(&unpack, "ormsgpack", "unpackb", body_as_bytes(packed));
+    bool is_text = PyUnicode_CheckExact(value);
+    PyObject *copy = is_text ? Py_NewRef(value) : body_as_bytes(packed);
+    empty_body(packed);
+    return is_text ? copy : call_library(&unpack, "ormsgpack", "unpackb", copy);
 }
 
 /* It takes over the pair's references. */
