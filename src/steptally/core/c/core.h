@@ -304,10 +304,9 @@ PyObject *outcome_name(Outcome outcome);
 Outcome queue_room(Queue *queue, size_t size, bool past_cap);
 void queue_write(Queue *queue, const void *data, size_t size);
 void queue_write_array(Queue *queue, const Py_buffer *array);
-void queue_publish(Queue *queue, uint64_t rows);
 bool queue_wake_if_due(Queue *queue); /* Calls Python. */
 PyObject *try_send(PyObject *module, PyObject *arguments);
-Outcome queue_append_row(Queue *queue, const Head *head, const Body *body);
+bool queue_append_row(Queue *queue, const Head *head, const Body *body);
 
 /* appender.c, shortcuts.c, columns.c, observe.c */
 

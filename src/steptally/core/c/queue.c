@@ -1,25 +1,12 @@
 /* The caller's end of the queue. ../blocks.py explains the layout. */
-#include "core.h"
+#include "queue.h"
 
-#include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 
 #define BLOCK_BYTES ((size_t)64 << 10)
 #define MOST_WARM_BLOCKS 512
 #define POPULATE_WRITE 23 /* Linux 5.14 has it, though older headers do not. */
-
-enum { WORD_ACCEPTED = 0, WORD_RELEASED = 8, WORD_HOLDERS = 16 };
-
-static _Atomic uint64_t *word(const Queue *queue, size_t index)
-{
-    return (_Atomic uint64_t *)queue->area.buf + index;
-}
-
-static uint64_t released(const Queue *queue)
-{
-    return atomic_load_explicit(word(queue, WORD_RELEASED), memory_order_acquire);
-}
 
 static size_t ring_start(const Queue *queue)
 {
@@ -72,7 +59,7 @@ static void begin_block(Queue *queue)
     (void)is_resident;
 }
 
-__attribute__((noinline)) void queue_write(Queue *queue, const void *data, size_t size)
+void queue_write(Queue *queue, const void *data, size_t size)
 {
     while (size && queue->has_area) {
         if (queue->cursor == queue->block_end)
@@ -121,16 +108,11 @@ void queue_write_array(Queue *queue, const Py_buffer *array)
     queue_write(queue, gathered.bytes, gathered.size);
 }
 
-void queue_publish(Queue *queue, uint64_t rows)
+bool queue_append_row(Queue *queue, const Head *head, const Body *body)
 {
-    queue->rows += rows;
-    queue->position = queue->written_to;
-    if (queue->area.buf)
-        atomic_store_explicit(word(queue, WORD_ACCEPTED), queue->position, memory_order_release);
-}
-
-__attribute__((noinline)) static void write_body(Queue *queue, const Body *body)
-{
+    if (queue_room(queue, head->size, false) != ACCEPTED)
+        return false;
+    queue_write(queue, head, sizeof *head);
     size_t done = 0;
     for (size_t index = 0; index < COUNT(Gap, body->gaps); index++) {
         const Gap *gap = &ITEMS(Gap, body->gaps)[index];
@@ -139,27 +121,8 @@ __attribute__((noinline)) static void write_body(Queue *queue, const Body *body)
         done = gap->offset + gap->text.size;
     }
     queue_write(queue, body->bytes.data + done, body->bytes.size - done);
-}
-
-/* All of the above in one call, which most rows do not leave. */
-__attribute__((flatten)) Outcome queue_append_row(Queue *queue, const Head *head, const Body *body)
-{
-    Outcome outcome = queue_room(queue, head->size, false);
-    if (outcome != ACCEPTED)
-        return outcome;
-    char *at = queue->cursor;
-    if (!body->gaps.size && head->size <= (uintptr_t)queue->block_end - (uintptr_t)at) {
-        queue->cursor += head->size;
-        queue->written_to += head->size;
-        claim_ahead(at, head->size);
-        memcpy(at, head, sizeof *head);
-        copy_bytes(at + sizeof *head, body->bytes.data, head->map_size);
-    } else {
-        queue_write(queue, head, sizeof *head);
-        write_body(queue, body);
-    }
     queue_publish(queue, 1);
-    return ACCEPTED;
+    return true;
 }
 
 bool queue_wake_if_due(Queue *queue)

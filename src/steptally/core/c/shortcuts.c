@@ -124,11 +124,9 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
         return RAISED;
     Result result = PASSED_ON;
     if (!has_pending(self) || (type == SIGNED && leaves_pending(self, step.whole))) {
-        /* First: the clock waits for all earlier loads, and the row's may miss the cache. */
-        double time = unix_time();
         if (prefix.text.size ? pack_scoped(empty_scratch(), values, prefix.text, row_limit(self))
                              : pack_map(empty_scratch(), values, row_limit(self), 0))
-            result = write_row(self, type == SIGNED ? &step.whole : NULL, time, false);
+            result = write_row(self, type == SIGNED ? &step.whole : NULL, unix_time(), false);
     } else if (type == NOTHING && !pending_sums(self)) {
         result = log_with_pending(self, values, &prefix);
     }

@@ -1,6 +1,6 @@
 /* What the shortcuts share. A shortcut either does all that storage/stream.py would, or
  * changes nothing and passes the call on to it: so does every error, and a full queue. */
-#include "core.h"
+#include "queue.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -77,7 +77,7 @@ static inline Result write_row(Appender *self, const int64_t *step, double time,
     Head head = {.size = sizeof head + size, .map_size = size, .rows = 1, .time = time};
     int64_t counter = self->iter;
     if (queue->refusal || !stamp(self, &head, step, !step, &counter) ||
-        queue_append_row(queue, &head, scratch) != ACCEPTED)
+        !queue_append_quickly(queue, &head, scratch))
         return PASSED_ON;
 
     self->iter = counter;
