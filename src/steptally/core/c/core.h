@@ -178,8 +178,9 @@ void free_instance(PyObject *self);
 PyObject *transpose(PyObject *module, PyObject *arguments);
 
 /* strings.c */
-/* It needs room for four bytes a code, and returns NULL at a surrogate. */
-char *write_utf8(char *at, const Py_UCS4 *codes, size_t count);
+/* It needs room for four bytes a code, and returns NULL at a surrogate. It hardly waits for memory,
+ * so meanwhile it brings as many bytes from the address `wanted` into the cache. */
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted);
 bool is_utf8(Text text);
 void add_json_string(Buffer *out, Text text);
 
@@ -257,6 +258,7 @@ typedef struct {
 
 typedef struct {
     Buffer bytes, gaps;
+    uintptr_t wanted; /* A guess at its place in the queue, past what has been prefetched. */
 } Body;
 
 extern Body *scratch; /* Used only between two points at which Python can run. */

@@ -8,7 +8,6 @@
 #define GROUP 32
 #define LONG_TEXT 256
 #define MIN_GAP 1024
-#define MOST_PREFETCHED ((size_t)16 << 10) /* Past this, the processor runs ahead by itself. */
 
 Body *scratch;
 
@@ -181,15 +180,14 @@ static bool is_wide(PyObject *string)
 }
 
 /* Python is slower at this, and would keep the UTF-8 for as long as the string lives. */
-static bool pack_wide_text(Buffer *out, PyObject *string, size_t length)
+static bool pack_wide_text(Body *body, PyObject *string, size_t length)
 {
-    /* A str's characters follow it in memory. Asked for at once, their cache misses overlap. */
-    for (size_t offset = LINE_BYTES; offset < Py_MIN(length, MOST_PREFETCHED); offset += LINE_BYTES)
-        __builtin_prefetch((const char *)string + offset);
+    Buffer *out = &body->bytes;
     Py_UCS4 *codes = PyMem_Malloc(length * sizeof *codes);
     char *at = codes ? buffer_room(out, MAX_TOKEN_BYTES + 4 * length) : NULL, *end = NULL;
     if (at && PyUnicode_AsUCS4(string, codes, (Py_ssize_t)length, 0))
-        end = write_utf8(at + 1 + sizeof(uint32_t), codes, length);
+        end = write_utf8(at + 1 + sizeof(uint32_t), codes, length, body->wanted);
+    body->wanted += 4 * length;
     if (end) {
         write_size(at, (size_t)(end - at) - 1 - sizeof(uint32_t), FIX_TEXT, 0, TEXT32);
         buffer_used(out, end);
@@ -215,7 +213,7 @@ static bool pack_text(Body *body, PyObject *string, size_t limit)
     if (length > limit)
         return false;
     if (length >= LONG_TEXT && is_wide(string))
-        return pack_wide_text(out, string, length);
+        return pack_wide_text(body, string, length);
     Text text;
     char *at = read_text(string, &text) ? buffer_room(out, MAX_TOKEN_BYTES + text.size) : NULL;
     if (at && length >= MIN_GAP)

@@ -85,6 +85,7 @@ static inline Result write_row(Appender *self, const int64_t *step, double time,
     Body *spare = self->last_body; /* The body stays for `get_last`, without a copy. */
     self->last_body = scratch;
     scratch = empty_body(spare);
+    scratch->wanted = (uintptr_t)queue->cursor;
     Py_CLEAR(self->last_kept);
     if (ends_turn) {
         self->turn++;

@@ -73,10 +73,12 @@ static inline Stretch narrow(const Py_UCS4 *codes)
 #endif
 }
 
-char *write_utf8(char *at, const Py_UCS4 *codes, size_t count)
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted)
 {
+    uintptr_t distance = wanted - (uintptr_t)codes;
     for (const Py_UCS4 *end = codes + count; codes < end;) {
         for (size_t plain = STRETCH; plain == STRETCH && end - codes > STRETCH;) {
+            __builtin_prefetch((const void *)((uintptr_t)codes + distance), 0, 2);
             Stretch bytes = narrow(codes);
             memcpy(at, &bytes, sizeof bytes);
             plain = first_set(bytes);
