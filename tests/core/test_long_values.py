@@ -10,7 +10,7 @@ import orjson
 import pytest
 
 from steptally import EventStorage, open_run
-from steptally.core import records
+from steptally.core import records, twin
 
 from cores import CORES, compiled, needs_compiled, open_streams
 from support import descendants, wait_until
@@ -46,6 +46,22 @@ def test_every_character_survives_in_a_long_text(monkeypatch):
         text = characters[start : start + 4000]
         stream.appender.log({"t": text})
         assert compiled.split(queue.take())[0].rows()[0]["t"] == text
+
+
+@needs_compiled
+@pytest.mark.parametrize("filler", "aя答😀")
+def test_a_surrogate_anywhere_in_a_long_text_is_treated_as_the_twin_does(filler, monkeypatch):
+    def outcome(core, text):
+        stream = open_streams(core, monkeypatch)[1][0]
+        try:
+            stream.appender.log({"t": text})
+        except ValueError as error:
+            return repr(error)
+        return stream.last_row()["t"]
+
+    for at, surrogate in itertools.product(range(260, 300), "\ud800\udfff"):
+        text = filler * at + surrogate + filler * (299 - at)
+        assert outcome(compiled, text) == outcome(twin, text)
 
 
 @needs_compiled

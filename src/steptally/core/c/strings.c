@@ -73,6 +73,35 @@ static inline Stretch narrow(const Py_UCS4 *codes)
 #endif
 }
 
+typedef int32_t Codes __attribute__((vector_size(STRETCH)));
+
+static inline Codes choose(Codes where, Codes yes, Codes no)
+{
+    return (where & yes) | (~where & no);
+}
+
+/* A stretch of a script that is not Latin, four codes at a time. NULL at a surrogate. */
+static inline char *write_dense(char *at, const Py_UCS4 *codes)
+{
+    int32_t words[STRETCH], sizes[STRETCH];
+    Codes surrogates = {0};
+    for (int index = 0; index < STRETCH; index += 4) {
+        Codes code = (Codes)load(codes + index);
+        Codes two = code >= 0x80, three = code >= 0x800, four = code >= 0x10000; /* -1 or 0. */
+        Codes tail = (code >> 12 & 63) << 8 | (code >> 6 & 63) << 16 | (code & 63) << 24;
+        Codes word = choose(two, 0x80c0 | code >> 6 | (tail >> 16 & 0x3f00), code);
+        word = choose(three, 0x8080e0 | tail >> 8, word);
+        word = choose(four, (int32_t)0x808080f0 | code >> 18 | tail, word);
+        Codes size = 1 - two - three - four;
+        memcpy(words + index, &word, sizeof word);
+        memcpy(sizes + index, &size, sizeof size);
+        surrogates |= code >> 11 == 0xd800 >> 11;
+    }
+    for (int index = 0; index < STRETCH; at += sizes[index++])
+        memcpy(at, &words[index], sizeof *words);
+    return top_bits((Stretch)surrogates) ? NULL : at;
+}
+
 char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted)
 {
     uintptr_t distance = wanted - (uintptr_t)codes;
@@ -85,9 +114,15 @@ char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted)
             at += plain;
             codes += plain;
         }
-        if (is_surrogate(*codes))
+        if (end - codes >= STRETCH && codes[2] >= 0x80) {
+            at = write_dense(at, codes);
+            codes += STRETCH;
+        } else {
+            at = is_surrogate(*codes) ? NULL : write_character(at, *codes);
+            codes++;
+        }
+        if (!at)
             return NULL;
-        at = write_character(at, *codes++);
     }
     return at;
 }
