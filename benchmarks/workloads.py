@@ -78,21 +78,28 @@ def _rollouts(count: int) -> list[Row]:
     return repeat([{"states": draw((1250, 49)), "rewards": draw(1250)} for _ in range(8)], count)
 
 
-def _chats(count: int) -> list[Row]:
+def _chats(count: int, passage: Callable[[int], str]) -> list[Row]:
     """New strings in every row: Python keeps a string's UTF-8 once somebody has asked for it."""
     rows = []
     for index in range(count):
         turns = _CHAT_TURNS[index % len(_CHAT_TURNS)]
         messages = [
-            {"role": ("user", "assistant")[turn % 2], "content": _passage(is_ascii=turn % 4 != 3)}
+            {"role": ("user", "assistant")[turn % 2], "content": passage(turn)}
             for turn in range(turns)
         ]
         rows.append({"reward": _draw(), "messages": messages})
     return rows
 
 
-def _passage(is_ascii: bool) -> str:
-    text = _prose(is_ascii)
+def _english(turn: int) -> str:
+    return _passage(_prose(is_ascii=turn % 4 != 3))
+
+
+def _cyrillic(turn: int) -> str:
+    return _passage(_cyrillic_prose())
+
+
+def _passage(text: str) -> str:
     start = _random.randrange(len(text) - _MESSAGE_CHARACTERS)
     return text[start : start + _MESSAGE_CHARACTERS]
 
@@ -105,6 +112,12 @@ def _prose(is_ascii: bool) -> str:
     if not is_ascii:
         words += ["naïve", "≤", "答案"]
     return " ".join(_random.choices(words, k=50_000))
+
+
+@cache
+def _cyrillic_prose() -> str:
+    first = ord("\N{CYRILLIC SMALL LETTER A}")
+    return _prose(True).translate({ord("a") + letter: first + letter for letter in range(26)})
 
 
 def _images(count: int) -> list[Row]:
@@ -129,5 +142,6 @@ FORMATTED = Workload("f-string keys", _formatted)
 WITH_TEXT = Workload("a short string", _with_text)
 CHANGING = Workload("changing keys", _changing)
 ROLLOUTS = Workload("arrays", _rollouts, "rollouts")
-CHATS = Workload("chats", _chats, "rollouts")
+CHATS = Workload("chats", partial(_chats, passage=_english), "rollouts")
+CYRILLIC = Workload("Cyrillic chats", partial(_chats, passage=_cyrillic), "rollouts")
 IMAGES = Workload("images", _images, "images")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchmarks.harness import Bench
 from benchmarks.pairs import Case, compare_calls, compare_rates
 from benchmarks.results import Table
-from benchmarks.workloads import CHATS, ROLLOUTS
+from benchmarks.workloads import CHATS, CYRILLIC, ROLLOUTS
 
 CALLS = Table.times_cheaper("A rollout's cost in the call, ns: times cheaper than buffered orjson")
 RATES = Table("Rollouts a second through the flush: multiple of buffered orjson's", True)
@@ -14,6 +14,7 @@ CPU = Table("CPU of all processes for a rollout, ns: multiple of buffered orjson
 CASES = (
     Case(ROLLOUTS.name, ROLLOUTS, slice_rows=60, pairs=5),
     Case(CHATS.name, CHATS, slice_rows=200, pairs=5),
+    Case(CYRILLIC.name, CYRILLIC, slice_rows=100, pairs=3),
 )
 
 
