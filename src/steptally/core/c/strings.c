@@ -160,10 +160,12 @@ bool is_utf8(Text text)
         while (end - at > STRETCH && first_set(load(at)) == STRETCH)
             at += STRETCH;
         at += end - at > STRETCH ? first_set(load(at)) : 0;
-        size_t size = character_size(at, (size_t)(end - at));
-        if (!size)
-            return false;
-        at += size;
+        do { /* In most scripts more follow, after a space at most. */
+            size_t size = character_size(at, (size_t)(end - at));
+            if (!size)
+                return false;
+            at += size;
+        } while (end - at >= 2 && (at[0] | at[1]) >= 0x80);
     }
     return true;
 }
