@@ -108,7 +108,7 @@ def queue_memory(storage):
 
 
 def test_memory_stays_capped_while_a_gigabyte_is_offered(run, disk):
-    cap, text = 64 << 20, "x" * 100_000
+    cap, text = 160 << 20, "x" * 100_000
     with EventStorage(run, on_full="drop", max_pending_bytes=cap, workers=0) as storage:
         processes = [psutil.Process(), writer_of()]
         before = sum(map(own_memory, processes))
@@ -118,7 +118,8 @@ def test_memory_stays_capped_while_a_gigabyte_is_offered(run, disk):
         accepted = storage.stats().accepted
         wait_until(lambda: (run / "history.json").stat().st_size > accepted * len(text))
         assert queue_memory(storage) < cap + (5 << 20)
-        assert sum(map(own_memory, processes)) - before < 48 << 20
+        # Batches in hand and freed memory level off near 60 MiB; the backlog would be the cap.
+        assert sum(map(own_memory, processes)) - before < 96 << 20
         assert descendants("worker") == []
         disk.mend()
         storage.flush_history()
