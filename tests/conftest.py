@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from steptally import SteptallyWarning
-from steptally.link import launch
 from steptally.storage import process
+from steptally.storage.client import launch
 
 from faulty_disk import FaultyDisk
 from support import Script

@@ -38,7 +38,7 @@ PROGRAM = """
     import json, mmap, os, random, resource, select, sys
     import numpy as np
     from steptally import EventStorage, WriteError
-    from steptally.link import launch
+    from steptally.storage.client import launch
 
     seed, launch.WRITER_CODE = int(sys.argv[1]), sys.argv[2]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

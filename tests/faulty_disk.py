@@ -17,7 +17,7 @@ class FaultyDisk:
         control.mkdir(exist_ok=True)
 
     def writer_code(self):
-        from steptally.link.launch import WRITER_CODE
+        from steptally.storage.client.launch import WRITER_CODE
 
         return (
             f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import faulty_disk; "

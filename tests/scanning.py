@@ -6,9 +6,9 @@ from array import array
 from itertools import islice
 
 from steptally.core import scanning as twin
+from steptally.formats.events.framing import frame, whole_payloads
+from steptally.formats.events.sink import EventSink
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
-from steptally.sinks.events import EventSink
-from steptally.sinks.framing import frame, whole_payloads
 
 from cores import compiled
 

@@ -18,17 +18,29 @@ from cores import compiled
 from support import TESTS, json_rows
 
 ROOT = TESTS.parent
+# Each layer may import those that it names, and whatever they may import.
 MAY_IMPORT = {
-    "core": set(),
-    "rundir": {"sinks"},
-    "link": {"core", "rundir"},
-    "sinks": {"core"},
-    "reading": {"core", "sinks"},
-    "writer": {"core", "link", "rundir", "sinks"},
-    "storage": {"core", "link", "sinks"},
+    "errors": set(),
+    "util": {"errors"},
+    "schema": {"util"},
+    "core": {"schema"},
+    "formats": {"core"},
+    "sinks": {"formats"},
+    "rundir": {"formats"},
+    "writer": {"rundir"},
+    "storage": {"rundir"},
+    "reading": {"formats"},
     "analysis": {"reading"},
-    "cli": {"analysis", "core", "reading", "sinks"},
-    "integrations": {"storage", "reading", "sinks", "core"},
+    "as_wandb": set(),
+    "cli": {"analysis", "as_wandb"},
+    "integrations": {"storage", "reading", "as_wandb"},
+}
+EXCEPTIONS = {
+    # Where no process can be started, the writer runs on a thread of the caller.
+    ("steptally.storage.client.launch", "writer"),
+    # This file is imported as `wandb`, and is no part of the package.
+    ("steptally.as_wandb.stand-in.wandb", "integrations"),
+    ("steptally.storage.hosted", "reading"),
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path
@@ -38,11 +50,12 @@ SOURCES = {
 
 def imports_of(module):
     """Those in functions and under TYPE_CHECKING too."""
-    nodes = ast.walk(ast.parse(SOURCES[module].read_text()))
+    nodes = list(ast.walk(ast.parse(SOURCES[module].read_text())))
     names = [
         (n.module, alias.name) for n in nodes if type(n) is ast.ImportFrom for alias in n.names
     ]
     found = {f"{base}.{name}" if f"{base}.{name}" in SOURCES else base for base, name in names}
+    found |= {alias.name for n in nodes if type(n) is ast.Import for alias in n.names}
     return found & set(SOURCES)
 
 
@@ -73,13 +86,16 @@ def test_the_reference_names_everything_public():
     assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b", reference)] == []
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_run_downwards(layer):
-    for path in (ROOT / "src/steptally" / layer).rglob("*.py"):
-        nodes = ast.parse(path.read_text()).body
-        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        layers = {name.split(".")[1] for name in modules if name.startswith("steptally.")}
-        assert layers & set(MAY_IMPORT) <= MAY_IMPORT[layer] | {layer}, path
+def below(layer):
+    return {layer}.union(*map(below, MAY_IMPORT[layer]))
+
+
+def test_imports_run_downwards():
+    upwards = set()
+    for module in set(SOURCES) - {"steptally", "steptally.__main__"}:
+        layers = {f"{name}.".split(".")[1] for name in imports_of(module)}
+        upwards |= {(module, layer) for layer in layers - below(module.split(".")[1])}
+    assert upwards == EXCEPTIONS
 
 
 def test_analysis_neither_prints_nor_catches_warnings():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from steptally import EventStorage, open_run
-from steptally.layout import FORMAT_VERSION
 from steptally.reading.status import read_status
+from steptally.schema.layout import FORMAT_VERSION
 
 from support import TESTS, json_rows, series
 

@@ -17,7 +17,7 @@ from adapters.pages import board, hparams
 from steptally import open_run, open_runs, read_stats
 from steptally.integrations import wandb
 from steptally.integrations.tensorboard import SummaryWriter
-from steptally.layout import MAX_ROW_BYTES
+from steptally.schema.layout import MAX_ROW_BYTES
 
 from support import Tensor
 

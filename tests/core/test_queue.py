@@ -9,7 +9,7 @@ import pytest
 from steptally.core import blocks, records
 from steptally.core.consumer import Consumer
 from steptally.core.memory import WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory
-from steptally.layout import MAX_STEP
+from steptally.schema.layout import MAX_STEP
 
 from cores import CORES, NoShortcuts
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from steptally import core
+from steptally.formats.jsonl.sink import totals_in
 from steptally.sinks import Jsonl
-from steptally.sinks.jsonl import totals_in
 
 import scanning
 from cores import compiled, needs_compiled

@@ -10,8 +10,8 @@ import pytest
 
 from steptally import EventStorage, core, open_run
 from steptally.core import twin
-from steptally.reading import text
-from steptally.reading.transposed import transpose
+from steptally.formats import text
+from steptally.formats.jsonl.transposed import transpose
 
 from cores import compiled, needs_compiled
 

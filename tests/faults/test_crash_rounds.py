@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from steptally import EventStorage, WriteError
-from steptally.link import launch
+from steptally.storage.client import launch
 
 from crash_rounds import run_round
 from support import counting, json_rows, series, series_by_format
@@ -102,7 +102,7 @@ def test_both_die_at_each_operation_of_a_rewind(tmp_path, disk, script, by_mark)
     code = """
         import json, sys
         from steptally import EventStorage
-        from steptally.link import launch
+        from steptally.storage.client import launch
 
         launch.WRITER_CODE = sys.argv[2]
         EventStorage("run", resume=json.loads(sys.argv[1])).open()

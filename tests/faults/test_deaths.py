@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from steptally import EventStorage, StorageBusyError, WriteError
-from steptally.link import launch
+from steptally.storage.client import launch
 
 from support import (
     counting,
@@ -113,7 +113,7 @@ def test_close_copes_with_a_dead_writer_and_the_directory_stays_claimed(run, own
 @pytest.mark.slow
 def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, monkeypatch, warned):
     says_hello_and_dies = (
-        "import os, sys; from steptally.link.protocol import *; "
+        "import os, sys; from steptally.core.protocol import *; "
         "os.write(int(sys.argv[1]), pack_message(STARTED, 0, 0, None)); sys.exit('no luck')"
     )
     with EventStorage(run, flush_period=1000) as storage:

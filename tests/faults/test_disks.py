@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from steptally import EventStorage, WriteError
-from steptally.link import launch
+from steptally.storage.client import launch
 
 from support import counting, csv_rows, has_ended, json_rows, series, wait_until, writer_of
 
@@ -187,7 +187,7 @@ def test_an_orphaned_writer_gives_up_on_a_dead_disk(script, disk):
     program = script(f"""
         import sys
         from steptally import EventStorage
-        from steptally.link import launch
+        from steptally.storage.client import launch
 
         launch.WRITER_CODE = {launch.WRITER_CODE!r}
         storage = EventStorage("run", flush_period=1000, stall_timeout=2).open()

@@ -399,7 +399,7 @@ def test_threads_under_an_opcode_tracer_write_every_row_once(script, run, call):
 SETTLED_BY_A_HANDLER = """
     import asyncio, signal
     from steptally import EventStorage
-    from steptally.background import Promise, wait
+    from steptally.util.background import Promise, wait
 
     async def main():
         async with EventStorage("run") as storage:

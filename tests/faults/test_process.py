@@ -85,7 +85,7 @@ def test_forks_keep_no_lock(forking, run, writer):
 def test_a_stalled_open_holds_up_one_fork_at_most(script):
     out, _ = script("""
         import os
-        from steptally import forks
+        from steptally.util import forks
 
         forks._PATIENCE_S = 0.01
         with forks.no_fork():

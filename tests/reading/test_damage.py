@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from steptally import EventStorage, ReadError, SteptallyWarning, open_run
+from steptally.formats.events.framing import frame, header_for, whole_payloads
 from steptally.sinks import Csv, Jsonl, TensorBoard
-from steptally.sinks.framing import frame, header_for, whole_payloads
 
 GOLDEN = Path(__file__).parents[1] / "fixtures" / "golden"
 ROWS = [{"iter": step, "_time": 1.5, "loss": step + 0.125} for step in range(6)]

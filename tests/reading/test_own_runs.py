@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from steptally import EventStorage, ReadError, open_run, read_stats
+from steptally.formats.spelling import flatten
 from steptally.sinks import Csv, Jsonl
-from steptally.sinks.cells import flatten
 
 FORMATS = ["jsonl", "csv", "tensorboard", "mindspore"]
 each_format = pytest.mark.parametrize("sink", FORMATS)

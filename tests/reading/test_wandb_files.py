@@ -14,14 +14,15 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from steptally import EventStorage, ReadError, open_run, open_runs, proto
+from steptally import EventStorage, ReadError, open_run, open_runs
 from steptally.analysis.live import WatchedPoints, WatchedRuns
 from steptally.analysis.series import step_metric_of
 from steptally.cli import steptally
-from steptally.reading.cursor import Cursor
+from steptally.formats.cursor import Cursor
+from steptally.formats.events import proto
+from steptally.formats.wandb.framing import Framing
 from steptally.reading.ending import near_end
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.wandb.framing import Framing
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures" / "wandb"
 NEW, OLD = FIXTURES / "0.32.0", FIXTURES / "0.15.12"
@@ -291,7 +292,7 @@ def test_what_is_past_a_limit_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ReadError, match="version 2 of wandb's format"):
         list(open_run(deep).rows())
 
-    monkeypatch.setattr("steptally.reading.wandb.framing._MAX_CHUNKS", 20)
+    monkeypatch.setattr("steptally.formats.wandb.framing._MAX_CHUNKS", 20)
     reader = FileReader(LogFile(write_run(tmp_path / "big", history(text="x" * 30 * BLOCK))))
     with pytest.raises(ReadError, match="byte 7: a record is over the limit"):
         list(reader.batches(final=True))

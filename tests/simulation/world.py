@@ -17,13 +17,13 @@ from unittest.mock import patch
 import numpy as np
 
 from steptally import WriteError, core
-from steptally.attempts import new_attempt
+from steptally.core import protocol
 from steptally.core.memory import SharedMemory
-from steptally.link import protocol
-from steptally.link.claim import Claim
 from steptally.rundir import disk
 from steptally.rundir.files import csv, events
+from steptally.schema.attempts import new_attempt
 from steptally.storage import recipes
+from steptally.storage.client.claim import Claim
 from steptally.storage.overload import Overload
 from steptally.storage.start import Start
 from steptally.storage.stream import Destination, Stream

@@ -19,8 +19,8 @@ import psutil
 import pytest
 
 from steptally import EventStorage, WriteError, open_run
-from steptally.pulse import read_pulse
 from steptally.reading.status import SILENCE_S, read_status
+from steptally.schema.pulse import read_pulse
 
 from support import contents, counting, has_ended, kill, series, wait_until, writer_of
 

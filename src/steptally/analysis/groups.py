@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from steptally.analysis.selection import QueryError
+from steptally.formats.records import suggest
 from steptally.reading import Run
 from steptally.reading.folders import Place
-from steptally.reading.records import suggest
+from steptally.reading.foreign.wandb_state import read_wandb_labels
 from steptally.reading.runs import config_differences, flat_config, spell
-from steptally.reading.wandb.state import read_wandb_labels
-from steptally.wandb_record import read_record
+from steptally.schema.wandb_record import read_record
 
 Item = TypeVar("Item")
 

@@ -11,7 +11,7 @@ from steptally.analysis.keys import by_interest, details
 from steptally.analysis.selection import Part, no_such_key
 from steptally.analysis.series import Reduced, against, read_series, step_metric_of
 from steptally.analysis.summary import summarise
-from steptally.layout import HEALTH_STREAM
+from steptally.schema.layout import HEALTH_STREAM
 
 _DEFAULT_PANELS = 6
 _MAX_PANELS = 48

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steptally.errors import ReadError, SteptallyError
-from steptally.layout import TRACE_STREAM
+from steptally.formats.records import suggest
 from steptally.reading import Run, open_run
 from steptally.reading.folders import Place
-from steptally.reading.records import suggest
 from steptally.reading.search import find_runs
+from steptally.schema.layout import TRACE_STREAM
 
 
 class QueryError(SteptallyError):

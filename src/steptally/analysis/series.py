@@ -12,10 +12,10 @@ from itertools import groupby, pairwise
 from operator import itemgetter, lt
 from typing import Any, NamedTuple
 
-from steptally.layout import STEP, TIME
+from steptally.formats.records import SHARD, Row, Step
 from steptally.reading import Run, pooling
 from steptally.reading.folders import Place
-from steptally.reading.records import SHARD, Row, Step
+from steptally.reading.foreign.wandb_state import read_wandb_axes
 from steptally.reading.reduction import (
     Point,
     Reducer,
@@ -27,8 +27,8 @@ from steptally.reading.reduction import (
     shard_of,
     step_of,
 )
-from steptally.reading.wandb.state import read_wandb_axes
-from steptally.wandb_record import definition_of, read_record
+from steptally.schema.layout import STEP, TIME
+from steptally.schema.wandb_record import definition_of, read_record
 
 # Steps and values.
 Series = tuple[Any, Any]

@@ -21,10 +21,9 @@ from steptally.analysis.series import (
     shard_name,
     step_notes,
 )
-from steptally.layout import STEP
+from steptally.formats.records import Row, Step
 from steptally.reading import Run
 from steptally.reading.pooling import OPERATIONS
-from steptally.reading.records import Row, Step
 from steptally.reading.reduction import (
     Point,
     Reducer,
@@ -36,6 +35,7 @@ from steptally.reading.reduction import (
     step_of,
 )
 from steptally.reading.run import NOT_METRICS
+from steptally.schema.layout import STEP
 
 Fields = dict[str, Any]
 

@@ -16,9 +16,9 @@ from steptally.cli.exporters import EVENT_SINKS, FILE_WRITERS, ReadRows, write_e
 from steptally.cli.options import PATH, step_key_option, stream_option
 from steptally.cli.output import note, print_notes
 from steptally.cli.trace import open_trace, write_trace
-from steptally.layout import PRIVATE_DIR
+from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading import Run
-from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
+from steptally.schema.layout import PRIVATE_DIR
 
 _TRACE = "trace"
 

@@ -6,12 +6,15 @@ from itertools import chain, islice
 from pathlib import Path
 
 from steptally.cli.output import note
-from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.formats.csv.sink import Csv
+from steptally.formats.events.mindspore import MindSpore
+from steptally.formats.events.sink import EventSink
+from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.jsonl.sink import Jsonl
+from steptally.formats.records import Row
 from steptally.reading import frames
-from steptally.reading.records import Row
 from steptally.reading.run import NOT_METRICS
-from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
-from steptally.sinks.events import EventSink
+from steptally.schema.layout import ROOT_STEP, STEP, TIME
 
 # Starts a pass over the rows, under a label for the progress bar.
 ReadRows = Callable[[str], Iterator[Row]]

@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from steptally.analysis.groups import METHODS
-from steptally.paths import user_path
+from steptally.schema.paths import user_path
 
 
 class _UserPath(click.Path):

@@ -19,7 +19,7 @@ from steptally.analysis.live import WatchedPoints, WatchedRuns
 from steptally.cli import terminal_plot
 from steptally.cli.output import printable
 from steptally.cli.status import status_table
-from steptally.reading.records import suggest
+from steptally.formats.records import suggest
 from steptally.reading.status import RunStatus
 
 _TICK_S = 0.2  # For resizes.

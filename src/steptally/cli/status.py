@@ -12,7 +12,6 @@ from rich.console import JustifyMethod
 from rich.table import Table
 from rich.text import Text
 
-from steptally.attempts import STATUSES
 from steptally.cli.options import PATH, json_option
 from steptally.cli.output import (
     format_age,
@@ -26,6 +25,7 @@ from steptally.cli.output import (
 from steptally.reading import open_run
 from steptally.reading.search import find_runs
 from steptally.reading.status import RunStatus, read_status
+from steptally.schema.attempts import STATUSES
 
 _COLOURS = {"failed": "red", "killed": "red", "interrupted": "yellow", "running": "green"}
 _HEADER = ("run", "status", "step", "steps/s", "last row", "non-finite", "error")

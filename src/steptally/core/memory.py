@@ -18,9 +18,9 @@ from typing import Any, Self
 import ormsgpack
 
 from steptally.core import blocks
-from steptally.frames import frame, take_frames
-from steptally.layout import MAX_SINKS, MAX_STREAMS
-from steptally.stdio import reserve_stdio
+from steptally.schema.layout import MAX_SINKS, MAX_STREAMS
+from steptally.util.frames import frame, take_frames
+from steptally.util.stdio import reserve_stdio
 
 # Words. The caller writes the first, and the writer the rest.
 DECLARED_BYTES, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(4)

@@ -9,7 +9,7 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
   consecutive steps from the head's, unless there is a column named `iter`.
 - A MARK has no rows. It is the place of a checkpoint, or of a row that never came.
 - A SPLIT_ROW has a row, and for some of its keys a recipe, or None, for event files to get instead.
-- In MEDIA, the one key has a folder and a recipe: see `sinks/codecs.py`.
+- In MEDIA, the one key has a folder and a recipe: see `formats/media/codecs.py`.
 - Past the first three kinds, the map refers to the arrays, which are copied once and never
   converted on the caller's side.
 - RESERVED keeps a place for a row that a device is still computing: see `reserved.py`. The row
@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 
-from steptally.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME
 
 ROW, COLUMNS, MARK, ARRAY_ROW, SPLIT_ROW, MEDIA, SERIALIZED, RESERVED = range(8)
 

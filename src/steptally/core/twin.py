@@ -17,7 +17,7 @@ from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
 from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
-from steptally.layout import MAX_STEP
+from steptally.schema.layout import MAX_STEP
 
 Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
 Pending = dict[Any, Any]

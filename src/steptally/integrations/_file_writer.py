@@ -12,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from steptally import proto
+from steptally.formats.events import proto
 from steptally.integrations import _media
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import as_key

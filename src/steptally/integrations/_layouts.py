@@ -7,10 +7,9 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from steptally.sinks import Csv, Jsonl
-from steptally.sinks.base import Row, Span, Table, whole_number
-from steptally.sinks.csv import _json_text
-from steptally.sinks.jsonl import parse_line
+from steptally.formats.csv.sink import Csv, _json_text
+from steptally.formats.jsonl.sink import Jsonl, parse_line
+from steptally.formats.sink import Row, Span, Table, whole_number
 
 RECORD = "record"
 TUNE_STEP = "training_iteration"  # In Tune's files, `iter` is a metric like any other.

@@ -22,13 +22,13 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError, ResumeError, StorageBusyError, StorageClosedError
+from steptally.formats.sink import Sink
 from steptally.integrations._past import Past, RowTest
 from steptally.integrations._siblings import changed_keys, closest_sibling, new_sibling
-from steptally.layout import MANIFEST
-from steptally.notices import warn
-from steptally.sinks import Sink
+from steptally.schema.layout import MANIFEST
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.settings import check_output_dir
+from steptally.util.notices import warn
 
 # Given again, these would rewind the run, or repeat a warning, at every reopening.
 _FIRST_OPEN_ONLY = ("resume", "start_iter", "config")

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steptally import proto
+from steptally.formats.events import proto
+from steptally.formats.events.proto import SUMMARY_FIELD, WALL_TIME_FIELD
+from steptally.formats.events.tensorboard import _hparams
 from steptally.integrations._lenient import as_config, as_key
-from steptally.proto import SUMMARY_FIELD, WALL_TIME_FIELD
-from steptally.sinks.tensorboard import _hparams
 from steptally.storage import recipes
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.recipes import Recipe, check_array

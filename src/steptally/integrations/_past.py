@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import compress
 from typing import Any
 
-from steptally.layout import STEP
+from steptally.schema.layout import STEP
 
 RowTest = Callable[[Mapping[str, Any]], bool]
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from steptally.formats.records import after_restarts
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, DrytorchCsv
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient, as_file_name
-from steptally.layout import PRIVATE_DIR
-from steptally.paths import user_path
-from steptally.reading.records import after_restarts
+from steptally.schema.layout import PRIVATE_DIR
+from steptally.schema.paths import user_path
 from steptally.storage.event_storage import EventStorage
 
 with needs("drytorch", "drytorch"):

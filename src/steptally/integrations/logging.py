@@ -5,10 +5,10 @@ import logging
 from steptally.errors import StorageClosedError
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lenient import Lenient
-from steptally.layout import MAX_ROW_BYTES
-from steptally.masking import mask_message
+from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.storage.event_storage import EventStorage
 from steptally.storage.tolerant import Tolerant
+from steptally.util.masking import mask_message
 
 __all__ = ["SteptallyHandler"]
 

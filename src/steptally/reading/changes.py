@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from steptally.json_text import lines_of
-from steptally.layout import CHANGES_FILE, SUMMARY_STREAM
-from steptally.reading.cursor import unreadable
+from steptally.formats.cursor import unreadable
+from steptally.formats.jsonl.changes import replay
+from steptally.formats.records import Row
 from steptally.reading.folders import Place
-from steptally.reading.records import Row
+from steptally.reading.foreign.wandb_state import read_wandb_summary
 from steptally.reading.status import run_directory
-from steptally.reading.wandb.state import read_wandb_summary
-from steptally.sinks.changes import replay
+from steptally.schema.layout import CHANGES_FILE, SUMMARY_STREAM
+from steptally.util.json_text import lines_of
 
 
 def read_changes(directory: Path, stream: str) -> Row:

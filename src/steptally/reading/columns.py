@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from steptally.layout import STEP, TIME
-from steptally.reading.records import SHARD, Row
+from steptally.formats.jsonl.transposed import Transposed
+from steptally.formats.records import SHARD, Row
+from steptally.formats.steps import Batch
 from steptally.reading.reduction import CLOCKS, Reducer, differs, step_of
-from steptally.reading.steps import Batch
-from steptally.reading.transposed import Transposed
+from steptally.schema.layout import STEP, TIME
 
 Indexes = NDArray[np.integer[Any]]
 

@@ -4,17 +4,17 @@ import json
 from pathlib import Path
 
 from steptally.errors import ReadError
-from steptally.layout import CONFIG, CONFIG_STREAM
+from steptally.formats.cursor import read_head, unreadable
+from steptally.formats.events.parser import Events, is_event_file_name
+from steptally.formats.jsonl.parser import is_too_deep
+from steptally.formats.records import Row
+from steptally.formats.spelling import restore_nonfinite
+from steptally.formats.text import decode
 from steptally.reading.changes import read_changes
-from steptally.reading.cursor import read_head, unreadable
-from steptally.reading.events.parser import Events, is_event_file_name
 from steptally.reading.folders import Place
-from steptally.reading.jsonl import is_too_deep
+from steptally.reading.foreign.wandb_state import read_wandb_config, unwrap_config
 from steptally.reading.logfile import FileReader
-from steptally.reading.records import Row
-from steptally.reading.text import decode
-from steptally.reading.wandb.state import read_wandb_config, unwrap_config
-from steptally.sinks.cells import restore_nonfinite
+from steptally.schema.layout import CONFIG, CONFIG_STREAM
 
 _NAMES = (CONFIG, "params.json", "hparams.yaml", "args.yaml", "config.yaml", "params.yaml")
 
@@ -48,7 +48,7 @@ def _load(path: Path) -> Row:
         if path.suffix == ".json":
             config = json.loads(data)  # orjson would round a seed of more than 64 bits.
         else:
-            from steptally.reading.yaml_values import parse_yaml  # Most runs have no YAML.
+            from steptally.reading.foreign.yaml_values import parse_yaml  # Most runs have no YAML.
 
             config = parse_yaml(decode(data, path))
         if not isinstance(config, dict) or is_too_deep(config):

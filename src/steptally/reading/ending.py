@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from steptally.reading.cursor import BLOCK_BYTES, stamp
+from steptally.formats.cursor import BLOCK_BYTES, stamp
+from steptally.formats.records import Row
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.records import Row
 
 _WINDOW_BYTES = [(16 << 10) * 8**power for power in range(5)]
 

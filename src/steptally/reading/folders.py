@@ -8,21 +8,22 @@ from itertools import islice
 from pathlib import Path
 
 from steptally.errors import ReadError
-from steptally.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
-from steptally.manifest import Manifest, read_manifest
-from steptally.reading.cursor import read_head, stamp, unreadable
-from steptally.reading.events.parser import (
+from steptally.formats.csv.layouts import is_drytorch_file
+from steptally.formats.cursor import read_head, stamp, unreadable
+from steptally.formats.events.parser import (
     is_event_file_name,
     is_mindspore_name,
     is_own_event_file_name,
 )
+from steptally.formats.records import first_few
+from steptally.formats.steps import step_rank
+from steptally.formats.wandb import framing
+from steptally.reading.foreign import wandb_folders as wandb
+from steptally.reading.foreign.verl import STEP_FILE_NAME
 from steptally.reading.logfile import LogFile
-from steptally.reading.records import first_few
-from steptally.reading.steps import step_rank
-from steptally.reading.tables.layouts import is_drytorch_file
-from steptally.reading.verl import STEP_FILE_NAME
-from steptally.reading.wandb import folders as wandb
-from steptally.reading.wandb import framing
+from steptally.schema.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
+from steptally.schema.manifest import Manifest, read_manifest
+from steptally.schema.wandb_record import FILES
 
 # Each of these holds a whole run. JSON comes first, since it keeps types and late keys.
 _KNOWN_NAMES = (
@@ -262,7 +263,7 @@ class Folder:
         if self.manifest:
             return []
         files = wandb.run_files(self.path, self.names)
-        if not files and (real := Path(os.path.realpath(self.path))).name == wandb.FILES:
+        if not files and (real := Path(os.path.realpath(self.path))).name == FILES:
             files = wandb.run_files(real.parent, _list(real.parent)[0])  # It is `wandb.run.dir`.
         return list(map(LogFile, files))
 

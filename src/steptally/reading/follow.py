@@ -13,12 +13,12 @@ from contextlib import closing
 import orjson
 
 from steptally.errors import ReadError
-from steptally.layout import MANIFEST, STEP, TIME
-from steptally.reading.cursor import stamp
+from steptally.formats.cursor import stamp
+from steptally.formats.records import SHARD, Row
 from steptally.reading.folders import Place
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
-from steptally.reading.records import SHARD, Row
+from steptally.schema.layout import MANIFEST, STEP, TIME
 
 POLL_SECONDS = 0.2
 _CHUNK_ROWS = 10_000

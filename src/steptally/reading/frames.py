@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.errors import SteptallyWarning
-from steptally.layout import STEP
-from steptally.reading.records import SHARD, first_few, suggest
+from steptally.formats.records import SHARD, first_few, suggest
 from steptally.reading.reduction import Reduce, check_reduce
+from steptally.schema.layout import STEP
 
 if TYPE_CHECKING:
     from steptally.reading.columns import Column, Table

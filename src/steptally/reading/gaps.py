@@ -14,13 +14,13 @@ from functools import lru_cache
 from itertools import islice
 
 from steptally.errors import ReadError, SteptallyWarning
-from steptally.layout import TIME
-from steptally.reading.cursor import BLOCK_BYTES, LIVE_SECONDS, stamp
+from steptally.formats.csv.parser import TextTable
+from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, stamp
+from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.ending import near_end
-from steptally.reading.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.folders import Folder, Place
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.tables.parser import TextTable
+from steptally.schema.layout import TIME
 
 # Below this, comparing every row costs next to nothing.
 _SMALL_BYTES = 256 << 10

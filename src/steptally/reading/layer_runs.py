@@ -13,8 +13,16 @@ from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
 
-from steptally.digest import Digest
-from steptally.layout import (
+from steptally.formats.cursor import Cursor
+from steptally.formats.jsonl.changes import replay
+from steptally.formats.jsonl.sink import parse_line
+from steptally.formats.records import SHARD, Points, Records, Row, by_time, seconds
+from steptally.formats.steps import StepFinder
+from steptally.reading.changes import read_changes
+from steptally.reading.folders import Place
+from steptally.reading.logfile import FileReader
+from steptally.schema.digest import Digest
+from steptally.schema.layout import (
     CHANGES_FILE,
     CONFIG_STREAM,
     JOURNAL_STREAM,
@@ -23,15 +31,7 @@ from steptally.layout import (
     SUMMARY_STREAM,
     TIME,
 )
-from steptally.reading.changes import read_changes
-from steptally.reading.cursor import Cursor
-from steptally.reading.folders import Place
-from steptally.reading.logfile import FileReader
-from steptally.reading.records import SHARD, Points, Records, Row, by_time, seconds
-from steptally.reading.steps import StepFinder
-from steptally.sinks.changes import replay
-from steptally.sinks.jsonl import parse_line
-from steptally.wandb_record import JOINED, OPENED, RECORD, SETTLED, SINCE, read_record
+from steptally.schema.wandb_record import JOINED, OPENED, RECORD, SETTLED, SINCE, read_record
 
 Writers = Mapping[str | None, Place]
 

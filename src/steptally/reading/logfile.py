@@ -12,25 +12,25 @@ from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
-from steptally.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
-from steptally.reading.cursor import BLOCK_BYTES, Cursor, read_head, stamp
-from steptally.reading.documents import LOG_HISTORY, JsonDocument
-from steptally.reading.events.parser import (
+from steptally.formats.csv.parser import TextTable
+from steptally.formats.cursor import BLOCK_BYTES, Cursor, read_head, stamp
+from steptally.formats.events.parser import (
     Events,
     is_event_file_name,
     is_own_event_file_name,
     starts_with_record,
 )
-from steptally.reading.events.restarts import find_restarts
-from steptally.reading.jsonl import JsonLines
-from steptally.reading.records import Parser, Points, Records, Row
-from steptally.reading.steps import Batch, StepFinder, step_rank
-from steptally.reading.tables.parser import TextTable
-from steptally.reading.text import BOM, decode, json_encoding
-from steptally.reading.transposed import Transposed, transpose
-from steptally.reading.verl import Unwrapper
-from steptally.reading.wandb.framing import is_wandb_file
-from steptally.reading.wandb.history import WandbHistory
+from steptally.formats.events.restarts import find_restarts
+from steptally.formats.jsonl.documents import LOG_HISTORY, JsonDocument
+from steptally.formats.jsonl.parser import JsonLines
+from steptally.formats.jsonl.transposed import Transposed, transpose
+from steptally.formats.records import Parser, Points, Records, Row
+from steptally.formats.steps import Batch, StepFinder, step_rank
+from steptally.formats.text import BOM, decode, json_encoding
+from steptally.formats.wandb.framing import is_wandb_file
+from steptally.formats.wandb.history import WandbHistory
+from steptally.reading.foreign.verl import Unwrapper
+from steptally.schema.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
 
 Format = Literal["jsonl", "json", "csv", "events", "wandb"]
 

@@ -7,21 +7,21 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from steptally.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME
-from steptally.paths import user_path
+from steptally.formats.jsonl.parser import JsonLines
+from steptally.formats.records import SHARD, Points, Row, after_restarts, by_time, seconds, suggest
 from steptally.reading import frames, layer_runs, reduction
 from steptally.reading.changes import read_summary
 from steptally.reading.config import read_config
 from steptally.reading.folders import Place
 from steptally.reading.follow import Begin, Writers, follow, poll
 from steptally.reading.gaps import warn_of_gaps
-from steptally.reading.jsonl import JsonLines
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
-from steptally.reading.records import SHARD, Points, Row, after_restarts, by_time, seconds, suggest
 from steptally.reading.reduction import Reduce, Reducer, Starts, check_reduce
 from steptally.reading.search import find_one_run
 from steptally.reading.status import attempts_of, starts_of, status_of
-from steptally.wandb_record import run_of
+from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME
+from steptally.schema.paths import user_path
+from steptally.schema.wandb_record import run_of
 
 if TYPE_CHECKING:
     from steptally.reading.columns import Table

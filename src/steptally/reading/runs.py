@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from steptally.errors import ReadError, SteptallyWarning
-from steptally.paths import user_path
+from steptally.formats.spelling import flatten
 from steptally.reading import frames
 from steptally.reading.run import Run, StrPath, open_run
 from steptally.reading.search import find_runs
-from steptally.sinks.cells import flatten
+from steptally.schema.paths import user_path
 
 if TYPE_CHECKING:
     from steptally.reading.columns import Table

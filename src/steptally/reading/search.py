@@ -9,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 from steptally.errors import ReadError, SteptallyWarning
-from steptally.layout import MANIFEST
-from steptally.paths import literal_path
+from steptally.formats.records import first_few
+from steptally.formats.wandb.framing import SUFFIX, is_wandb_file
 from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError
-from steptally.reading.records import first_few
-from steptally.reading.wandb import folders as wandb
-from steptally.reading.wandb.framing import SUFFIX, is_wandb_file
-from steptally.wandb_record import ARTIFACTS, FILES, RECORD, SYNCED, read_record, run_of
+from steptally.reading.foreign import wandb_folders as wandb
+from steptally.schema.layout import MANIFEST
+from steptally.schema.paths import literal_path
+from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD, SYNCED, read_record, run_of
 
 _MAX_DEPTH = 100
 _MAX_LOOKED_AT = 6  # Runs, where one is wanted.

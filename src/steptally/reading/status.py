@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from steptally.attempts import STATUSES, Attempt, new_attempt, read_attempts
 from steptally.errors import ReadError
-from steptally.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
-from steptally.liveness import is_alive
-from steptally.manifest import read_manifest
-from steptally.pulse import IDLE_BEAT_S, Pulse, read_pulse
-from steptally.reading.cursor import unreadable
+from steptally.formats.cursor import unreadable
+from steptally.formats.records import seconds
 from steptally.reading.folders import Folder, Place
-from steptally.reading.records import seconds
-from steptally.reading.wandb.state import read_wandb_ending
-from steptally.wandb_record import RECORD
+from steptally.reading.foreign.wandb_state import read_wandb_ending
+from steptally.schema.attempts import STATUSES, Attempt, new_attempt, read_attempts
+from steptally.schema.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
+from steptally.schema.manifest import read_manifest
+from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
+from steptally.schema.wandb_record import RECORD
+from steptally.util.liveness import is_alive
 
 # Where its process cannot be asked, a run counts as killed once its pulse is this old.
 SILENCE_S = 6 * IDLE_BEAT_S

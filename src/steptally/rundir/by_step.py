@@ -13,10 +13,10 @@ from operator import le, sub
 from typing import Any
 
 from steptally.errors import ResumeError
-from steptally.layout import INTERNAL_STREAMS, MAX_STEP
 from steptally.rundir.directory import Directory
 from steptally.rundir.files.base import LogFile
 from steptally.rundir.files.survey import Ranges, Survey, highest
+from steptally.schema.layout import INTERNAL_STREAMS, MAX_STEP
 
 # The wait for a run's next row, such as an episode's end, may be longer than any so far.
 _GAPS_AFTER_A_CLOSE = 4

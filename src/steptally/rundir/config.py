@@ -9,15 +9,15 @@ from typing import Any
 
 import orjson
 
-from steptally.attempts import read_attempts
-from steptally.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR
-from steptally.masking import MASK, mask_config
+from steptally.formats.jsonl.changes import replay
+from steptally.formats.jsonl.sink import name_nonfinite, parse_line
+from steptally.formats.sink import Row
+from steptally.formats.spelling import flatten, restore_nonfinite
 from steptally.rundir.disk import HeldPath
 from steptally.rundir.files.base import LogFile
-from steptally.sinks.base import Row
-from steptally.sinks.cells import flatten, restore_nonfinite
-from steptally.sinks.changes import replay
-from steptally.sinks.jsonl import name_nonfinite, parse_line
+from steptally.schema.attempts import read_attempts
+from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR
+from steptally.util.masking import MASK, mask_config
 
 _MAX_CHANGES_SHOWN = 20
 _MASKED = json.dumps(MASK)  # A stored value that was masked may have been anything.

@@ -11,11 +11,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steptally.errors import SteptallyError
+from steptally.formats.sink import Sink, Table
 from steptally.rundir.disk import File, bytes_between
 from steptally.rundir.files.base import LogFile
 from steptally.rundir.run import Reach, RunDirectory
-from steptally.sinks import Sink
-from steptally.sinks.base import Table
 
 _TAIL_BYTES = 16
 

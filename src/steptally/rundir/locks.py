@@ -15,10 +15,10 @@ import weakref
 from contextlib import suppress
 
 from steptally.errors import ReadError
-from steptally.forks import no_fork
-from steptally.layout import PRIVATE_DIR
-from steptally.manifest import read_manifest
 from steptally.rundir.disk import Anchor, File, HeldPath
+from steptally.schema.layout import PRIVATE_DIR
+from steptally.schema.manifest import read_manifest
+from steptally.util.forks import no_fork
 
 OWNER_LOCK = f"{PRIVATE_DIR}/owner.lock"
 WRITER_LOCK = f"{PRIVATE_DIR}/writer.lock"

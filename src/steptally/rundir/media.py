@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from steptally.layout import MEDIA_FILE_NAME, PRIVATE_DIR
 from steptally.rundir.context import Context
 from steptally.rundir.disk import HeldPath
+from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR
 
 
 def store(directory: HeldPath, name: str, content: bytes, context: Context) -> HeldPath:

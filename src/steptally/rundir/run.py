@@ -9,20 +9,9 @@ from itertools import count
 from pathlib import PurePath
 from typing import Any
 
-from steptally import journal
 from steptally.errors import ReadError, ResumeError, SteptallyError
-from steptally.json_text import lines_of
-from steptally.layout import (
-    CHANGES_FILE,
-    CONFIG,
-    INTERNAL_STREAMS,
-    JOURNAL_STREAM,
-    MANIFEST,
-    SUMMARY_STREAM,
-    Kind,
-)
-from steptally.manifest import Manifest, read_manifest
-from steptally.paths import check_relative_path
+from steptally.formats.jsonl.changes import replay
+from steptally.formats.sink import Row, Sink
 from steptally.rundir import media
 from steptally.rundir.by_step import StepCut
 from steptally.rundir.config import describe_conflict, retire_config, save_config
@@ -32,9 +21,19 @@ from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.files import file_class
 from steptally.rundir.files.base import Extent, LogFile, rows_are_gone
 from steptally.rundir.rewind import FindAbandoned, finish_rewind, rewind
-from steptally.sinks import Sink
-from steptally.sinks.base import Row
-from steptally.sinks.changes import replay
+from steptally.schema import journal
+from steptally.schema.layout import (
+    CHANGES_FILE,
+    CONFIG,
+    INTERNAL_STREAMS,
+    JOURNAL_STREAM,
+    MANIFEST,
+    SUMMARY_STREAM,
+    Kind,
+)
+from steptally.schema.manifest import Manifest, read_manifest
+from steptally.schema.paths import check_relative_path
+from steptally.util.json_text import lines_of
 
 # For each directory and family of files: the newest one's path in the run, and how far it reaches.
 Reach = dict[tuple[str, str], tuple[str, Extent]]

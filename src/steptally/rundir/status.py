@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import orjson
 
-from steptally.attempts import Attempt, read_attempts
-from steptally.layout import ATTEMPTS, PULSE
-from steptally.pulse import Pulse, read_pulse
 from steptally.rundir.directory import Directory
+from steptally.schema.attempts import Attempt, read_attempts
+from steptally.schema.layout import ATTEMPTS, PULSE
+from steptally.schema.pulse import Pulse, read_pulse
 
 
 class StatusFiles:

@@ -14,8 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from steptally.layout import PRIVATE_DIR
-from steptally.paths import check_file_name
+from steptally.schema.layout import PRIVATE_DIR
+from steptally.schema.paths import check_file_name
 from steptally.storage.stream import Stream
 from steptally.storage.values import check_text
 

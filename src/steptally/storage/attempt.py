@@ -14,8 +14,8 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
-from steptally.background import Promise, done, in_background
 from steptally.storage.ranks import Rank
+from steptally.util.background import Promise, done, in_background
 
 Ending = dict[str, Any]
 
@@ -39,8 +39,8 @@ class Attempt:
         import socket
         import traceback  # noqa: F401  If imported at exit, it makes Python forget a Ctrl-C.
 
-        from steptally.attempts import new_attempt
-        from steptally.masking import mask_argv, remember_secrets
+        from steptally.schema.attempts import new_attempt
+        from steptally.util.masking import mask_argv, remember_secrets
 
         argv = [str(argument) for argument in getattr(sys, "argv", ())]
         remember_secrets(argv, masked_argv := mask_argv(argv))
@@ -125,7 +125,7 @@ def _status(error: BaseException | None) -> str:
 
 def _describe(status: str, error: BaseException, traceback: TracebackType | None) -> Ending:
     """A group is named for the first of its exceptions that gave it its status."""
-    from steptally.masking import mask_message
+    from steptally.util.masking import mask_message
 
     cause, message, text = error, "", ""
     while isinstance(cause, BaseExceptionGroup):

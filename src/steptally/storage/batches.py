@@ -10,7 +10,7 @@ from typing import Any
 
 from steptally.core import records
 from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record, Row
-from steptally.layout import MAX_STEP, STEP
+from steptally.schema.layout import MAX_STEP, STEP
 from steptally.storage import rows
 from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now
 

@@ -6,10 +6,10 @@ import zlib
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from steptally.masking import mask_config, mask_text, remember_secrets
 from steptally.storage import objects
 from steptally.storage.tolerant import Tolerant, outline
 from steptally.storage.values import RowTooLargeError, as_text, element_count, items_now
+from steptally.util.masking import mask_config, mask_text, remember_secrets
 
 _MAX_BYTES = 1 << 30  # Past any list of files. A container repeated in itself is soon there.
 _BYTES_A_VALUE = 16  # Each is counted with its whole path too, as TensorBoard's table has it.

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from steptally.layout import RESERVED_KEYS
-from steptally.sinks.cells import flatten
+from steptally.formats.spelling import flatten
+from steptally.schema.layout import RESERVED_KEYS
 from steptally.storage.settings import Settings
 from steptally.storage.stream import Stream
 

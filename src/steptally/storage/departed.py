@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from steptally.attempts import read_attempts
 from steptally.errors import SteptallyError
-from steptally.manifest import read_manifest
-from steptally.notices import warn
+from steptally.schema.attempts import read_attempts
+from steptally.schema.manifest import read_manifest
 from steptally.storage.attempt import Attempt
 from steptally.storage.jobs import last_logging_rank
 from steptally.storage.marks import next_step_of
 from steptally.storage.run import OpenRun
 from steptally.storage.settings import Settings
+from steptally.util.notices import warn
 
 
 def rewind_departed(settings: Settings, own_shard: Path) -> None:

@@ -13,13 +13,13 @@ from typing import Any
 
 import ormsgpack
 
-from steptally.background import Promise, done, in_background, start_thread, wait
 from steptally.core.records import Row
 from steptally.errors import StorageClosedError, WriteError
-from steptally.notices import warn
 from steptally.storage import rows
 from steptally.storage.stream import Reservation, Stream
 from steptally.storage.values import Snapshot, check_key, check_step, element_count, items_now
+from steptally.util.background import Promise, done, in_background, start_thread, wait
+from steptally.util.notices import warn
 
 _REFERENCE_BYTES = 64  # Room for a number, or for an array's dtype and offset.
 

@@ -13,10 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
-from steptally.background import Promise, asyncio_loop, done, in_background, wait, wait_shielded
 from steptally.core import COMPILED
 from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
-from steptally.notices import warn
 from steptally.storage import (
     process,  # noqa: F401  It registers the close at exit.
     recipes,
@@ -30,9 +28,18 @@ from steptally.storage.opening import Opening
 from steptally.storage.overload import OnFull
 from steptally.storage.settings import Settings
 from steptally.storage.values import check_key, check_step
+from steptally.util.background import (
+    Promise,
+    asyncio_loop,
+    done,
+    in_background,
+    wait,
+    wait_shielded,
+)
+from steptally.util.notices import warn
 
 if TYPE_CHECKING:
-    from steptally.sinks import Sink
+    from steptally.formats.sink import Sink
     from steptally.storage.run import OpenRun
     from steptally.storage.stats import Stats
     from steptally.storage.stream import Stream

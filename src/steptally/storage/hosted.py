@@ -16,18 +16,24 @@ from typing import Any, Self, cast
 
 import orjson
 
-from steptally import journal
 from steptally.core import records
 from steptally.errors import SteptallyError
-from steptally.layout import CONFIG, INTERNAL_STREAMS, JOURNAL_STREAM, MEDIA_FILE_NAME, PRIVATE_DIR
-from steptally.notices import warn
-from steptally.paths import check_relative_path
+from steptally.schema import journal
+from steptally.schema.layout import (
+    CONFIG,
+    INTERNAL_STREAMS,
+    JOURNAL_STREAM,
+    MEDIA_FILE_NAME,
+    PRIVATE_DIR,
+)
+from steptally.schema.paths import check_relative_path
 from steptally.storage import recipes, rows
 from steptally.storage.event_storage import EventStorage, Sinks
 from steptally.storage.names import as_file_name, as_folder_name
 from steptally.storage.settings import Settings, check_sinks
 from steptally.storage.stream import Stamps
 from steptally.storage.values import RowTooLargeError
+from steptally.util.notices import warn
 
 Save = Callable[[Path], object]
 
@@ -187,7 +193,7 @@ class HostedStorage(EventStorage):
 
     def save_config(self, config: records.Row) -> None:
         """Write a checked config as the run's first, but leave TensorBoard's hparams for later."""
-        from steptally.sinks.jsonl import name_nonfinite
+        from steptally.formats.jsonl.sink import name_nonfinite
 
         content = orjson.dumps(name_nonfinite(config), option=orjson.OPT_INDENT_2) + b"\n"
         if config:
@@ -242,6 +248,6 @@ def _media_name(step: int, extension: str) -> str:
 def _finished(recipe: recipes.Recipe) -> recipes.Recipe:
     if recipe[0] in ("file", "binned"):
         return recipe
-    from steptally.sinks import codecs  # It loads numpy.
+    from steptally.formats.media import codecs  # It loads numpy.
 
     return codecs.finish(recipe)

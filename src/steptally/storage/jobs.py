@@ -1,9 +1,9 @@
 """What a directory's record says of the ranks that have written it. Everything here blocks."""
 
-from steptally.attempts import Attempt, read_attempts
 from steptally.errors import StorageBusyError
-from steptally.manifest import Readable
-from steptally.pulse import read_pulse
+from steptally.schema.attempts import Attempt, read_attempts
+from steptally.schema.manifest import Readable
+from steptally.schema.pulse import read_pulse
 from steptally.storage.ranks import Rank
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.layout import FORMAT_VERSION
+from steptally.schema.layout import FORMAT_VERSION
 
 Mark = dict[str, Any]
 PendingByStream = dict[str, dict[str, Any]]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from steptally.core import records
-from steptally.proto import read_steps
+from steptally.formats.events.proto import read_steps
 from steptally.storage import rows
 from steptally.storage.recipes import Recipe
 from steptally.storage.values import check_step

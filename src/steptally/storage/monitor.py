@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from steptally.background import Schedule
 from steptally.storage import rows
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Stream
 from steptally.storage.values import as_text
+from steptally.util.background import Schedule
 
 _PROBE_PERIOD_S = 0.02
 _BLOCKED_S = 0.1

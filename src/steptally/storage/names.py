@@ -4,7 +4,7 @@ import hashlib
 import re
 from contextlib import suppress
 
-from steptally.paths import check_file_name
+from steptally.schema.paths import check_file_name
 from steptally.storage.values import as_text
 
 

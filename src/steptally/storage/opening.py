@@ -8,11 +8,11 @@ import _thread
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steptally.background import Promise, done, in_background, running_loop
 from steptally.errors import StorageBusyError, StorageClosedError
 from steptally.storage import process
 from steptally.storage.attempt import Attempt
 from steptally.storage.settings import Settings
+from steptally.util.background import Promise, done, in_background, running_loop
 
 if TYPE_CHECKING:
     from steptally.storage.run import OpenRun

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from steptally.background import in_background
 from steptally.errors import QueueFullError, WriteError
-from steptally.notices import warn
+from steptally.util.background import in_background
+from steptally.util.notices import warn
 
 OnFull = Literal["wait", "drop", "raise"]
 

@@ -6,13 +6,16 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Protocol
 
-from steptally import forks, stdio  # noqa: F401  They must be in place before any open.
-from steptally.background import Promise
-from steptally.notices import warn
 from steptally.storage.attempt import Attempt
+from steptally.util import (
+    forks,  # noqa: F401  They must be in place before any open.
+    stdio,  # noqa: F401  They must be in place before any open.
+)
+from steptally.util.background import Promise
+from steptally.util.notices import warn
 
 if TYPE_CHECKING:
-    from steptally.link.link import Link
+    from steptally.storage.client.link import Link
 
 
 class OpenRun(Protocol):
@@ -32,7 +35,7 @@ _parents_links: list["Link"] = []  # Kept, or a child would warn of a process it
 
 
 def link(*, on_thread: bool) -> "Link":
-    from steptally.link.link import Link
+    from steptally.storage.client.link import Link
 
     with _links_guard:
         if not _links:

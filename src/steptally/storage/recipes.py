@@ -1,7 +1,7 @@
 """From a caller's media to a recipe, or to an error that names the key.
 
-A recipe is a name and its arguments, which `sinks/codecs.py` carries out. Nothing here reads the
-pixels, samples or values.
+A recipe is a name and its arguments, which `formats/media/codecs.py` carries out. Nothing here
+reads the pixels, samples or values.
 """
 
 import math

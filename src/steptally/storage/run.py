@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from steptally import core, journal
-from steptally.background import Promise, Schedule, done, in_background
+from steptally import core
 from steptally.core import records
+from steptally.core.protocol import RunOptions
 from steptally.errors import StorageClosedError
-from steptally.layout import (
+from steptally.schema import journal
+from steptally.schema.layout import (
     BUILT_IN_SINKS,
     CONFIG_STREAM,
     HEALTH_STREAM,
@@ -25,17 +26,14 @@ from steptally.layout import (
     SUMMARY_STREAM,
     TRACE_STREAM,
 )
-from steptally.link.claim import Look, claim, refuse_another_runs_mark
-from steptally.link.launch import import_path
-from steptally.link.protocol import RunOptions
-from steptally.link.session import Session, reserve_memory
-from steptally.liveness import name_this_process
-from steptally.notices import warn
-from steptally.paths import check_relative_path
+from steptally.schema.paths import check_relative_path
 from steptally.storage import process, rows
 from steptally.storage.aggregates.spans import Spans
 from steptally.storage.artifacts import Artifact
 from steptally.storage.attempt import Attempt, Ending
+from steptally.storage.client.claim import Look, claim, refuse_another_runs_mark
+from steptally.storage.client.launch import import_path
+from steptally.storage.client.session import Session, reserve_memory
 from steptally.storage.cores import default_workers
 from steptally.storage.devices import Arrivals, wait_for_arrival
 from steptally.storage.jobs import has_sat_out, refuse_late_rank
@@ -48,6 +46,9 @@ from steptally.storage.start import Starts
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Destination, Stamps, Stream
 from steptally.storage.summary import Summary
+from steptally.util.background import Promise, Schedule, done, in_background
+from steptally.util.liveness import name_this_process
+from steptally.util.notices import warn
 
 _CONFIG_NAME = re.compile(r"config(\.\d+)?\.json")
 _HIGH_BACKLOG = 0.5
@@ -408,7 +409,7 @@ def _start_session(
 ) -> Session:
     if settings.mark:
         check_mark_fits(settings.mark, settings.shard, directory)
-    base = sys.modules.get("steptally.sinks.base")
+    base = sys.modules.get("steptally.formats.sink")
     sink_classes: list[str] = base.imported_classes() if base else []
     has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
     options = RunOptions(

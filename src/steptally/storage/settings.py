@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from steptally.layout import BUILT_IN_SINKS, MAX_SINKS
-from steptally.paths import check_file_name
+from steptally.schema.layout import BUILT_IN_SINKS, MAX_SINKS
+from steptally.schema.paths import check_file_name
 from steptally.storage.marks import Mark
 from steptally.storage.overload import OnFull
 from steptally.storage.ranks import Rank, find_rank
@@ -141,7 +141,7 @@ def check_sinks(sinks: Any, writer: str) -> tuple[DeclaredSink, ...]:
 
 
 def _is_sink(value: Any) -> bool:
-    base = sys.modules.get("steptally.sinks.base")
+    base = sys.modules.get("steptally.formats.sink")
     return base is not None and isinstance(value, base.Sink)
 
 
@@ -154,8 +154,8 @@ def _declare_sink(sink: Any, writer: str) -> DeclaredSink:
 
     import pickle
 
-    from steptally.sinks.base import is_custom
-    from steptally.sinks.named import name_of
+    from steptally.formats.registry import name_of
+    from steptally.formats.sink import is_custom
 
     if source := name_of(sink):
         return DeclaredSink(sink.name, source)

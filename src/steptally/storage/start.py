@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from steptally import journal
-from steptally.layout import MAX_STEP
+from steptally.schema import journal
+from steptally.schema.layout import MAX_STEP
 from steptally.storage.marks import next_step_of, unpack_pending
 from steptally.storage.settings import Settings
 

@@ -20,22 +20,22 @@ from math import inf
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from steptally import core
-from steptally.background import running_loop
 from steptally.core import records, reserved
 from steptally.core.records import HEAD, Record, Row
 from steptally.errors import StorageClosedError
-from steptally.journal import Note, unfinished_note
-from steptally.layout import BUILT_IN_SINKS, MAX_STEP
-from steptally.link.session import Session
+from steptally.schema.journal import Note, unfinished_note
+from steptally.schema.layout import BUILT_IN_SINKS, MAX_STEP
 from steptally.storage import rows
 from steptally.storage.aggregates.options import check_options
 from steptally.storage.aggregates.sums import Aggregates, Pending
 from steptally.storage.batches import Batch
+from steptally.storage.client.session import Session
 from steptally.storage.media import Media
 from steptally.storage.overload import Overload
 from steptally.storage.settings import DeclaredSink
 from steptally.storage.start import Start
 from steptally.storage.values import RowTooLargeError, check_key, check_step
+from steptally.util.background import running_loop
 
 # What a full queue means for rows that are not the user's call: a close's, and the monitor's.
 Urgency = Literal["usual", "closing", "optional"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from steptally.core import records
 from steptally.core.records import Row
-from steptally.layout import MAX_ROW_BYTES
+from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.storage import rows
 
 

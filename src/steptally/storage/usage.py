@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from steptally.notices import warn
+from steptally.util.notices import warn
 
 _MIN_PERIOD_S = 0.2
 _MAX_PERIOD_S = 1.0

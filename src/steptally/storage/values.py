@@ -12,7 +12,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_STEP, RESERVED_KEYS
+from steptally.schema.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_STEP, RESERVED_KEYS
 
 _FLOATS = frozenset({float, bool, type(None)})
 _CONTAINERS = (list, tuple, Mapping)

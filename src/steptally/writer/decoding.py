@@ -11,10 +11,10 @@ import orjson
 from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
-from steptally.layout import ROOT_STEP, STEP, TIME
-from steptally.sinks.base import Row
-from steptally.sinks.cells import find_nonfinite, flatten
-from steptally.sinks.media import SerializedEvent, SplitRow
+from steptally.formats.media.values import SerializedEvent, SplitRow
+from steptally.formats.sink import Row
+from steptally.formats.spelling import find_nonfinite, flatten
+from steptally.schema.layout import ROOT_STEP, STEP, TIME
 from steptally.writer import media
 from steptally.writer.media import Files, Usage
 

@@ -13,12 +13,15 @@ from itertools import chain
 from typing import Any, Literal
 
 from steptally import core
-from steptally.layout import PRIVATE_DIR, STEP
-from steptally.sinks import Csv, Jsonl, MindSpore, Sink, TensorBoard
-from steptally.sinks.base import Row, Table, is_custom
-from steptally.sinks.cells import flatten
-from steptally.sinks.media import SerializedEvent
-from steptally.sinks.named import BY_NAME
+from steptally.formats.csv.sink import Csv
+from steptally.formats.events.mindspore import MindSpore
+from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.jsonl.sink import Jsonl
+from steptally.formats.media.values import SerializedEvent
+from steptally.formats.registry import BY_NAME
+from steptally.formats.sink import Row, Sink, Table, is_custom
+from steptally.formats.spelling import flatten
+from steptally.schema.layout import PRIVATE_DIR, STEP
 from steptally.writer.decoding import Decoded, Digest, Part, decode, decode_some
 from steptally.writer.media import Files, Usage
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from steptally.background import Promise, in_background
-from steptally.forks import no_fork
+from steptally.util.background import Promise, in_background
+from steptally.util.forks import no_fork
 
 _TIMEOUT_S = 30
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from steptally.core import protocol
 from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
+from steptally.core.protocol import RunOptions
 from steptally.errors import SteptallyError, WriteError
-from steptally.link import protocol
-from steptally.link.protocol import RunOptions
 from steptally.rundir.context import Context
 from steptally.rundir.disk import Anchor
 from steptally.rundir.run import RunDirectory

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from steptally.layout import PRIVATE_DIR, STEP, TIME
-from steptally.sinks.base import Row
-from steptally.sinks.media import Audio, File, Histogram, Image, Tensor, Text
+from steptally.formats.media.values import Audio, File, Histogram, Image, Tensor, Text
+from steptally.formats.sink import Row
+from steptally.schema.layout import PRIVATE_DIR, STEP, TIME
 
 Files = dict[str, bytes]
 
@@ -136,6 +136,8 @@ def with_arrays_aside(value: Any, step: int, files: Files) -> Any:
 
 
 def _codecs() -> Any:
-    from steptally.sinks import codecs  # Imports numpy, which a writer of scalars does without.
+    from steptally.formats.media import (
+        codecs,  # Imports numpy, which a writer of scalars does without.
+    )
 
     return codecs

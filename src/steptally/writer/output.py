@@ -18,11 +18,10 @@ from anyio.abc import TaskGroup
 
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
-from steptally.layout import MAX_COLUMNS, MAX_SINKS
+from steptally.formats.sink import Sink, Table, is_custom
 from steptally.rundir.live import FileChangedError, LiveFile, Place
 from steptally.rundir.run import Reach, RunDirectory
-from steptally.sinks import Sink
-from steptally.sinks.base import Table, is_custom
+from steptally.schema.layout import MAX_COLUMNS, MAX_SINKS
 from steptally.writer.allowance import Allowance
 from steptally.writer.bell import Bell
 from steptally.writer.encoding import Chunk, OutputKey, is_native

@@ -17,7 +17,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from steptally.sinks.base import is_custom
+from steptally.formats.sink import is_custom
 from steptally.writer.encoding import Encoded, Job, encode, join, load_sink
 from steptally.writer.threads import in_thread
 from steptally.writer.worker import receive_encoded, receive_frame, send_frame

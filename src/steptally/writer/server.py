@@ -14,9 +14,9 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from steptally.core import protocol
 from steptally.core.memory import SharedMemory
-from steptally.link import protocol
-from steptally.link.protocol import NO_SIGPIPE, RunOptions
+from steptally.core.protocol import NO_SIGPIPE, RunOptions
 from steptally.rundir.disk import Anchor
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders

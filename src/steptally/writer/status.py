@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from steptally.attempts import Attempt
-from steptally.background import done, wait
 from steptally.core.memory import SharedMemory
-from steptally.layout import INTERNAL_STREAMS
-from steptally.link.protocol import RunOptions
-from steptally.pulse import IDLE_BEAT_S, Pulse
+from steptally.core.protocol import RunOptions
 from steptally.rundir.config import config_checksum
 from steptally.rundir.run import RunDirectory
 from steptally.rundir.status import StatusFiles
+from steptally.schema.attempts import Attempt
+from steptally.schema.layout import INTERNAL_STREAMS
+from steptally.schema.pulse import IDLE_BEAT_S, Pulse
+from steptally.util.background import done, wait
 from steptally.writer.decoding import Digest
 from steptally.writer.git import ask_git
 from steptally.writer.threads import in_thread

@@ -3,7 +3,8 @@
 import pickle
 
 from steptally.core.memory import DECLARED_BYTES
-from steptally.sinks import Jsonl, Sink
+from steptally.formats.jsonl.sink import Jsonl
+from steptally.formats.sink import Sink
 from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_sink
 from steptally.writer.output import Host, Output
 from steptally.writer.threads import in_thread

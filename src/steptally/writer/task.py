@@ -15,10 +15,10 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from steptally.core import protocol
 from steptally.core.consumer import Batch, Consumer
 from steptally.core.memory import SharedMemory
-from steptally.link import protocol
-from steptally.link.protocol import RunOptions
+from steptally.core.protocol import RunOptions
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.writer.allowance import Allowance
 from steptally.writer.bell import Bell

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from steptally.frames import LENGTH
+from steptally.util.frames import LENGTH
 from steptally.writer.encoding import Encoded, encode, extend_import_path
 
 

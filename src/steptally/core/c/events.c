@@ -1,4 +1,4 @@
-/* Cells to framed Event messages, byte for byte as sinks/events.py and sinks/framing.py do. */
+/* Cells to framed Event messages, byte for byte as formats/events/sink.py and formats/events/framing.py do. */
 #include "scan.h"
 
 #define CASTAGNOLI 0x82F63B78u

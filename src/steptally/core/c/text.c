@@ -1,4 +1,4 @@
-/* Cells to JSON lines and CSV, byte for byte as sinks/jsonl.py and sinks/csv.py write them. */
+/* Cells to JSON lines and CSV, byte for byte as formats/jsonl/sink.py and formats/csv/sink.py write them. */
 #include "core.h"
 
 #define LIKELY_CELL_BYTES 40

@@ -18,7 +18,7 @@ import orjson
 
 from steptally.errors import SteptallyError, WriteError
 from steptally.integrations.ray._packed import CollectedStorage, last_unlabelled_time
-from steptally.layout import PRIVATE_DIR
+from steptally.schema.layout import PRIVATE_DIR
 from steptally.storage.attempt import Ending
 from steptally.storage.settings import check_shard
 

@@ -14,13 +14,13 @@ from steptally.integrations._lease import absolute
 from steptally.integrations.ray._actor import Batch, CollectorActor
 from steptally.integrations.ray._handle import CollectorHandle, senders
 from steptally.integrations.ray._sender import Route, error_of
-from steptally.layout import MAX_ROW_BYTES
-from steptally.notices import warn
-from steptally.paths import check_relative_path
+from steptally.schema.layout import MAX_ROW_BYTES
+from steptally.schema.paths import check_relative_path
 from steptally.storage import settings as checks
 from steptally.storage.attempt import Attempt
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.overload import OnFull
+from steptally.util.notices import warn
 
 with needs("ray", "ray[tune]"):
     import ray

@@ -5,13 +5,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.background import Promise, wait
 from steptally.integrations.ray._packed import pack_row
 from steptally.integrations.ray._sender import Route, Sender
-from steptally.notices import warn
 from steptally.storage.stats import Stats
 from steptally.storage.stream import Stamps
 from steptally.storage.values import check_step
+from steptally.util.background import Promise, wait
+from steptally.util.notices import warn
 
 senders: dict[Route, Sender] = {}
 

@@ -13,12 +13,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from steptally.background import Promise, start_thread
 from steptally.errors import StorageBusyError, StorageClosedError, WriteError
 from steptally.integrations.ray._actor import Announcement, Batch
-from steptally.notices import warn
 from steptally.storage.overload import OnFull, Overload
 from steptally.storage.stats import Stats
+from steptally.util.background import Promise, start_thread
+from steptally.util.notices import warn
 
 _BATCH_BYTES = 1 << 20  # Bounds what a collector holds of each sender.
 _ROW_OVERHEAD_BYTES = 48  # A bytes object, and its place in the queue.

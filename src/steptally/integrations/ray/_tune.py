@@ -18,16 +18,17 @@ from typing import Any
 import numpy as np
 
 from steptally.errors import WriteError
+from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.sink import Sink
 from steptally.integrations import _media
 from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, TUNE_STEP, TuneCsv, TuneJsonl
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient, as_config, as_key
-from steptally.layout import PRIVATE_DIR
-from steptally.masking import MASK, mask_text
-from steptally.notices import warn
-from steptally.sinks import Sink, TensorBoard
+from steptally.schema.layout import PRIVATE_DIR
 from steptally.storage.hosted import HostedStorage
+from steptally.util.masking import MASK, mask_text
+from steptally.util.notices import warn
 
 with needs("ray", "ray[tune]"):
     from ray import cloudpickle

@@ -28,7 +28,7 @@ from steptally.integrations.wandb._settings import Settings, resolve
 from steptally.integrations.wandb._submodules import SUBMODULES
 from steptally.integrations.wandb._table import Table
 from steptally.integrations.wandb.errors import CommError, Error, UsageError
-from steptally.notices import warn
+from steptally.util.notices import warn
 
 __all__ = [
     "AlertLevel", "Artifact", "Audio", "Classes", "CommError", "Config", "Error", "Histogram",

@@ -24,10 +24,10 @@ from steptally.integrations.wandb._places import locked
 from steptally.integrations.wandb._shard import SHARDS
 from steptally.integrations.wandb._table import Table
 from steptally.integrations.wandb.errors import CommError, UsageError
-from steptally.paths import check_relative_path, user_path
+from steptally.schema.paths import check_relative_path, user_path
+from steptally.schema.wandb_record import ARTIFACTS, RECORD
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.names import as_folder_name
-from steptally.wandb_record import ARTIFACTS, RECORD
 
 StrPath = str | os.PathLike[str]
 Chooser = Callable[..., bool] | None  # It takes a path, and perhaps the root.

@@ -14,11 +14,11 @@ from steptally.integrations.wandb._artifact import Artifact, StrPath
 from steptally.integrations.wandb._history import History
 from steptally.integrations.wandb._places import newest
 from steptally.integrations.wandb._shard import Shard
-from steptally.layout import BUILT_IN_SINKS, CONFIG, PRIVATE_DIR
-from steptally.paths import check_relative_path, user_path
+from steptally.schema.layout import BUILT_IN_SINKS, CONFIG, PRIVATE_DIR
+from steptally.schema.paths import check_relative_path, user_path
+from steptally.schema.wandb_record import FILES, RECORD
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.names import as_folder_name
-from steptally.wandb_record import FILES, RECORD
 
 
 class FileCalls:

@@ -20,10 +20,10 @@ from steptally.integrations._lenient import Lenient
 from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._values import take_values
-from steptally.layout import MAX_STEP
+from steptally.schema.layout import MAX_STEP
+from steptally.schema.wandb_record import JOINED, OPENED
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.values import as_text, check_step
-from steptally.wandb_record import JOINED, OPENED
 
 
 class History:

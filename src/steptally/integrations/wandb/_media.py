@@ -13,7 +13,7 @@ import orjson
 
 from steptally.integrations import _media
 from steptally.integrations._lenient import Lenient
-from steptally.paths import user_path
+from steptally.schema.paths import user_path
 from steptally.storage import recipes
 from steptally.storage.recipes import Recipe
 from steptally.storage.values import as_text
@@ -55,7 +55,7 @@ class Media:
 
     def as_file(self) -> tuple[str, bytes]:
         """Encode it now, and return its extension and content."""
-        from steptally.sinks import codecs
+        from steptally.formats.media import codecs
 
         kind, first, content, *_ = codecs.finish(self.recipe())
         return ("json", orjson.dumps(first)) if kind == "binned" else (first, content)

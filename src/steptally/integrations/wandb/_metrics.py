@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from steptally.core.records import Row
-from steptally.digest import STATISTICS, Digest
 from steptally.integrations._lenient import as_key
+from steptally.schema.digest import STATISTICS, Digest
+from steptally.schema.wandb_record import definition_of
 from steptally.storage.values import items_now
-from steptally.wandb_record import definition_of
 
 _CLOCKS = ("_step", "_runtime", "_timestamp")  # No row has these, so none can be an axis.
 _BEST = {"minimize": ["min"], "maximize": ["max"], None: ["min", "max"]}

@@ -19,10 +19,10 @@ from steptally.integrations._lease import absolute
 from steptally.integrations.wandb._settings import Settings
 from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
-from steptally.notices import warn
+from steptally.schema.wandb_record import RECORD, SYNCED, read_record
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.names import as_folder_name
-from steptally.wandb_record import RECORD, SYNCED, read_record
+from steptally.util.notices import warn
 
 _DEFINITIONS = ("step_metrics", "summaries")
 

@@ -31,9 +31,9 @@ from steptally.integrations.wandb._settings import Settings
 from steptally.integrations.wandb._shard import ALERTS_STREAM, Shard
 from steptally.integrations.wandb._summary import Summary
 from steptally.integrations.wandb._watch import WatchCalls
+from steptally.schema.wandb_record import FILES, RECORD, read_record
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.values import as_text
-from steptally.wandb_record import FILES, RECORD, read_record
 
 _TRAINERS_STEP = "train/global_step"
 

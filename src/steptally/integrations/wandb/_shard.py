@@ -10,10 +10,10 @@ from pathlib import Path
 
 from steptally.errors import StorageBusyError
 from steptally.integrations.wandb.errors import UsageError
-from steptally.layout import MANIFEST
-from steptally.manifest import read_manifest
+from steptally.schema.layout import MANIFEST
+from steptally.schema.manifest import read_manifest
+from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD
 from steptally.storage.hosted import HostedStorage
-from steptally.wandb_record import ARTIFACTS, FILES, RECORD
 
 ALERTS_STREAM = "_alerts"
 SHARDS = "process[0-9]*"

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from steptally.core.records import Row
-from steptally.digest import STATISTICS
 from steptally.integrations._lenient import Lenient, as_key, as_scalar
 from steptally.integrations.wandb._attributes import ItemsAsAttributes, watched
 from steptally.integrations.wandb._history import History
 from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._values import put_apart
+from steptally.schema.digest import STATISTICS
+from steptally.schema.wandb_record import SETTLED, SINCE
 from steptally.storage.hosted import HostedStorage
-from steptally.wandb_record import SETTLED, SINCE
 
 
 class Summary(ItemsAsAttributes, MutableMapping[str, Any]):

@@ -15,14 +15,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from steptally import proto
+from steptally.formats.events import proto
 from steptally.integrations import tensorboard
 from steptally.integrations._file_writer import Action
 from steptally.integrations._lenient import Lenient
 from steptally.integrations.wandb._history import History
 from steptally.integrations.wandb._places import update_record
 from steptally.integrations.wandb._shard import Shard
-from steptally.wandb_record import FILES, RECORD, SYNCED
+from steptally.schema.wandb_record import FILES, RECORD, SYNCED
 
 _MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 _EVENT_FILES = "events.out.tfevents.*"

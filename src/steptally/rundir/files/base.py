@@ -7,13 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import Generic, TypeVar
 
-from steptally.json_text import read_line
-from steptally.layout import MEDIA_FILE_NAME, PRIVATE_DIR
+from steptally.formats.sink import Row, Sink, Table, has_custom_scan
 from steptally.rundir.context import Context
 from steptally.rundir.disk import HeldPath, bytes_between
 from steptally.rundir.files.survey import Ranges, Records, Survey, as_records
-from steptally.sinks import Sink
-from steptally.sinks.base import Row, Table, has_custom_scan
+from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR
+from steptally.util.json_text import read_line
 
 S = TypeVar("S", bound=Sink)
 

@@ -15,13 +15,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import BinaryIO
 
-from steptally.layout import EXTRA, MAX_COLUMNS, TIME
+from steptally.formats.csv.sink import Csv
+from steptally.formats.jsonl.sink import parse_line
+from steptally.formats.sink import Row, Table
 from steptally.rundir.context import Context
 from steptally.rundir.disk import CHUNK_BYTES, HeldPath
 from steptally.rundir.files.base import Extent, LogFile
-from steptally.sinks import Csv
-from steptally.sinks.base import Row, Table
-from steptally.sinks.jsonl import parse_line
+from steptally.schema.layout import EXTRA, MAX_COLUMNS, TIME
 
 _REWRITES = 3  # With the last two, and the rows themselves, that is under ten times the file.
 _FREE_BYTES = 1 << 20

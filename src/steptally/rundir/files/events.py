@@ -4,11 +4,11 @@ import posixpath
 import time
 from collections.abc import Iterable, Mapping
 
+from steptally.formats.events.sink import EventSink
+from steptally.formats.sink import Row
 from steptally.rundir.disk import HeldPath
 from steptally.rundir.files.base import Extent, LogFile
 from steptally.rundir.files.survey import Ranges
-from steptally.sinks.base import Row
-from steptally.sinks.events import EventSink
 
 
 class EventFile(LogFile[EventSink]):

@@ -1,9 +1,8 @@
 """A file of JSON lines."""
 
-from steptally.json_text import lines_of, read_line
+from steptally.formats.jsonl.sink import Jsonl, parse_line, totals_in
 from steptally.rundir.files.base import SCAN_BYTES, LogFile
-from steptally.sinks import Jsonl
-from steptally.sinks.jsonl import parse_line, totals_in
+from steptally.util.json_text import lines_of, read_line
 
 
 class JsonlFile(LogFile[Jsonl]):

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import le
 from typing import NamedTuple
 
-from steptally.sinks import Span
+from steptally.formats.sink import Span
 
 Ranges = list[tuple[int, int]]
 

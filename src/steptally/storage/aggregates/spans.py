@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 
-from steptally.background import current_task
 from steptally.core.records import Row
 from steptally.errors import QueueFullError, StorageClosedError
 from steptally.storage.overload import Overload
+from steptally.util.background import current_task
 
 
 class Spans:

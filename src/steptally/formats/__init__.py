@@ -1,0 +1,1 @@
+"""A folder for each file format, with all that writes, repairs and reads it."""

@@ -1,0 +1,1 @@
+"""JSON lines, and the JSON documents of other tools."""

@@ -1,0 +1,1 @@
+"""Images, video, audio, tensors and histograms."""

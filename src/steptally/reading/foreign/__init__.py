@@ -1,0 +1,1 @@
+"""What only other tools' runs need: their folders, records and configs."""

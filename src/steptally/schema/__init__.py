@@ -1,0 +1,1 @@
+"""What a run keeps on disk: the names and limits, and the records beside the rows."""

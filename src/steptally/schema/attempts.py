@@ -1,0 +1,42 @@
+"""`.steptally/attempts.jsonl`: what made each open of a run, and how it ended.
+
+It is only appended to. A line has all that was then known of one attempt, so a damaged line costs
+nothing that a later one repeats.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from steptally.schema.layout import ATTEMPTS
+from steptally.schema.manifest import Readable
+from steptally.util.json_text import loads
+
+Attempt = dict[str, Any]
+
+# The worst first.
+STATUSES = ("failed", "killed", "interrupted", "running", "unknown", "finished")
+
+
+def new_attempt(attempt_id: str, started: float | None) -> Attempt:
+    return {"id": attempt_id, "status": "running", "started": started, "ended": None, "error": None}
+
+
+def read_attempts(directory: Readable) -> dict[str, Attempt]:
+    """Return them by id, oldest first, as they were last written."""
+    found = {}
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for line in (directory / ATTEMPTS).read_bytes().split(b"\n"):
+            with suppress(ValueError, RecursionError, LookupError, TypeError):
+                if _is_sound(attempt := loads(line)):
+                    found[attempt["id"]] = attempt
+    return found
+
+
+def _is_sound(attempt: Attempt) -> bool:
+    error = attempt["error"]
+    texts = [] if error is None else [error["type"], error["message"], error["traceback"]]
+    return (
+        attempt["status"] in STATUSES
+        and all(isinstance(text, str) for text in (attempt["id"], *texts))
+        and all(isinstance(attempt[key], float | None) for key in ("started", "ended"))
+    )

@@ -1,0 +1,154 @@
+"""Starting a writer. Only the thread fallback loads the writer's code into the caller."""
+
+import os
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from steptally.core.memory import SharedMemory
+from steptally.core.protocol import NO_SIGPIPE
+from steptally.storage.client.express import Express
+
+WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
+
+_EXIT_WAIT_S = 5.0
+
+
+class _Connected:
+    def __init__(self) -> None:
+        self.connection, theirs = socket.socketpair()
+        express, their_express = socket.socketpair()
+        self.connection.settimeout(None)  # The program may have set a default.
+        self.express = Express(express)
+        self._theirs = theirs, their_express
+
+    def _close_their_ends(self) -> None:
+        for end in self._theirs:
+            end.close()
+
+
+class ProcessWriter(_Connected):
+    def __init__(self) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise OSError("there is no Python interpreter to start")
+        self._stderr: IO[bytes] | None = None
+        with suppress(OSError):
+            self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  Closed by `end`.
+        super().__init__()
+        theirs = [end.fileno() for end in self._theirs]
+        try:
+            self._process = subprocess.Popen(
+                [os.path.abspath(sys.executable), "-P", "-c", WRITER_CODE, *map(str, theirs)],
+                pass_fds=theirs,
+                # A pipeline or a notebook would wait for whoever holds the caller's output.
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._stderr or subprocess.DEVNULL,
+                cwd="/",
+                env=_environment(),
+                start_new_session=True,  # A kill sent to the caller's group must miss it.
+            )
+        except BaseException:
+            self.forget()
+            raise
+        finally:
+            self._close_their_ends()
+
+    def send_open(
+        self, message: bytes, run: int, memory: SharedMemory, directory: int | None
+    ) -> None:
+        assert memory.fd is not None
+        # Not `socket.send_fds`, which ignores its flags.
+        descriptors = (
+            socket.SOL_SOCKET,
+            socket.SCM_RIGHTS,
+            struct.pack("ii", memory.fd, directory),
+        )
+        sent = self.connection.sendmsg([message], [descriptors], NO_SIGPIPE)
+        send(self.connection, message[sent:])
+
+    def end(self) -> str:
+        """Wait for the writer to end, and return its last words."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        last_line = ""
+        if self._stderr and not self._stderr.closed:
+            self._stderr.seek(max(0, self._stderr.seek(0, 2) - 2000))
+            lines = self._stderr.read().decode(errors="replace").splitlines()
+            last_line = next((line.strip("|+- ") for line in lines[::-1] if line.strip("|+- ")), "")
+        self.forget()
+        return f"exit status {self._process.returncode} {last_line}".strip()
+
+    def forget(self) -> None:
+        self.connection.close()
+        if self._stderr:
+            self._stderr.close()
+
+
+class ThreadWriter(_Connected):
+    def __init__(self) -> None:
+        from steptally.writer.main import run_thread
+
+        super().__init__()
+        self._handed: dict[int, tuple[SharedMemory, int | None]] = {}
+        self._thread = threading.Thread(
+            target=run_thread,
+            args=(*self._theirs, self._handed),
+            name="steptally-writer",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def send_open(
+        self, message: bytes, run: int, memory: SharedMemory, directory: int | None
+    ) -> None:
+        self._handed[run] = memory, None if directory is None else os.dup(directory)
+        send(self.connection, message)
+
+    def end(self) -> str:
+        self._thread.join(_EXIT_WAIT_S)
+        self.connection.close()
+        return "its thread ended"
+
+    def forget(self) -> None:
+        self.connection.close()
+        self._close_their_ends()
+
+
+def send(connection: socket.socket, message: bytes) -> None:
+    if message:
+        connection.sendall(message, NO_SIGPIPE)
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _environment() -> dict[str, str]:
+    """Give the writer our libraries, the standard one first, so a user's csv.py shadows nothing."""
+    standard_library = os.path.dirname(os.__file__)
+    script = getattr(sys.modules.get("__main__"), "__file__", None) or "."
+    users_own = {os.path.abspath("."), os.path.dirname(os.path.abspath(script))}
+    libraries = [entry for entry in import_path() if entry not in users_own]
+    entries = [
+        standard_library,
+        os.path.join(standard_library, "lib-dynload"),
+        *libraries,
+        str(Path(__file__).parents[3]),
+    ]
+    ours = {
+        "PYTHONPATH": os.pathsep.join(entries),
+        "PYTHONINSPECT": "",
+        "OPENBLAS_NUM_THREADS": "1",
+        # Else glibc returns each batch's buffers to the system, and faults them in again.
+        "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
+        "MALLOC_ARENA_MAX": "1",
+    }
+    return os.environ | ours

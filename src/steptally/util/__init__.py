@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of runs: threads, forks, warnings, framing and masking."""
