@@ -24,7 +24,7 @@ from steptally.analysis.series import (
 )
 from steptally.errors import ReadError
 from steptally.formats.jsonl.transposed import Transposed
-from steptally.formats.records import SHARD, Row
+from steptally.formats.records import SHARD
 from steptally.reading import open_run
 from steptally.reading.folders import Place
 from steptally.reading.follow import Writers
@@ -33,7 +33,7 @@ from steptally.reading.reduction import is_number, rows_for
 from steptally.reading.run import NOT_METRICS
 from steptally.reading.search import find_runs
 from steptally.reading.status import RunStatus, read_status, starts_of
-from steptally.schema.layout import ATTEMPTS, PULSE, TRACE_STREAM
+from steptally.schema.layout import ATTEMPTS, PULSE, TRACE_STREAM, Row
 
 _LIVENESS_S = 5.0  # A run whose processes are both killed changes no file.
 _SETTLING_S = 3.0  # A new run's folder comes before its files.

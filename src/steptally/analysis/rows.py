@@ -11,9 +11,9 @@ from itertools import islice
 from typing import Any
 
 from steptally.analysis.selection import QueryError, hint_streams, matches
-from steptally.formats.records import SHARD, Row, suggest
+from steptally.formats.records import SHARD, suggest
 from steptally.reading import Run
-from steptally.schema.layout import ROOT_STEP, STEP
+from steptally.schema.layout import ROOT_STEP, STEP, Row
 
 # These say where a row is, and are always given.
 PLACE = (STEP, ROOT_STEP, SHARD)

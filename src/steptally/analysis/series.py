@@ -12,7 +12,7 @@ from itertools import groupby, pairwise
 from operator import itemgetter, lt
 from typing import Any, NamedTuple
 
-from steptally.formats.records import SHARD, Row, Step
+from steptally.formats.records import SHARD, Step
 from steptally.reading import Run, pooling
 from steptally.reading.folders import Place
 from steptally.reading.foreign.wandb_state import read_wandb_axes
@@ -27,7 +27,7 @@ from steptally.reading.reduction import (
     shard_of,
     step_of,
 )
-from steptally.schema.layout import STEP, TIME
+from steptally.schema.layout import STEP, TIME, Row
 from steptally.schema.wandb_record import definition_of, read_record
 
 # Steps and values.

@@ -21,7 +21,7 @@ from steptally.analysis.series import (
     shard_name,
     step_notes,
 )
-from steptally.formats.records import Row, Step
+from steptally.formats.records import Step
 from steptally.reading import Run
 from steptally.reading.pooling import OPERATIONS
 from steptally.reading.reduction import (
@@ -35,7 +35,7 @@ from steptally.reading.reduction import (
     step_of,
 )
 from steptally.reading.run import NOT_METRICS
-from steptally.schema.layout import STEP
+from steptally.schema.layout import STEP, Row
 
 Fields = dict[str, Any]
 

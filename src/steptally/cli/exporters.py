@@ -11,10 +11,9 @@ from steptally.formats.events.mindspore import MindSpore
 from steptally.formats.events.sink import EventSink
 from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.jsonl.sink import Jsonl
-from steptally.formats.records import Row
 from steptally.reading import frames
 from steptally.reading.run import NOT_METRICS
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 # Starts a pass over the rows, under a label for the progress bar.
 ReadRows = Callable[[str], Iterator[Row]]

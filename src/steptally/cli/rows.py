@@ -9,8 +9,8 @@ from steptally.analysis.selection import open_stream
 from steptally.cli import transcript
 from steptally.cli.options import PATH, json_option, key_option, step_key_option, stream_option
 from steptally.cli.output import print_json, print_notes, printable
-from steptally.formats.records import SHARD, Row
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.formats.records import SHARD
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 
 @click.command()

@@ -12,12 +12,12 @@ import click
 from steptally.analysis.selection import hint_streams, matches, open_stream
 from steptally.cli.options import PATH, json_option, key_option, step_key_option, stream_option
 from steptally.cli.output import format_value, note, print_json, printable
-from steptally.formats.records import SHARD, Row, by_time
+from steptally.formats.records import SHARD, by_time
 from steptally.reading.ending import near_end
 from steptally.reading.follow import POLL_SECONDS, Begin
 from steptally.reading.logfile import FileReader
 from steptally.reading.run import NOT_METRICS
-from steptally.schema.layout import STEP
+from steptally.schema.layout import STEP, Row
 
 
 @click.command()

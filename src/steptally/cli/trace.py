@@ -10,10 +10,9 @@ import click
 
 from steptally.cli.lanes import Span, lay_out
 from steptally.cli.output import note
-from steptally.formats.records import Row
 from steptally.reading import Run
 from steptally.reading.reduction import Shard, shard_of
-from steptally.schema.layout import ROOT_STEP, TRACE_STREAM
+from steptally.schema.layout import ROOT_STEP, TRACE_STREAM, Row
 
 # Viewers count nanoseconds in 64 bits.
 _MAX_SECONDS = 2**63 // 10**9

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 ROW, COLUMNS, MARK, ARRAY_ROW, SPLIT_ROW, MEDIA, SERIALIZED, RESERVED = range(8)
 
@@ -35,7 +35,6 @@ DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
 
-Row = dict[str, Any]
 Convert = Callable[["Head", Any], Any]
 
 

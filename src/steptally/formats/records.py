@@ -7,9 +7,8 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from steptally.formats.spelling import flatten
-from steptally.schema.layout import TIME
+from steptally.schema.layout import TIME, Row
 
-Row = dict[str, Any]
 # Whole in our files. Another tool's may count fractions of an epoch.
 Step = int | float
 

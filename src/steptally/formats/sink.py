@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from steptally.schema.layout import CONFIG, EXTRA, STEP
+from steptally.schema.layout import CONFIG, EXTRA, STEP, Row
 from steptally.schema.paths import check_file_name
 
-Row = dict[str, Any]
 BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # See `core/scanning.py`.
 
 # Where a file is continued, the rows that the other tool wrote have one of these instead.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from steptally.errors import ReadError
 from steptally.formats.csv.cells import is_integer, is_plain_number
 from steptally.formats.cursor import Cursor
-from steptally.formats.records import Points, Records, Row, Step, column
+from steptally.formats.records import Points, Records, Step, column
 from steptally.formats.spelling import flatten
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 # Best first. The first four are in the order in which a continued file's counter is found.
 _STEP_NAMES = (

@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 from steptally.formats.csv.sink import Csv, _json_text
 from steptally.formats.jsonl.sink import Jsonl, parse_line
-from steptally.formats.sink import Row, Span, Table, whole_number
+from steptally.formats.sink import Span, Table, whole_number
+from steptally.schema.layout import Row
 
 RECORD = "record"
 TUNE_STEP = "training_iteration"  # In Tune's files, `iter` is a metric like any other.

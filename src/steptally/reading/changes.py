@@ -5,11 +5,10 @@ from pathlib import Path
 
 from steptally.formats.cursor import unreadable
 from steptally.formats.jsonl.changes import replay
-from steptally.formats.records import Row
 from steptally.reading.folders import Place
 from steptally.reading.foreign.wandb_state import read_wandb_summary
 from steptally.reading.status import run_directory
-from steptally.schema.layout import CHANGES_FILE, SUMMARY_STREAM
+from steptally.schema.layout import CHANGES_FILE, SUMMARY_STREAM, Row
 from steptally.util.json_text import lines_of
 
 

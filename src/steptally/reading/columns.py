@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steptally.formats.jsonl.transposed import Transposed
-from steptally.formats.records import SHARD, Row
+from steptally.formats.records import SHARD
 from steptally.formats.steps import Batch
 from steptally.reading.reduction import CLOCKS, Reducer, differs, step_of
-from steptally.schema.layout import STEP, TIME
+from steptally.schema.layout import STEP, TIME, Row
 
 Indexes = NDArray[np.integer[Any]]
 

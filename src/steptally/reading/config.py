@@ -7,14 +7,13 @@ from steptally.errors import ReadError
 from steptally.formats.cursor import read_head, unreadable
 from steptally.formats.events.parser import Events, is_event_file_name
 from steptally.formats.jsonl.parser import is_too_deep
-from steptally.formats.records import Row
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.text import decode
 from steptally.reading.changes import read_changes
 from steptally.reading.folders import Place
 from steptally.reading.foreign.wandb_state import read_wandb_config, unwrap_config
 from steptally.reading.logfile import FileReader
-from steptally.schema.layout import CONFIG, CONFIG_STREAM
+from steptally.schema.layout import CONFIG, CONFIG_STREAM, Row
 
 _NAMES = (CONFIG, "params.json", "hparams.yaml", "args.yaml", "config.yaml", "params.yaml")
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from steptally.formats.cursor import BLOCK_BYTES, stamp
-from steptally.formats.records import Row
 from steptally.reading.logfile import FileReader, LogFile
+from steptally.schema.layout import Row
 
 _WINDOW_BYTES = [(16 << 10) * 8**power for power in range(5)]
 

@@ -14,11 +14,11 @@ import orjson
 
 from steptally.errors import ReadError
 from steptally.formats.cursor import stamp
-from steptally.formats.records import SHARD, Row
+from steptally.formats.records import SHARD
 from steptally.reading.folders import Place
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
-from steptally.schema.layout import MANIFEST, STEP, TIME
+from steptally.schema.layout import MANIFEST, STEP, TIME, Row
 
 POLL_SECONDS = 0.2
 _CHUNK_ROWS = 10_000

@@ -16,7 +16,7 @@ from pathlib import Path
 from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.changes import replay
 from steptally.formats.jsonl.sink import parse_line
-from steptally.formats.records import SHARD, Points, Records, Row, by_time, seconds
+from steptally.formats.records import SHARD, Points, Records, by_time, seconds
 from steptally.formats.steps import StepFinder
 from steptally.reading.changes import read_changes
 from steptally.reading.folders import Place
@@ -30,6 +30,7 @@ from steptally.schema.layout import (
     STEP,
     SUMMARY_STREAM,
     TIME,
+    Row,
 )
 from steptally.schema.wandb_record import JOINED, OPENED, RECORD, SETTLED, SINCE, read_record
 

@@ -24,13 +24,13 @@ from steptally.formats.events.restarts import find_restarts
 from steptally.formats.jsonl.documents import LOG_HISTORY, JsonDocument
 from steptally.formats.jsonl.parser import JsonLines
 from steptally.formats.jsonl.transposed import Transposed, transpose
-from steptally.formats.records import Parser, Points, Records, Row
+from steptally.formats.records import Parser, Points, Records
 from steptally.formats.steps import Batch, StepFinder, step_rank
 from steptally.formats.text import BOM, decode, json_encoding
 from steptally.formats.wandb.framing import is_wandb_file
 from steptally.formats.wandb.history import WandbHistory
 from steptally.reading.foreign.verl import Unwrapper
-from steptally.schema.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME
+from steptally.schema.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME, Row
 
 Format = Literal["jsonl", "json", "csv", "events", "wandb"]
 

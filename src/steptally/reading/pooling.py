@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from steptally.formats.records import Row
+from steptally.schema.layout import Row
 
 Number = int | float
 

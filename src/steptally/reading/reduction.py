@@ -14,10 +14,10 @@ from operator import itemgetter
 from typing import Any, Literal, NamedTuple, get_args
 
 from steptally.errors import SteptallyWarning
-from steptally.formats.records import SHARD, Row, Step, after_restarts, seconds
+from steptally.formats.records import SHARD, Step, after_restarts, seconds
 from steptally.reading import pooling
 from steptally.reading.pooling import NoSingleValueError, Role
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 Reduce = Literal["auto", "mean", "sum", "min", "max"]
 # None is the writer in the run's own directory.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from steptally.formats.jsonl.parser import JsonLines
-from steptally.formats.records import SHARD, Points, Row, after_restarts, by_time, seconds, suggest
+from steptally.formats.records import SHARD, Points, after_restarts, by_time, seconds, suggest
 from steptally.reading import frames, layer_runs, reduction
 from steptally.reading.changes import read_summary
 from steptally.reading.config import read_config
@@ -19,7 +19,7 @@ from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.reduction import Reduce, Reducer, Starts, check_reduce
 from steptally.reading.search import find_one_run
 from steptally.reading.status import attempts_of, starts_of, status_of
-from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME
+from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME, Row
 from steptally.schema.paths import user_path
 from steptally.schema.wandb_record import run_of
 

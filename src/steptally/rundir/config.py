@@ -11,12 +11,11 @@ import orjson
 
 from steptally.formats.jsonl.changes import replay
 from steptally.formats.jsonl.sink import name_nonfinite, parse_line
-from steptally.formats.sink import Row
 from steptally.formats.spelling import flatten, restore_nonfinite
 from steptally.rundir.disk import HeldPath
 from steptally.rundir.files.base import LogFile
 from steptally.schema.attempts import read_attempts
-from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR
+from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR, Row
 from steptally.util.masking import MASK, mask_config
 
 _MAX_CHANGES_SHOWN = 20

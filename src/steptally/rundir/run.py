@@ -11,7 +11,7 @@ from typing import Any
 
 from steptally.errors import ReadError, ResumeError, SteptallyError
 from steptally.formats.jsonl.changes import replay
-from steptally.formats.sink import Row, Sink
+from steptally.formats.sink import Sink
 from steptally.rundir import media
 from steptally.rundir.by_step import StepCut
 from steptally.rundir.config import describe_conflict, retire_config, save_config
@@ -30,6 +30,7 @@ from steptally.schema.layout import (
     MANIFEST,
     SUMMARY_STREAM,
     Kind,
+    Row,
 )
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.paths import check_relative_path

@@ -1,7 +1,7 @@
 """The names and limits of a run directory, shared by writing and reading."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 FORMAT_VERSION = 1
 
@@ -44,4 +44,5 @@ MAX_STEP = 2**63 - 1  # Exclusive, so that the step after any step is still an i
 MAX_STREAMS = 4096  # The root included.
 MAX_SINKS = 16
 
+Row = dict[str, Any]
 Kind = Literal["run", "shard", "stream"]

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from steptally.core import records
-from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record, Row
-from steptally.schema.layout import MAX_STEP, STEP
+from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
+from steptally.schema.layout import MAX_STEP, STEP, Row
 from steptally.storage import rows
 from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import ormsgpack
 
-from steptally.core.records import Row
 from steptally.errors import StorageClosedError, WriteError
+from steptally.schema.layout import Row
 from steptally.storage import rows
 from steptally.storage.stream import Reservation, Stream
 from steptally.storage.values import Snapshot, check_key, check_step, element_count, items_now

@@ -6,7 +6,8 @@ from typing import Any
 
 from steptally import core
 from steptally.core import records
-from steptally.core.records import HEAD, Record, Row
+from steptally.core.records import HEAD, Record
+from steptally.schema.layout import Row
 from steptally.storage.values import (
     RowTooLargeError,
     Snapshot,

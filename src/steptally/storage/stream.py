@@ -21,10 +21,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from steptally import core
 from steptally.core import records, reserved
-from steptally.core.records import HEAD, Record, Row
+from steptally.core.records import HEAD, Record
 from steptally.errors import StorageClosedError
 from steptally.schema.journal import Note, unfinished_note
-from steptally.schema.layout import BUILT_IN_SINKS, MAX_STEP
+from steptally.schema.layout import BUILT_IN_SINKS, MAX_STEP, Row
 from steptally.storage import rows
 from steptally.storage.aggregates.options import check_options
 from steptally.storage.aggregates.sums import Aggregates, Pending

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from steptally.core import records
-from steptally.core.records import Row
-from steptally.schema.layout import MAX_ROW_BYTES
+from steptally.schema.layout import MAX_ROW_BYTES, Row
 from steptally.storage import rows
 
 

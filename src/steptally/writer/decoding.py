@@ -12,9 +12,8 @@ from steptally import core
 from steptally.core import records
 from steptally.core.parsed import ParsedRows
 from steptally.formats.media.values import SerializedEvent, SplitRow
-from steptally.formats.sink import Row
 from steptally.formats.spelling import find_nonfinite, flatten
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 from steptally.writer import media
 from steptally.writer.media import Files, Usage
 

@@ -19,9 +19,9 @@ from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.formats.media.values import SerializedEvent
 from steptally.formats.registry import BY_NAME
-from steptally.formats.sink import Row, Sink, Table, is_custom
+from steptally.formats.sink import Sink, Table, is_custom
 from steptally.formats.spelling import flatten
-from steptally.schema.layout import PRIVATE_DIR, STEP
+from steptally.schema.layout import PRIVATE_DIR, STEP, Row
 from steptally.writer.decoding import Decoded, Digest, Part, decode, decode_some
 from steptally.writer.media import Files, Usage
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from steptally.formats.media.values import Audio, File, Histogram, Image, Tensor, Text
-from steptally.formats.sink import Row
-from steptally.schema.layout import PRIVATE_DIR, STEP, TIME
+from steptally.schema.layout import PRIVATE_DIR, STEP, TIME, Row
 
 Files = dict[str, bytes]
 

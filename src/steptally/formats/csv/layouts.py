@@ -10,9 +10,8 @@ from pathlib import Path
 from steptally.errors import ReadError
 from steptally.formats.csv.split import Line
 from steptally.formats.cursor import read_head
-from steptally.formats.records import Row
 from steptally.formats.text import decode
-from steptally.schema.layout import RESERVED_KEYS, STEP, TIME
+from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
 
 Layout = Callable[[Row, list[str]], Row]
 

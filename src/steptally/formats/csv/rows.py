@@ -29,10 +29,10 @@ from steptally.formats.csv.shape import (
 from steptally.formats.csv.split import SPACES, Splitter
 from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.parser import parse_cell
-from steptally.formats.records import Records, Row
+from steptally.formats.records import Records
 from steptally.formats.spelling import restore_nonfinite, unescape_formula
 from steptally.formats.steps import may_be_step
-from steptally.schema.layout import EXTRA, STEP, TIME
+from steptally.schema.layout import EXTRA, STEP, TIME, Row
 from steptally.util.json_text import MAX_ORJSON_BYTES
 
 

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import orjson
 
 from steptally import core
-from steptally.formats.sink import STEP_KEYS, BlockScanner, Row, Sink, Span, Table, whole_number
+from steptally.formats.sink import STEP_KEYS, BlockScanner, Sink, Span, Table, whole_number
 from steptally.formats.spelling import escape_formula, flatten, unescape_formula
-from steptally.schema.layout import EXTRA, MAX_COLUMNS, ROOT_STEP, TIME
+from steptally.schema.layout import EXTRA, MAX_COLUMNS, ROOT_STEP, TIME, Row
 from steptally.util.json_text import lines_of
 
 if TYPE_CHECKING:

@@ -14,8 +14,7 @@ from steptally.formats.events.proto import (
     WALL_TIME_FIELD,
 )
 from steptally.formats.events.summaries import Summaries
-from steptally.formats.records import Row
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 _DOUBLE = struct.Struct("<d")
 _VARINT = rb"([\x80-\xff]{0,9}[\x00-\x7f])"

@@ -21,8 +21,8 @@ from steptally.formats.events.proto import (
     read_steps,
 )
 from steptally.formats.media.values import Image, SerializedEvent, SplitRow
-from steptally.formats.sink import BlockScanner, Row, Sink, Span
-from steptally.schema.layout import ROOT_STEP, STEP, TIME
+from steptally.formats.sink import BlockScanner, Sink, Span
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 if TYPE_CHECKING:
     from steptally.core.parsed import ParsedRows

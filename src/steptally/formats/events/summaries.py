@@ -8,8 +8,7 @@ import struct
 from typing import Any, NamedTuple
 
 from steptally.formats.events import proto
-from steptally.formats.records import Row
-from steptally.schema.layout import RESERVED_KEYS
+from steptally.schema.layout import RESERVED_KEYS, Row
 
 _TAG, _SIMPLE_VALUE, _MINDSPORE_SCALAR, _TENSOR, _METADATA = 1, 2, 3, 8, 9
 _DTYPE, _SHAPE, _CONTENT, _STRINGS = 1, 2, 4, 8

@@ -16,8 +16,8 @@ from steptally.formats.events.sink import (
     summary_value,
 )
 from steptally.formats.media.values import Audio, Histogram, Image, Tensor, Text
-from steptally.formats.sink import Row
 from steptally.formats.spelling import flatten
+from steptally.schema.layout import Row
 
 _SESSION_START = proto.message(7, proto.integer(1, 1))
 _STRING_DTYPE = 7

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from steptally.formats.jsonl.sink import parse_line
-from steptally.formats.sink import Row
 from steptally.formats.spelling import restore_nonfinite
+from steptally.schema.layout import Row
 
 
 def replay(lines: Iterable[bytes]) -> Row:

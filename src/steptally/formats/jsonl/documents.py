@@ -10,10 +10,11 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.formats.cursor import MAX_RECORD_BYTES, Cursor
 from steptally.formats.jsonl.parser import is_too_deep, too_deep
-from steptally.formats.records import Records, Row, first_few
+from steptally.formats.records import Records, first_few
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.steps import step_rank
 from steptally.formats.text import BOM, json_encoding
+from steptally.schema.layout import Row
 
 # Hugging Face's trainer_state.json keeps its rows here.
 LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')

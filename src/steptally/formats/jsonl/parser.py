@@ -10,10 +10,10 @@ import orjson
 
 from steptally.errors import ReadError
 from steptally.formats.cursor import Cursor
-from steptally.formats.records import Records, Row
+from steptally.formats.records import Records
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.text import BOM, Lines
-from steptally.schema.layout import NONFINITE
+from steptally.schema.layout import NONFINITE, Row
 from steptally.util.json_text import MAX_ORJSON_BYTES, loads
 
 MAX_DEPTH = 128

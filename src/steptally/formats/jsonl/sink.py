@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import orjson
 
 from steptally import core
-from steptally.formats.sink import STEP_KEYS, BlockScanner, Row, Sink, Span, whole_number
+from steptally.formats.sink import STEP_KEYS, BlockScanner, Sink, Span, whole_number
 from steptally.formats.spelling import find_nonfinite
-from steptally.schema.layout import NONFINITE, ROOT_STEP
+from steptally.schema.layout import NONFINITE, ROOT_STEP, Row
 from steptally.util.json_text import read_line
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from steptally.formats.cursor import LIVE_SECONDS, Cursor
-from steptally.formats.records import SHARD, Records, Row
+from steptally.formats.records import SHARD, Records
 from steptally.formats.wandb.framing import Framing
 from steptally.formats.wandb.messages import HISTORY, body_of, put, read_items, skipping_faults
-from steptally.schema.layout import RESERVED_KEYS, STEP, TIME
+from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
 from steptally.schema.wandb_record import FILES
 
 ROW_KEYS = {key: f"{key}_" for key in (*RESERVED_KEYS, SHARD)} | {"_step": STEP, "_timestamp": TIME}

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from steptally.core.records import Row
 from steptally.integrations._lenient import as_config
 from steptally.integrations.wandb._attributes import ItemsAsAttributes
 from steptally.integrations.wandb.errors import ConfigError
+from steptally.schema.layout import Row
 from steptally.schema.paths import user_path
 from steptally.storage.config import fields_of
 from steptally.storage.values import as_text

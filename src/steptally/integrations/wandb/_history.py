@@ -14,13 +14,12 @@ from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
-from steptally.core.records import Row
 from steptally.errors import SteptallyError, StorageClosedError
 from steptally.integrations._lenient import Lenient
 from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._values import take_values
-from steptally.schema.layout import MAX_STEP
+from steptally.schema.layout import MAX_STEP, Row
 from steptally.schema.wandb_record import JOINED, OPENED
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.values import as_text, check_step

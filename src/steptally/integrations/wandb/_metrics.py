@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from steptally.core.records import Row
 from steptally.integrations._lenient import as_key
 from steptally.schema.digest import STATISTICS, Digest
+from steptally.schema.layout import Row
 from steptally.schema.wandb_record import definition_of
 from steptally.storage.values import items_now
 

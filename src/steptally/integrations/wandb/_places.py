@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import orjson
 
-from steptally.core.records import Row
 from steptally.errors import ReadError
 from steptally.integrations._lease import absolute
 from steptally.integrations.wandb._settings import Settings
 from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
+from steptally.schema.layout import Row
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.names import as_folder_name

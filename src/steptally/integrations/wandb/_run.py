@@ -16,7 +16,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
-from steptally.core.records import Row
 from steptally.errors import ReadError
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lenient import Lenient, as_config
@@ -31,6 +30,7 @@ from steptally.integrations.wandb._settings import Settings
 from steptally.integrations.wandb._shard import ALERTS_STREAM, Shard
 from steptally.integrations.wandb._summary import Summary
 from steptally.integrations.wandb._watch import WatchCalls
+from steptally.schema.layout import Row
 from steptally.schema.wandb_record import FILES, RECORD, read_record
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.values import as_text

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from steptally.core.records import Row
 from steptally.integrations._lenient import Lenient, as_key, as_scalar
 from steptally.integrations.wandb._attributes import ItemsAsAttributes, watched
 from steptally.integrations.wandb._history import History
@@ -19,6 +18,7 @@ from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._values import put_apart
 from steptally.schema.digest import STATISTICS
+from steptally.schema.layout import Row
 from steptally.schema.wandb_record import SETTLED, SINCE
 from steptally.storage.hosted import HostedStorage
 

@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from steptally.core.records import Row
 from steptally.integrations._lenient import Lenient, as_scalar
 from steptally.integrations.wandb._media import as_media
 from steptally.integrations.wandb._table import Table
+from steptally.schema.layout import Row
 from steptally.storage.hosted import HostedStorage
 
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from steptally.formats.records import Records, Row
-from steptally.schema.layout import RESERVED_KEYS
+from steptally.formats.records import Records
+from steptally.schema.layout import RESERVED_KEYS, Row
 
 _STEP, _DATA = "step", "data"
 _RENAMED = {key: f"{key}_" for key in (_STEP, *RESERVED_KEYS)}

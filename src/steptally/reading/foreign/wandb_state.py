@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from steptally.formats.cursor import Cursor, stamp
-from steptally.formats.records import Row
 from steptally.formats.wandb.framing import Framing
 from steptally.formats.wandb.history import ROW_KEYS, is_recent, read_row
 from steptally.formats.wandb.messages import (
@@ -29,7 +28,7 @@ from steptally.formats.wandb.messages import (
     remove,
     skipping_faults,
 )
-from steptally.schema.layout import STEP
+from steptally.schema.layout import STEP, Row
 from steptally.schema.wandb_record import definition_of
 from steptally.util.masking import mask_config
 

@@ -13,13 +13,14 @@ from steptally.formats.events.mindspore import MindSpore
 from steptally.formats.events.sink import EventSink
 from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.jsonl.sink import Jsonl
-from steptally.formats.sink import Row, Sink, Span
+from steptally.formats.sink import Sink, Span
 from steptally.rundir.context import Context
 from steptally.rundir.disk import HeldPath
 from steptally.rundir.files.base import LogFile
 from steptally.rundir.files.csv import CsvFile
 from steptally.rundir.files.events import EventFile
 from steptally.rundir.files.jsonl import JsonlFile
+from steptally.schema.layout import Row
 
 _BY_SINK: dict[type, type[LogFile[Any]]] = {
     Jsonl: JsonlFile,

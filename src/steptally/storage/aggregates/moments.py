@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from steptally.core.records import Row
+from steptally.schema.layout import Row
 
 
 class Moments(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from steptally.core.records import Row
+from steptally.schema.layout import Row
 from steptally.storage import rows
 from steptally.storage.aggregates.moments import combine
 from steptally.storage.aggregates.options import PLAIN, Options

@@ -4,8 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from steptally.core.records import Row
 from steptally.errors import QueueFullError, StorageClosedError
+from steptally.schema.layout import Row
 from steptally.storage.overload import Overload
 from steptally.util.background import current_task
 

@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from steptally.core.records import Row
 from steptally.schema import journal
+from steptally.schema.layout import Row
 from steptally.storage.aggregates.observed import Detailed, Plain, read_observation, restored
 from steptally.storage.aggregates.options import PLAIN, Options, quantile_name
 from steptally.storage.start import Start

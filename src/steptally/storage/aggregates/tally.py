@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from steptally.core.records import Row
+from steptally.schema.layout import Row
 from steptally.storage.aggregates.arrays import Array, Weights, counted_parts, moments_of
 from steptally.storage.aggregates.moments import Moments, combine
 from steptally.storage.aggregates.options import Options, quantile_name
