@@ -24,6 +24,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test may use or fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STEPTALLY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def run(tmp_path):
     """A run directory that does not exist yet."""

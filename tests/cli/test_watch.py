@@ -13,9 +13,10 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from steptally import EventStorage, open_run
+from steptally import EventStorage
 from steptally.analysis.live import WatchedPoints
 from steptally.analysis.series import read_series
+from steptally.reading.reader import open_reader
 
 from support import kill, writer_of
 from terminal import Terminal
@@ -155,4 +156,4 @@ def test_shards_are_reduced_as_their_rows_come(run, seed):
             storage.flush_history()
             points.update()
             for key in keys:
-                assert points.series[key] == read_series(open_run(run), [key])[key]
+                assert points.series[key] == read_series(open_reader(run), [key])[key]

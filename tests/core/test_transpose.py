@@ -11,7 +11,7 @@ import pytest
 from steptally import EventStorage, core, open_run
 from steptally.core import twin
 from steptally.formats import text
-from steptally.formats.jsonl.transposed import transpose
+from steptally.formats.jsonl.parser import transpose
 
 from cores import compiled, needs_compiled
 
@@ -42,6 +42,10 @@ DAMAGE = [
 def small_blocks(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 400)
     monkeypatch.setattr(core, "transpose", compiled.transpose)
+
+
+def floats_of(lines, key):
+    return memoryview(transpose(lines, None).columns[key].values).cast("d").tolist()
 
 
 def all_that_is_read(path):
@@ -91,7 +95,7 @@ def test_it_vouches_for_no_line_that_is_not_json():
     chance, taken = random.Random(0), 0
     line = b'{"iter":1,"_time":-1.5e-3,"a":{"b":[true,{"c":"\\u00e9"}],"d":null},'
     line += b'"_nonfinite":{"a/d":"inf"}}\n'
-    assert transpose(line, None).columns["a/d"].as_list() == [math.inf]
+    assert floats_of(line, "a/d") == [math.inf]
     for _ in range(30_000):
         data = bytearray(line * 2)
         for _ in range(chance.randrange(1, 3)):
@@ -116,5 +120,5 @@ def test_every_float_is_rounded_correctly():
         texts.append(f"-0.{'0' * chance.randrange(9)}{digits}")
         texts.append(f"{(2**53 + chance.randrange(999)) // 2}.5")  # Halfway between two floats.
     block = "".join(f'{{"iter":0,"_time":{each}}}\n' for each in texts).encode()
-    found = transpose(block, None).columns["_time"].as_list()
+    found = floats_of(block, "_time")
     assert list(map(float.hex, found)) == [float(each).hex() for each in texts]

@@ -12,7 +12,9 @@ from click.testing import CliRunner
 
 from steptally import EventStorage, ReadError, SteptallyWarning, open_run
 from steptally.cli import steptally
-from steptally.reading.ending import near_end
+from steptally.reading.follow import poll
+from steptally.reading.logfile import near_end
+from steptally.reading.reader import open_reader
 from steptally.sinks import Jsonl
 
 ROWS = 20_000
@@ -74,7 +76,9 @@ def test_tail_numbers_rows_and_lines_from_the_start(tmp_path):
 
 def test_following_from_the_end_repeats_nothing_after_a_rewrite(run):
     write(run, ["csv"], 3000)
-    batches = open_run(run)._poll(lambda log, key: near_end(log, key, is_enough=any))
+    batches = poll(
+        open_reader(run).find_writers, None, lambda log, key: near_end(log, key, is_enough=any)
+    )
 
     def new_steps():
         return [row["iter"] for rows in iter(batches.__next__, None) for row in rows]
@@ -113,8 +117,8 @@ def test_only_what_is_asked_for_needs_the_step_key(run):
             storage.log({"accuracy": 0.5})
     assert open_run(run, "tokens").series("loss") == ([10, 20], [0.1, 0.05])
     with pytest.warns(SteptallyWarning, match="no number under 'tokens'"):
-        assert open_run(run, "tokens")._series("accuracy", last_run=False) == ([], [])
-    assert open_run(run, "tokens").stream("episodes")._series("loss", last_run=False) == ([], [])
+        assert open_reader(run, "tokens").series("accuracy") == ([], [])
+    assert open_reader(run, "tokens").stream("episodes").series("loss") == ([], [])
 
 
 def test_status_reads_no_rows(tmp_path):

@@ -213,7 +213,8 @@ def append_hole(path, megabytes, after):
 def test_a_hole_larger_than_memory_costs_no_row(tmp_path, script, name):
     (tmp_path / name).write_bytes(encoded(name, 3))
     append_hole(tmp_path / name, 300, encoded(name)[len(encoded(name, 3)) :])
-    out, _ = script(CAPPED % 100 + f"print(open_run({name!r}).series('loss')[0])").finish()
+    program = f"import numpy\n{CAPPED % 100}print(open_run({name!r}).series('loss')[0])"
+    out, _ = script(program).finish()
     assert out == "[0, 1, 2, 3, 4, 5]\n"
 
 

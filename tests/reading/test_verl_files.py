@@ -9,7 +9,8 @@ import orjson
 import pytest
 
 from steptally import SteptallyWarning, open_run, open_runs
-from steptally.reading.logfile import FileReader
+from steptally.reading.follow import poll
+from steptally.reading.reader import open_reader
 
 
 def write_log(path, rows=((0, {"val/acc": 0.25}), (1, {"actor/loss": 0.5}))):
@@ -84,7 +85,7 @@ def test_a_torn_step_costs_only_its_tail(tmp_path):
 
 
 def test_a_new_step_is_followed(tmp_path):
-    polls = open_run(write_rollouts(tmp_path, [9]))._poll(FileReader)
+    polls = poll(open_reader(write_rollouts(tmp_path, [9])).find_writers, None)
     for step in (9, 10, 11):
         assert [row["iter"] for rows in iter(polls.__next__, None) for row in rows] == [step] * 2
         write_rollouts(tmp_path, [step + 1])

@@ -21,8 +21,9 @@ from steptally.cli import steptally
 from steptally.formats.cursor import Cursor
 from steptally.formats.events import proto
 from steptally.formats.wandb.framing import Framing
-from steptally.reading.ending import near_end
-from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.follow import poll
+from steptally.reading.logfile import FileReader, LogFile, near_end
+from steptally.reading.reader import open_reader
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures" / "wandb"
 NEW, OLD = FIXTURES / "0.32.0", FIXTURES / "0.15.12"
@@ -126,7 +127,10 @@ def test_the_config_and_summary_are_what_the_client_showed(folder):
     assert math.isnan(summary.pop("nan"))
     assert summary.pop("_runtime") < 60  # It goes on until the exit.
     assert summary == {k: v for k, v in expected.items() if k not in ("nan", "_runtime", "_wandb")}
-    assert (step_metric_of(run, "eval/acc"), step_metric_of(run, "loss")) == ("epoch", None)
+    assert [step_metric_of(open_reader(run.path), k) for k in ("eval/acc", "loss")] == [
+        "epoch",
+        None,
+    ]
 
 
 def test_a_killed_run_of_an_older_client_has_its_statistics(tmp_path):
@@ -295,14 +299,14 @@ def test_what_is_past_a_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("steptally.formats.wandb.framing._MAX_CHUNKS", 20)
     reader = FileReader(LogFile(write_run(tmp_path / "big", history(text="x" * 30 * BLOCK))))
     with pytest.raises(ReadError, match="byte 7: a record is over the limit"):
-        list(reader.batches(final=True))
+        list(reader.blocks(final=True))
     assert reader.cursor.offset <= BLOCK
 
 
 def test_a_growing_file_gives_each_row_once(tmp_path, mixed):
     (data, ends), rng = mixed, random.Random(4)
     (path := tmp_path / "run-a.wandb").touch()
-    polls, steps = open_run(tmp_path)._poll(FileReader), []
+    polls, steps = poll(open_reader(tmp_path).find_writers, None), []
     with path.open("ab", buffering=0) as file:
         while (size := file.tell()) < len(data):
             file.write(data[size : size + (rng.randrange(1, 9000) if size > 20 else 1)])
@@ -319,7 +323,7 @@ def test_a_run_with_a_recent_row_is_running_and_not_torn(tmp_path):
 def test_the_last_rows_are_found_without_the_first(tmp_path, mixed):
     (path := tmp_path / "run-a.wandb").write_bytes(mixed[0])
     reader = near_end(LogFile(path), None, is_enough=any)
-    steps = [step for batch in reader.batches(final=True) for step in batch.steps]
+    steps = [step for batch in reader.blocks(final=True) for step in batch.steps]
     assert 0 < len(steps) < 400
     assert steps == list(range(400))[-len(steps) :]
 

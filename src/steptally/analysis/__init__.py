@@ -1,5 +1,5 @@
 """Every number that a command shows, as data. Nothing here prints.
 
 What a reader should know about an answer, such as a run that was left out, comes with it as
-`notes`. Only `curves`, `seeds`, `panels` and `live` load numpy.
+`notes`. With the index built, a summary does without numpy.
 """

@@ -7,9 +7,10 @@ from functools import partial
 from steptally.analysis.keys import fold, goal_of, is_bookkeeping
 from steptally.analysis.selection import Part, QueryError, choose_parts, no_such_key
 from steptally.analysis.summary import Fields, KeySummary, describe, summarise
-from steptally.reading import Run
+from steptally.reading.reader import RunReader
 from steptally.reading.reduction import is_number
-from steptally.reading.runs import config_differences, flat_config
+from steptally.reading.settings import config_differences, flat_config
+from steptally.reading.status import status_of
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Comparison:
 
 
 def compare_runs(
-    runs: list[Run],
+    runs: list[RunReader],
     patterns: Sequence[str] = (),
     *,
     stream: str | None = None,
@@ -43,7 +44,8 @@ def compare_runs(
     sorts = [sort] if sort else []
     parts, notes = choose_parts(runs, patterns and [*patterns, *sorts], stream)
     differences = config_differences({str(run.path): flat_config(run) for run in runs})
-    result = Comparison({str(run.path): run.status for run in runs}, differences, notes)
+    statuses = {str(run.path): status_of(run.writers).status for run in runs}
+    result = Comparison(statuses, differences, notes)
     is_brief = not (patterns or show_all)
     found: list[tuple[str, Part, str, KeySummary]] = []
     for run, part in parts:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ Floats = NDArray[np.float64]
 
 # Beyond this, the span of an axis and its margins would overflow.
 _MAX_MAGNITUDE = 1e300
+# From this many points a slice, a call for each slice is quicker than passes over them all.
+_LONG_SLICE = 500
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Curve:
 
     def extent(self, *, log: bool) -> Floats:
         """The values that the axis must cover. On a log scale, a band may run off its foot."""
-        values = np.concatenate([self.smoothed, *(self.band or ())])
-        return values.clip(min=self.smoothed.min(initial=math.inf) / 2) if log else values
+        parts = [part for part in (self.smoothed, *(self.band or ())) if len(part)]
+        values = np.array([end for part in parts for end in (part.min(), part.max())])
+        return values.clip(min=values[:1] / 2) if log else values
 
     @property
     def legend(self) -> str:
@@ -39,12 +42,17 @@ class Curve:
 def make_curve(
     name: str, colour_index: int, series: tuple[Any, Any], weight: float, *, log: bool
 ) -> Curve:
-    steps, values = map(as_floats, series)
-    is_drawn = (abs(values) < _MAX_MAGNITUDE) & (abs(steps) < _MAX_MAGNITUDE)
-    if log:
-        is_drawn &= values > 0
-    steps, values = steps[is_drawn], values[is_drawn]
-    return Curve(name, colour_index, steps, values, smooth(values, weight), int((~is_drawn).sum()))
+    steps, values = series
+    is_counted = isinstance(steps, np.ndarray) and steps.dtype == np.int64
+    # A long series is not copied unless it must be. Whole steps stay integers until it is thinned.
+    steps, values = steps if is_counted else as_floats(steps), as_floats(values)
+    count = len(steps)
+    if count and not (
+        values.min() > (0 if log else -np.inf) and (is_counted or steps.min() > -np.inf)
+    ):
+        is_drawn = ~np.isnan(steps) & (values > (0 if log else -np.inf))
+        steps, values = steps[is_drawn], values[is_drawn]
+    return Curve(name, colour_index, steps, values, smooth(values, weight), count - len(steps))
 
 
 def smooth(values: Floats, weight: float) -> Floats:
@@ -59,13 +67,22 @@ def smooth(values: Floats, weight: float) -> Floats:
 def thin(steps: Floats, values: Floats, buckets: int) -> tuple[Floats, Floats]:
     """Keep the first, lowest, highest and last point in each slice of the ordered steps."""
     if len(steps) <= 4 * buckets:
-        return steps, values
-    kept = set()
-    for start, end in pairwise([*_slice_starts(steps, buckets).tolist(), len(steps)]):
-        part = values[start:end]
-        kept |= {start, start + int(part.argmin()), start + int(part.argmax()), end - 1}
-    indexes = sorted(kept)
-    return steps[indexes], values[indexes]
+        return steps.astype(float), values
+    starts = _slice_starts(steps, buckets)
+    ends = np.append(starts[1:], len(steps))
+    kept = [starts, ends - 1]
+    if len(steps) > _LONG_SLICE * buckets:
+        parts = [values[start:end] for start, end in zip(starts, ends, strict=True)]
+        kept += [
+            starts + [part.argmin() for part in parts],
+            starts + [part.argmax() for part in parts],
+        ]
+    else:
+        for extreme in (np.minimum, np.maximum):
+            found = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(ends - starts))
+            kept.append(found[found.searchsorted(starts)])
+    indexes = np.unique(np.concatenate(kept))
+    return steps[indexes].astype(float), values[indexes]
 
 
 def thin_band(steps: Floats, band: tuple[Floats, Floats], buckets: int) -> tuple[Floats, ...]:
@@ -80,14 +97,19 @@ def thin_band(steps: Floats, band: tuple[Floats, Floats], buckets: int) -> tuple
 
 def _slice_starts(steps: Floats, buckets: int) -> NDArray[np.intp]:
     edges = np.linspace(steps[0], steps[-1], buckets, endpoint=False)
-    return np.unique(np.searchsorted(steps, edges))
+    if steps.dtype != float:  # Or else all the steps would be converted, for the search.
+        edges = np.append(steps[0], np.ceil(edges[1:]).clip(max=2.0**62).astype(steps.dtype))
+    return np.unique(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
 
 
-def as_floats(values: list[Any] | Floats) -> Floats:
-    """What is not a finite number becomes NaN. An array has been through here before."""
-    if isinstance(values, np.ndarray):
-        return values
-    return np.array(list(map(_as_float, values)), dtype=float)
+def as_floats(values: list[Any] | NDArray[Any]) -> Floats:
+    """What is not a finite number becomes NaN."""
+    if not isinstance(values, np.ndarray) or values.dtype == object:
+        return np.array(list(map(_as_float, values)), dtype=float)
+    floats = values.astype(float, copy=False)
+    if floats.min(initial=0) > -_MAX_MAGNITUDE and floats.max(initial=0) < _MAX_MAGNITUDE:
+        return floats
+    return np.where(abs(floats) < _MAX_MAGNITUDE, floats, np.nan)
 
 
 def _as_float(value: Any) -> float:

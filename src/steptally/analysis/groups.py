@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from steptally.analysis.selection import QueryError
 from steptally.formats.records import suggest
-from steptally.reading import Run
-from steptally.reading.folders import Place
+from steptally.reading.folders import Location
 from steptally.reading.foreign.wandb_state import read_wandb_labels
-from steptally.reading.runs import config_differences, flat_config, spell
+from steptally.reading.reader import RunReader
+from steptally.reading.settings import config_differences, flat_config, spell
 from steptally.schema.wandb_record import read_record
 
 Item = TypeVar("Item")
@@ -30,14 +30,14 @@ class Group(NamedTuple):
     name: str
     # Without the entries that its runs lack.
     config: dict[str, Any]
-    runs: list[Run]
+    runs: list[RunReader]
 
     def own(self, by_run: Mapping[str, Item]) -> dict[str, Item]:
         """Return what belongs to its runs."""
         return {name: by_run[name] for run in self.runs if (name := str(run.path)) in by_run}
 
 
-def group_runs(runs: list[Run], entries: Sequence[str]) -> tuple[list[Group], list[str]]:
+def group_runs(runs: list[RunReader], entries: Sequence[str]) -> tuple[list[Group], list[str]]:
     """Return the groups, and a note if their runs differ in more than seeds."""
     if not entries:
         return [], []
@@ -59,7 +59,7 @@ def group_runs(runs: list[Run], entries: Sequence[str]) -> tuple[list[Group], li
     return list(groups.values()), notes
 
 
-def short_names(runs: list[Run]) -> dict[str, str]:
+def short_names(runs: list[RunReader]) -> dict[str, str]:
     """Name each run by the fewest settings that tell the runs apart, or else by its folder."""
     paths = {str(run.path): run.path.absolute() for run in runs}
     top = Path(os.path.commonpath([path.parent for path in paths.values()]))
@@ -80,15 +80,15 @@ def short_names(runs: list[Run]) -> dict[str, str]:
     }
 
 
-def _labels(run: Run, entries: Sequence[str]) -> dict[str, Any]:
+def _labels(run: RunReader, entries: Sequence[str]) -> dict[str, Any]:
     """wandb and the wandb layer keep these beside the config."""
     wanted = [name for name in ("group", "job_type", "project", "name") if name in entries]
-    files = Place(run.path).wandb_files() if wanted else []
+    files = Location(run.path).wandb_files() if wanted else []
     record = read_wandb_labels(files) if files else read_record(run.path)
     return {name: record[name] for name in wanted if record.get(name) is not None}
 
 
-def _keys_of(entry: str, configs: dict[Run, dict[str, Any]]) -> list[str]:
+def _keys_of(entry: str, configs: dict[RunReader, dict[str, Any]]) -> list[str]:
     """A mapping stands for those of its entries that differ."""
     known = list(dict.fromkeys(key for config in configs.values() for key in config))
     keys = [key for key in known if key == entry or key.startswith(f"{entry}/")]

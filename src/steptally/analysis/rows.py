@@ -12,7 +12,7 @@ from typing import Any
 
 from steptally.analysis.selection import QueryError, hint_streams, matches
 from steptally.formats.records import SHARD, suggest
-from steptally.reading import Run
+from steptally.reading.reader import RunReader
 from steptally.schema.layout import ROOT_STEP, STEP, Row
 
 # These say where a row is, and are always given.
@@ -69,7 +69,7 @@ def readings(text: str) -> list[Condition]:
 
 
 def find_rows(
-    run: Run,
+    run: RunReader,
     where: Sequence[str],
     patterns: Sequence[str],
     notes: list[str],
@@ -99,7 +99,7 @@ def _is_chosen(key: str, patterns: Iterable[str]) -> bool:
 
 
 def _check_keys(
-    run: Run, choices: list[list[Condition]], keys: list[str], patterns: Iterable[str]
+    run: RunReader, choices: list[list[Condition]], keys: list[str], patterns: Iterable[str]
 ) -> list[Condition]:
     """Read until every key has been seen, and return the reading of each condition that fits."""
     known: Row = {}
@@ -149,7 +149,7 @@ def _sort(
     return kept
 
 
-def _why_none(run: Run, conditions: list[Condition], patterns: Sequence[str]) -> str:
+def _why_none(run: RunReader, conditions: list[Condition], patterns: Sequence[str]) -> str:
     """Find the first condition that leaves no row."""
 
     def passing(earlier: list[Condition]) -> Iterator[Row]:

@@ -135,7 +135,7 @@ def score(
         for key, reduced in found.items():
             notes += reduced.notes
             if (track := as_tracks({run: reduced}, key, notes).get(run)) and reduced.whole:
-                values, end = track[1][-last:], reduced.whole[0][-1]
+                values, end = track[1][-last:], np.array(reduced.whole[0][-1:]).item()
                 result = {"mean": float(values.mean()), "count": len(values), "last_step": end}
                 scores[part.label(key)][run] = result
     described = [

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from steptally.errors import ReadError, SteptallyError
 from steptally.formats.records import suggest
-from steptally.reading import Run, open_run
-from steptally.reading.folders import Place
+from steptally.reading.folders import Location
+from steptally.reading.reader import RunReader, open_reader
 from steptally.reading.search import find_runs
 from steptally.schema.layout import TRACE_STREAM
 
@@ -22,7 +23,7 @@ class Part(NamedTuple):
     """A run's own rows, or one of its streams, whose keys are shown as `stream:key`."""
 
     stream: str | None
-    run: Run
+    run: RunReader
 
     def label(self, key: str) -> str:
         return key if self.stream is None else f"{self.stream}:{key}"
@@ -31,7 +32,7 @@ class Part(NamedTuple):
         return matches(key, pattern) or matches(self.label(key), pattern)
 
 
-def open_runs(paths: Sequence[Path], step_key: str | None) -> list[Run]:
+def open_runs(paths: Sequence[Path], step_key: str | None) -> list[RunReader]:
     """A folder of runs stands for all of them. A run does not stand for those nested in it."""
     found: list[Path] = []
     for path in paths:
@@ -41,21 +42,21 @@ def open_runs(paths: Sequence[Path], step_key: str | None) -> list[Run]:
     once: dict[str, Path] = {}
     for path in found:
         # Each folder of a resumed wandb run stands for the whole run.
-        once.setdefault(os.path.realpath([*Place(path).wandb_files(), path][0]), path)
-    return [open_run(path, step_key) for path in once.values()]
+        once.setdefault(os.path.realpath([*Location(path).wandb_files(), path][0]), path)
+    return [open_reader(path, step_key) for path in once.values()]
 
 
 def open_stream(
     path: Path, stream: str | None, step_key: str | None, labels: Iterable[str] = ()
-) -> tuple[Run, str]:
+) -> tuple[RunReader, str]:
     """Open the stream that is named, or else the one that a label such as `stream:key` names.
 
     Also return the prefix that such labels have.
     """
-    run = open_run(path, step_key)
+    run = open_reader(path, step_key)
     labels = [label for label in labels if ":" in label]
     if stream is None and labels:
-        named = [name for name in run.streams if any(x.startswith(f"{name}:") for x in labels)]
+        named = [name for name in run.streams() if any(x.startswith(f"{name}:") for x in labels)]
         if named[1:]:
             raise QueryError(f"one stream can be read at a time, not {' and '.join(named)}.")
         stream = next(iter(named), None)
@@ -65,22 +66,22 @@ def open_stream(
         raise QueryError(error.args[0]) from None
 
 
-def hint_streams(run: Run) -> str:
-    return f" Its streams (--stream): {', '.join(run.streams)}." if run.streams else ""
+def hint_streams(run: RunReader) -> str:
+    return f" Its streams (--stream): {', '.join(run.streams())}." if run.streams() else ""
 
 
-def parts_of(run: Run) -> Iterator[Part]:
+def parts_of(run: RunReader) -> Iterator[Part]:
     yield Part(None, run)
-    own_files = set(run._files())
-    for name, stream in run._streams().items():
+    own_files = set(run.files())
+    for name, stream in run.streams().items():
         # drytorch's models are streams, and their files are the run's own as well.
-        if own_files.isdisjoint(stream._files()):
+        if own_files.isdisjoint(stream.files()):
             yield Part(name, stream)
 
 
-def parts_with_steps(run: Run, patterns: Sequence[str] = ()) -> tuple[list[Part], list[str]]:
+def parts_with_steps(run: RunReader, patterns: Sequence[str] = ()) -> tuple[list[Part], list[str]]:
     """Return the parts that have the column of `--step-key`, and notes on those left out."""
-    if run._step_key is None:
+    if run.step_key is None:
         return list(parts_of(run)), []
     kept, errors, notes = [], {}, []
     for part in parts_of(run):
@@ -93,15 +94,15 @@ def parts_with_steps(run: Run, patterns: Sequence[str] = ()) -> tuple[list[Part]
         if not kept:
             raise problem
         # Any other damage than the missing column is raised here.
-        keys = Run(part.run.path, part.run._find_writers, None).keys()
+        keys = replace(part.run, step_key=None).metrics()
         if any(part.matches(key, pattern) for key in keys for pattern in patterns or ["*"]):
-            reason = f"none has {run._step_key!r} as a step"
+            reason = f"none has {run.step_key!r} as a step"
             notes.append(f"{part.run.path}'s own rows are left out: {reason}.")
     return kept, notes
 
 
 def choose_parts(
-    runs: Sequence[Run], patterns: Sequence[str], stream: str | None
+    runs: Sequence[RunReader], patterns: Sequence[str], stream: str | None
 ) -> tuple[list[tuple[str, Part]], list[str]]:
     """Return the parts to look in, each with its run's name, and notes on those left out."""
     chosen, notes = [], []
@@ -114,7 +115,7 @@ def choose_parts(
             parts = [part for part in parts if part.stream != TRACE_STREAM]
         chosen += [(str(run.path), part) for part in parts]
     if stream and not chosen:
-        known = list(dict.fromkeys(name for run in runs for name in run.streams))
+        known = list(dict.fromkeys(name for run in runs for name in run.streams()))
         raise QueryError(f"no run has the stream {stream!r}. {suggest(stream, known)}")
     return chosen, notes
 

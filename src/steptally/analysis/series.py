@@ -7,35 +7,43 @@ kept apart, and where the shards have no value together, each has its own series
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
-from operator import itemgetter, lt
-from typing import Any, NamedTuple
+from numbers import Real
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.formats.records import SHARD, Step
-from steptally.reading import Run, pooling
-from steptally.reading.folders import Place
+from steptally.reading import pooling
+from steptally.reading.folders import Location
 from steptally.reading.foreign.wandb_state import read_wandb_axes
+from steptally.reading.reader import RunReader
 from steptally.reading.reduction import (
     Point,
     Reducer,
     Shard,
     Starts,
     is_number,
+    needed_for,
     part_for,
     rows_for,
     shard_of,
     step_of,
 )
+from steptally.reading.status import starts_of
 from steptally.schema.layout import STEP, TIME, Row
 from steptally.schema.wandb_record import definition_of, read_record
 
-# Steps and values.
+if TYPE_CHECKING:
+    from steptally.reading.columns import Table
+
+# Steps and values, as two lists or two arrays.
 Series = tuple[Any, Any]
 
 # If others end a step this long after a shard's last row, it has left, as after a resume with fewer
 # ranks. The step that they are in proves nothing, since one step can take any time.
 _GONE_AFTER_S = 60
+_VALUE = "value"
 
 
 class Reduced(NamedTuple):
@@ -75,10 +83,6 @@ class Progress:
             if isinstance(time := row.get(TIME), int | float):
                 self._times[shard] = time
             yield row
-
-    def is_late(self, row: Row) -> bool:
-        """Is the row that `watch` has just given behind its shard's highest step?"""
-        return bool(row[STEP] < self._steps[shard_of(row)])
 
     def awaited(self, last_steps: dict[Shard, Step]) -> "Awaited":
         """Of the shards that last logged a key at these steps, return those that have not left."""
@@ -138,17 +142,13 @@ class KeyRows:
         self._points: list[Point] = []
         self._last_steps: dict[Shard, Step] = {}
 
-    def extend(self, new: list[Row], *, replace: bool = False) -> None:
-        """Take rows from `rows_for`. With `replace`, each replaces its shard's rows of its step."""
+    def extend(self, new: list[Row]) -> None:
+        """Take rows from `rows_for`, and reduce the steps from their first on again."""
         if not new:
             return
         rows, lowest = self._rows, new[0][STEP]
         start = bisect_left(rows, lowest, key=step_of)
-        old = rows[start:]
-        if replace:
-            last = {(row[STEP], shard_of(row)): row for row in new}
-            old, new = [r for r in old if (r[STEP], shard_of(r)) not in last], [*last.values()]
-        rows[start:] = changed = sorted([*old, *new], key=step_of)
+        rows[start:] = changed = sorted([*rows[start:], *new], key=step_of)
         for row in changed:
             self._last_steps[shard_of(row)] = row[STEP]
         if self._key.endswith("/total"):  # A shard's total goes on counting once it is silent.
@@ -185,37 +185,69 @@ class KeyRows:
         return Reducer("auto", self._starts).key(rows, self._key)
 
 
+class SeriesReader:
+    """Gives the reduced series of a run's keys. Asked again, it reduces only what is new."""
+
+    def __init__(self, *, last_run: bool = False, by_shard: bool = False) -> None:
+        self._last_run = last_run
+        self._by_shard = by_shard
+        self._tables: dict[Shard, Table] = {}
+        self._rows: dict[str, KeyRows] = {}
+        self._progress = Progress(last_run=last_run)
+        self._starts: Starts = {}
+
+    def read(self, run: RunReader, keys: Sequence[str]) -> dict[str, Reduced]:
+        """Leave out the keys that have no numbers."""
+        found = {} if run.shards or not keys else self._read_plain(run, keys)
+        if others := [key for key in keys if key not in found]:
+            found |= self._reduce(run, others)
+        return {key: found[key] for key in keys if found[key].lines}
+
+    def _read_plain(self, run: RunReader, keys: Sequence[str]) -> dict[str, Reduced]:
+        """Return the keys that one writer logs at rising steps, which need no reducing."""
+        from steptally.reading.columns import is_rising, points_of  # It loads numpy.
+
+        tables = run.tables(frozenset(keys), keys[0] if len(keys) == 1 else None)
+        if not tables:
+            return dict.fromkeys(keys, Reduced(None, {}))
+        found = {}
+        for key in keys if tables.keys() == {None} else ():
+            points = points_of(tables[None], key, _VALUE, last_run=self._last_run).columns
+            if is_rising((line := (points[STEP].values, points[_VALUE].values))[0]):
+                found[key] = Reduced(line, _with_numbers({"": line}))
+        return found
+
+    def _reduce(self, run: RunReader, keys: list[str]) -> dict[str, Reduced]:
+        # The starts come second, so that they cover the attempt of every row.
+        tables, starts = run.tables(needed_for(keys)), starts_of(run.writers)
+        is_same = starts == self._starts and keys == list(self._rows) and not self._last_run
+        known = self._tables.items()
+        if not (is_same and all(s in tables and tables[s].begins_with(old) for s, old in known)):
+            self._tables, self._progress = {}, Progress(last_run=self._last_run)
+            self._rows = {key: KeyRows(key, starts) for key in keys}
+        heights = {shard: table.height for shard, table in self._tables.items()}
+        gained = (row for s, t in tables.items() for row in shard_rows(s, t, heights.get(s, 0)))
+        parts = split_by_key(self._progress.watch(gained), keys)
+        self._tables, self._starts, found = tables, starts, {}
+        for key, own in self._rows.items():
+            own.extend(rows_for(parts[key], key, last_run=self._last_run))
+            is_restart = not (starts or self._last_run) and _goes_back(parts[key])
+            notes = step_notes(run, is_stale=own.ends_in_earlier_attempt(), goes_back=is_restart)
+            found[key] = own.reduced(self._progress, by_shard=self._by_shard)._replace(notes=notes)
+        return found
+
+
 def read_series(
-    run: Run, keys: Sequence[str], *, last_run: bool = False, by_shard: bool = False
+    run: RunReader, keys: Sequence[str], *, last_run: bool = False, by_shard: bool = False
 ) -> dict[str, Reduced]:
     """Reduce those of the keys that have numbers."""
-    found = {}
-    if not (run.shards or SHARD in next(run.rows(), {})):  # An export has its shards in a column.
-        if len(keys) == 1 or last_run:
-            raw = {key: run._series(key, last_run) for key in keys}
-        else:
-            raw = raw_series(run.rows(), set(keys).__contains__)
-        found = {k: Reduced(s, _with_numbers({"": s})) for k, s in raw.items() if is_rising(s[0])}
-    if others := [key for key in keys if key not in found]:
-        progress, starts = Progress(last_run=last_run), run._starts()
-        for key, parts in split_by_key(progress.watch(run.rows()), others).items():
-            own = KeyRows(key, starts)
-            own.extend(rows_for(parts, key, last_run=last_run))
-            is_restart = not (starts or last_run) and _goes_back(parts)
-            notes = step_notes(run, is_stale=own.ends_in_earlier_attempt(), goes_back=is_restart)
-            found[key] = own.reduced(progress, by_shard=by_shard)._replace(notes=notes)
-    return {key: found[key] for key in keys if key in found and found[key].lines}
+    return SeriesReader(last_run=last_run, by_shard=by_shard).read(run, keys)
 
 
-def raw_series(rows: Iterable[Row], is_wanted: Callable[[str], bool]) -> dict[str, Series]:
-    """Return every point of the wanted keys, in write order."""
-    found: dict[str, Series] = defaultdict(lambda: ([], []))
-    for row in rows:
-        for key in filter(is_wanted, row):
-            if row[key] is not None:
-                found[key][0].append(row[STEP])
-                found[key][1].append(row[key])
-    return found
+def shard_rows(shard: Shard, table: "Table", start: int = 0) -> Iterator[Row]:
+    for row in table.rows(start):
+        row[SHARD] = shard
+        yield row
 
 
 def split_by_key(rows: Iterable[Row], keys: Iterable[str]) -> dict[str, list[Row]]:
@@ -232,21 +264,21 @@ def split_by_key(rows: Iterable[Row], keys: Iterable[str]) -> dict[str, list[Row
     return parts
 
 
-def step_metric_of(run: Run, key: str) -> str | None:
+def step_metric_of(run: RunReader, key: str) -> str | None:
     """Return the x axis that wandb's `define_metric` gave the key, unless one was asked for."""
-    if run._step_key:
+    if run.step_key:
         return None
-    files = Place(run.path).wandb_files()
+    files = Location(run.path).wandb_files()
     axes = read_wandb_axes(files) if files else read_record(run.path).get("step_metrics", {})
     return definition_of(key, axes)
 
 
 def against(reduced: Reduced, axis: Reduced) -> Reduced:
     """Put each point at the axis's value of its step. Points at one place become their mean."""
-    places = {step: x for line in axis.lines.values() for step, x in zip(*line, strict=True)}
+    places = {step: x for line in axis.lines.values() for step, x in pairs_of(line)}
 
     def move(series: Series) -> Series:
-        pairs = [(places.get(step), value) for step, value in zip(*series, strict=True)]
+        pairs = [(places.get(step), value) for step, value in pairs_of(series)]
         placed = [(x, y) for x, y in pairs if is_number(x) and x == x and is_number(y)]
         groups = groupby(sorted(placed, key=itemgetter(0)), itemgetter(0))
         means = {x: pooling.mean([y for _, y in own]) for x, own in groups}
@@ -257,17 +289,12 @@ def against(reduced: Reduced, axis: Reduced) -> Reduced:
     return reduced._replace(whole=reduced.whole and move(reduced.whole), lines=lines)
 
 
-def step_notes(run: Run, *, is_stale: bool, goes_back: bool) -> tuple[str, ...]:
+def step_notes(run: RunReader, *, is_stale: bool, goes_back: bool) -> tuple[str, ...]:
     """Say where a restart may have left values that the reader does not want."""
     if is_stale:
         return (f"the last steps of {run.path} are an earlier attempt's: its latest ends sooner.",)
     hint = "If it was restarted, `plot --last-run` drops what was repeated."
     return (f"steps go back in {run.path}, and all values count. {hint}",) if goes_back else ()
-
-
-def is_rising(steps: Sequence[Step]) -> bool:
-    """Do the steps strictly increase, so that one writer's points need no reducing?"""
-    return all(map(lt, steps, steps[1:]))
 
 
 def shard_name(shard: Shard) -> str:
@@ -278,6 +305,11 @@ def name_shards(shards: Collection[str], total: int) -> str:
     if len(shards) == 1:
         return next(iter(shards))
     return f"{total} shards" if len(shards) == total else f"{len(shards)} of {total} shards"
+
+
+def pairs_of(series: Series) -> Iterator[tuple[Any, Any]]:
+    """Yield each step and value as Python's own numbers."""
+    return zip(*(part if type(part) is list else part.tolist() for part in series), strict=True)
 
 
 def _natural(shard: Shard) -> tuple[int, str]:
@@ -295,4 +327,6 @@ def _as_series(points: Collection[Point]) -> Series:
 
 
 def _with_numbers(lines: dict[str, Series]) -> dict[str, Series]:
-    return {label: line for label, line in lines.items() if any(map(is_number, line[1]))}
+    return {
+        label: line for label, line in lines.items() if any(isinstance(v, Real) for v in line[1])
+    }

@@ -1,62 +1,48 @@
-"""Sum up every key of a run, over the points that `series` gives, without holding them.
+"""Sum up every key of a run, over the points that `series` gives.
 
-One reading serves for a key that one writer logs at rising steps. For the others, a second reading
-reduces the rows in step order.
+The index's outline serves for a key that one writer logs at rising steps. The others are reduced
+step by step, and the result is remembered for as long as the run's files stay as they are.
 """
 
 import heapq
-import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from steptally.analysis.selection import parts_with_steps
-from steptally.analysis.series import (
-    Coverage,
-    Progress,
-    shard_name,
-    step_notes,
-)
+from steptally.analysis.series import Coverage, Progress, shard_name, shard_rows, step_notes
 from steptally.formats.records import Step
-from steptally.reading import Run
+from steptally.reading import cache
+from steptally.reading.index import Outline
 from steptally.reading.pooling import OPERATIONS
+from steptally.reading.reader import RunReader
 from steptally.reading.reduction import (
     Point,
     Reducer,
     Shard,
+    Starts,
     is_number,
     needed_for,
-    only,
     shard_of,
     step_of,
 )
-from steptally.reading.run import NOT_METRICS
-from steptally.schema.layout import STEP, Row
+from steptally.reading.status import starts_of
+from steptally.util import source
 
 Fields = dict[str, Any]
 
-_LONGEST_HELD_TEXT = 200
+_OUTLINE_FIELDS = [each.name for each in fields(Outline)]
 
 
 @dataclass(slots=True)
-class KeySummary:
+class KeySummary(Outline):
     """Where the shards have no value together, the last or the extremes are None."""
 
-    count: int = 0
-    last: Any = None
-    last_step: Step = -math.inf
-    is_numeric: bool = False
-    # Each is a value and the first step that had it. NaN is neither.
-    lowest: tuple[float, Step] | None = None
-    highest: tuple[float, Step] | None = None
-    # Some step was not above those before it; some step was below them.
-    needs_reducing: bool = False
-    goes_back: bool = False
-    # The rest is set only in a run with shards.
+    # These are set only in a run with shards.
     by_shard: dict[str, "KeySummary"] = field(default_factory=dict)
     # The shards that went into the last value, and the number of all that have rows.
     shards: tuple[Shard, ...] = ()
@@ -65,13 +51,9 @@ class KeySummary:
     ahead: Point | None = None
 
     def add(self, step: Step, value: Any) -> None:
+        """Take a reduced point. They come in step order."""
         self.count += 1
-        self.last = value
-        if step > self.last_step:
-            self.last_step = step
-        else:
-            self.needs_reducing = True
-            self.goes_back |= step < self.last_step
+        self.last, self.last_step = value, step
         if type(value) is float or isinstance(value, int):
             self.is_numeric = True
             if value == value:
@@ -90,54 +72,50 @@ class Summary(NamedTuple):
     notes: tuple[str, ...]
 
 
-class _Hashed(NamedTuple):
-    """Stands in for a long text or a list, which the reduction only compares."""
+class _Reduction(NamedTuple):
+    """The keys that needed reducing: over all their shards, and in each shard alone."""
 
-    digest: int
+    whole: dict[str, KeySummary]
+    alone: dict[tuple[str, Shard], KeySummary]
+    ends_in_earlier_attempt: bool
 
 
-def summarise(run: Run) -> Summary:
-    progress = Progress()
-    writers = [_StepOrder(partial(run._rows_of, *writer)) for writer in run._find_writers().items()]
-    own: dict[Shard, dict[str, KeySummary]] = defaultdict(lambda: defaultdict(KeySummary))
-    for writer in writers:
-        for row in progress.watch(writer.as_written()):
-            summaries, step = own[shard_of(row)], row[STEP]
-            for key, value in row.items():
-                if value is not None and key not in NOT_METRICS:
-                    summaries[key].add(step, value)
+def summarise(run: RunReader) -> Summary:
+    outlines = run.outlines()
     by_key: dict[str, dict[Shard, KeySummary]] = defaultdict(dict)
-    for shard, summaries in own.items():
-        for key, summary in summaries.items():
-            by_key[key][shard] = summary
-
-    whole = {key: _Tally(found, progress) for key, found in by_key.items() if len(found) > 1}
-    alone = {
-        shard: {key: _Tally({shard: s}, progress) for key, s in found.items() if s.needs_reducing}
-        for shard, found in own.items()
+    for shard, own in outlines.items():
+        for key, outline in own.items():
+            by_key[key][shard] = KeySummary(*(getattr(outline, name) for name in _OUTLINE_FIELDS))
+    unreduced = {
+        key: dict(own)
+        for key, own in by_key.items()
+        if len(own) > 1 or any(each.needs_reducing for each in own.values())
     }
-    _reduce(run, writers, whole, alone)
-    tallies = [*whole.items(), *(pair for found in alone.values() for pair in found.items())]
-    _restore_hashed(run, [(key, tally.summary) for key, tally in tallies])
-    for shard, found in alone.items():
-        for key, tally in found.items():
-            by_key[key][shard] = tally.summary
+    reduction, goes_back = _Reduction({}, {}, False), False
+    if unreduced:
+        starts = starts_of(run.writers)
+        question = ("summary", run.step_key, starts, run.has_joined_rows())
+        reduction = cache.remember(question, run.files(), partial(_reduce, run, unreduced, starts))
+        goes_back = not starts and any(s.goes_back for o in unreduced.values() for s in o.values())
+    for (key, shard), summary in reduction.alone.items():
+        by_key[key][shard] = summary
+    each = [(key, summary) for key, own in by_key.items() for summary in own.values()]
+    _restore_long_values(run, [*each, *reduction.whole.items()])
 
     keys = {}
     for key, shards in by_key.items():
-        keys[key] = summary = whole[key].result() if key in whole else next(iter(shards.values()))
-        if any(progress.shards):
+        keys[key] = summary = reduction.whole.get(key) or next(iter(shards.values()))
+        if any(outlines):
             by_shard = {shard_name(shard): each for shard, each in shards.items()}
-            keys[key] = replace(summary, by_shard=by_shard, shard_count=len(progress.shards))
-    is_stale = any(tally.attempt < tally.latest_attempt for _, tally in tallies)
-    goes_back = any(tally.goes_back for _, tally in tallies) and not run._starts()
+            keys[key] = replace(summary, by_shard=by_shard, shard_count=len(outlines))
+    is_stale = reduction.ends_in_earlier_attempt
     return Summary(keys, step_notes(run, is_stale=is_stale, goes_back=goes_back))
 
 
-def list_run(run: Run) -> tuple[Fields, list[str]]:
+def list_run(run: RunReader) -> tuple[Fields, list[str]]:
     """Return what `ls` shows of a run, and notes."""
     parts, notes = parts_with_steps(run)
-    times = [path.stat().st_mtime for part in parts for path in part.run._files()]
+    times = [source.stat(path).modified_ns / 1e9 for part in parts for path in part.run.files()]
     keys = []
     for part in parts:
         summary = summarise(part.run)
@@ -148,7 +126,7 @@ def list_run(run: Run) -> tuple[Fields, list[str]]:
             )
             keys.append({"key": key, "stream": part.stream, **fields})
     age_s = max(0.0, time.time() - max(times)) if times else None
-    listing = {"path": str(run.path), "age_seconds": age_s, "streams": run.streams}
+    listing = {"path": str(run.path), "age_seconds": age_s, "streams": list(run.streams())}
     return listing | {"shards": run.shards, "keys": keys}, notes
 
 
@@ -188,7 +166,6 @@ class _Tally:
             is_numeric=any(own.is_numeric for own in unreduced.values()),
             needs_reducing=any(own.needs_reducing for own in unreduced.values()),
         )
-        self.goes_back = any(own.goes_back for own in unreduced.values())
         self.attempt = self.latest_attempt = 0
         last_steps = {shard: own.last_step for shard, own in unreduced.items()}
         self._awaited, self._coverage = progress.awaited(last_steps), Coverage(last_steps)
@@ -215,19 +192,20 @@ class _Tally:
 
 
 def _reduce(
-    run: Run,
-    writers: list["_StepOrder"],
-    whole: dict[str, _Tally],
-    alone: dict[Shard, dict[str, _Tally]],
-) -> None:
-    """Give the tallies their points: over all shards, and of each shard alone."""
-    if not (keys := set(whole).union(*alone.values())):
-        return
-    needed, starts = needed_for(keys), run._starts()
-    together = Reducer("auto", starts)
-    reducers = {shard: Reducer("auto", starts) for shard, tallies in alone.items() if tallies}
-    in_order = heapq.merge(*(writer.by_step(needed) for writer in writers), key=step_of)
-    for _, rows_of_step in groupby(in_order, step_of):
+    run: RunReader, unreduced: dict[str, dict[Shard, KeySummary]], starts: Starts
+) -> _Reduction:
+    tables, progress = run.tables(needed_for(unreduced)), Progress()
+    for shard, table in tables.items():
+        deque(progress.watch(shard_rows(shard, table.only(needed_for([])))), 0)
+    whole = {key: _Tally(own, progress) for key, own in unreduced.items() if len(own) > 1}
+    alone: dict[Shard, dict[str, _Tally]] = defaultdict(dict)
+    for key, own in unreduced.items():
+        for shard in (shard for shard in own if own[shard].needs_reducing):
+            alone[shard][key] = _Tally({shard: own[shard]}, progress)
+
+    together, reducers = Reducer("auto", starts), {s: Reducer("auto", starts) for s in alone}
+    in_order = (shard_rows(shard, table.by_step()) for shard, table in tables.items())
+    for _, rows_of_step in groupby(heapq.merge(*in_order, key=step_of), step_of):
         rows = list(rows_of_step)
         work = [(whole, together, rows)] + [
             (alone[shard], reducer, [row for row in rows if shard_of(row) == shard])
@@ -237,55 +215,22 @@ def _reduce(
             for key, point in reducer.step(own_rows).items() if tallies else ():
                 if key in tallies:
                     tallies[key].add(point)
+    each = {(key, shard): tally for shard, own in alone.items() for key, tally in own.items()}
+    return _Reduction(
+        {key: tally.result() for key, tally in whole.items()},
+        {name: tally.summary for name, tally in each.items()},
+        any(tally.attempt < tally.latest_attempt for tally in (*whole.values(), *each.values())),
+    )
 
 
-def _hashed(value: Any) -> Any:
-    is_long = type(value) is list or (type(value) is str and len(value) > _LONGEST_HELD_TEXT)
-    return _Hashed(hash(value if type(value) is str else repr(value))) if is_long else value
-
-
-def _restore_hashed(run: Run, summaries: list[tuple[str, KeySummary]]) -> None:
-    """Read once more, for the last values that were too long to hold."""
-    wanted = {(key, s.last_step) for key, s in summaries if type(s.last) is _Hashed}
-    for key, summary in summaries:
-        if summary.ahead and type(summary.ahead.value) is _Hashed:
-            wanted.add((key, summary.ahead.step))
-    found: dict[_Hashed, Any] = {}
-    for row in run.rows() if wanted else ():
-        values = [row.get(key) for key, step in wanted if row[STEP] == step]
-        found |= {mark: value for value in values if type(mark := _hashed(value)) is _Hashed}
-    for _, summary in summaries:
-        if type(summary.last) is _Hashed:
-            summary.last = found.get(summary.last)
-        if summary.ahead and type(summary.ahead.value) is _Hashed:
-            summary.ahead = summary.ahead._replace(value=found.get(summary.ahead.value))
-
-
-class _StepOrder:
-    """Sorts one writer's rows by reading them twice, and holds only those that came late."""
-
-    def __init__(self, read: Callable[[], Iterator[Row]]) -> None:
-        self._read = read
-        self._count = 0
-        self._late: list[Row] = []
-
-    def as_written(self) -> Iterator[Row]:
-        highest = -math.inf
-        for row in self._read():
-            self._count += 1
-            if row[STEP] < highest:
-                self._late.append({key: _hashed(value) for key, value in row.items()})
-            else:
-                highest = row[STEP]
-            yield row
-
-    def by_step(self, keys: frozenset[str]) -> Iterable[Row]:
-        late = (only(row, keys) for row in sorted(self._late, key=step_of))
-        return heapq.merge(self._in_order(keys), late, key=step_of)
-
-    def _in_order(self, keys: frozenset[str]) -> Iterator[Row]:
-        highest = -math.inf
-        for row in islice(self._read(), self._count):  # A live run has grown since.
-            if row[STEP] >= highest:
-                highest = row[STEP]
-                yield {key: _hashed(value) for key, value in row.items() if key in keys}
+def _restore_long_values(run: RunReader, summaries: list[tuple[str, KeySummary]]) -> None:
+    """Put the last values in the place of their digests."""
+    lasts = [(key, each.last) for key, each in summaries]
+    lasts += [(key, each.ahead.value) for key, each in summaries if each.ahead]
+    if digests := [(key, value) for key, value in lasts if type(value) is bytes]:
+        found = run.whole_values(digests)
+        for _, summary in summaries:
+            if type(summary.last) is bytes:
+                summary.last = found.get(summary.last)
+            if summary.ahead and type(summary.ahead.value) is bytes:
+                summary.ahead = summary.ahead._replace(value=found.get(summary.ahead.value))

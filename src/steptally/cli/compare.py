@@ -12,7 +12,7 @@ from steptally.analysis.summary import Fields
 from steptally.cli import options
 from steptally.cli.cells import cell, histogram_range, source, source_header
 from steptally.cli.output import format_value, print_json, print_notes, print_table, print_text
-from steptally.reading.runs import spell
+from steptally.reading.settings import spell
 
 
 @click.command()

@@ -17,8 +17,9 @@ from steptally.cli.options import PATH, step_key_option, stream_option
 from steptally.cli.output import note, print_notes
 from steptally.cli.trace import open_trace, write_trace
 from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
-from steptally.reading import Run
+from steptally.reading.reader import RunReader
 from steptally.schema.layout import PRIVATE_DIR
+from steptally.util import source
 
 _TRACE = "trace"
 
@@ -54,7 +55,7 @@ def export(
     if target == _TRACE and (stream or step_key):
         raise click.UsageError("--to trace takes neither --stream nor --step-key.")
     run, _ = open_stream(path, stream, step_key)
-    sources = [file.resolve() for part in parts_of(run) for file in part.run._files()]
+    sources = [file.resolve() for part in parts_of(run) for file in part.run.files()]
     _check_output(output, sources, is_directory=target in EVENT_SINKS, force=force)
     try:
         output.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -74,14 +75,14 @@ def export(
         problem = f"a row does not fit the {target} format ({error})"
         raise click.ClickException(f"{output} was not written: {problem}.") from None
     note(f"wrote {count:,} {'spans' if target == _TRACE else 'rows'} to {output}.")
-    if target in FILE_WRITERS and run.streams:
-        note(f"its streams are exported one at a time, with --stream: {', '.join(run.streams)}.")
+    if target in FILE_WRITERS and run.streams():
+        note(f"its streams are exported one at a time, with --stream: {', '.join(run.streams())}.")
 
 
 def _check_output(output: Path, sources: list[Path], *, is_directory: bool, force: bool) -> None:
     resolved = os.path.realpath(output)  # Unlike `resolve`, it takes a link that loops.
     is_own_run = (output / PRIVATE_DIR).is_dir()
-    if is_own_run or any(source.is_relative_to(resolved) for source in sources):
+    if is_own_run or any(file.is_relative_to(resolved) for file in sources):
         problem = "is a run, or holds the files being read. Choose another place"
     elif not output.exists() and not output.is_symlink():
         return
@@ -112,27 +113,27 @@ def _progress_bar() -> Progress:
     return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
-def _reader(run: Run, progress: Progress) -> ReadRows:
+def _reader(run: RunReader, progress: Progress) -> ReadRows:
     def read(label: str) -> Iterator[dict[str, object]]:
-        task = progress.add_task(label, total=sum(file.stat().st_size for file in run._files()))
-        yield from run._rows(lambda byte_count: progress.advance(task, byte_count))
+        task = progress.add_task(label, total=sum(source.stat(file).size for file in run.files()))
+        yield from run.rows(lambda byte_count: progress.advance(task, byte_count))
         progress.remove_task(task)
 
     return read
 
 
-def _export_file(run: Run, target: str, staged: Path, progress: Progress) -> int:
+def _export_file(run: RunReader, target: str, staged: Path, progress: Progress) -> int:
     if target == _TRACE:
         return write_trace(run, _reader(open_trace(run), progress)("Reading"), staged)
     return FILE_WRITERS[target](_reader(run, progress), staged)
 
 
-def _export_events(run: Run, target: str, staged: Path, progress: Progress) -> int:
+def _export_events(run: RunReader, target: str, staged: Path, progress: Progress) -> int:
     """Event files have one step axis, so each shard and stream gets a directory, as in a run."""
     count = 0
     staged.mkdir()
-    for shard, place in run._find_writers().items():
-        parts, notes = parts_with_steps(run._only(place))
+    for shard in run.writers:
+        parts, notes = parts_with_steps(run.only(shard))
         print_notes(notes)
         for stream, part in parts:
             directory = staged / (shard or "") / (stream or "")

@@ -12,7 +12,7 @@ from steptally.formats.events.sink import EventSink
 from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.reading import frames
-from steptally.reading.run import NOT_METRICS
+from steptally.reading.reader import NOT_METRICS
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 # Starts a pass over the rows, under a label for the progress bar.

@@ -21,7 +21,7 @@ from steptally.cli.output import (
     print_text,
 )
 from steptally.errors import ReadError
-from steptally.reading import open_run
+from steptally.reading.reader import open_reader
 from steptally.reading.search import find_runs
 
 
@@ -44,7 +44,7 @@ def ls(path: Path, show_all: bool, step_key: str | None, as_json: bool) -> None:
     has_failed = False
     for found in list(find_runs(path)) or [path]:
         try:
-            listing, notes = list_run(open_run(found, step_key))
+            listing, notes = list_run(open_reader(found, step_key))
         except ReadError as error:  # One unreadable run must not hide the others.
             note(f"error: {error}")
             has_failed = True

@@ -22,7 +22,7 @@ from steptally.cli.output import (
     printable,
     table_width,
 )
-from steptally.reading import open_run
+from steptally.reading.reader import open_reader
 from steptally.reading.search import find_runs
 from steptally.reading.status import RunStatus, read_status
 from steptally.schema.attempts import STATUSES
@@ -54,7 +54,7 @@ def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
       steptally status runs
       steptally status runs --only failed --only killed --json
     """
-    paths = list(find_runs(path)) or [open_run(path).path]  # Which says why there is none.
+    paths = list(find_runs(path)) or [open_reader(path).path]  # Which says why there is none.
     lines = [read_status(found) for found in paths]
     shown, now = [line for line in lines if not only or line.status in only], time.time()
     if as_json:

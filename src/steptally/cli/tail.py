@@ -13,10 +13,9 @@ from steptally.analysis.selection import hint_streams, matches, open_stream
 from steptally.cli.options import PATH, json_option, key_option, step_key_option, stream_option
 from steptally.cli.output import format_value, note, print_json, printable
 from steptally.formats.records import SHARD, by_time
-from steptally.reading.ending import near_end
-from steptally.reading.follow import POLL_SECONDS, Begin
-from steptally.reading.logfile import FileReader
-from steptally.reading.run import NOT_METRICS
+from steptally.reading.follow import POLL_SECONDS, Begin, poll
+from steptally.reading.logfile import FileReader, near_end
+from steptally.reading.reader import NOT_METRICS
 from steptally.schema.layout import STEP, Row
 
 
@@ -53,7 +52,7 @@ def tail(
     """
     run, prefix = open_stream(path, stream, step_key, patterns)
     patterns = tuple(pattern.removeprefix(prefix) for pattern in patterns)
-    is_joined = not follow and bool(run._joined_keys())
+    is_joined = not follow and run.has_joined_rows()
 
     def is_enough(rows: Iterator[Row]) -> bool:
         if is_joined:  # A row may have several lines, and the first row read may lack some.
@@ -64,9 +63,9 @@ def tail(
     begin: Begin = FileReader if is_joined and step_key else partial(near_end, is_enough=is_enough)
     rows: Iterator[Row] | deque[Row]
     if follow:
-        rows = _follow(run._poll(begin), lines, patterns)
+        rows = _follow(poll(run.find_writers, step_key, begin), lines, patterns)
     else:
-        rows = deque(_select(run._rows(begin=begin), patterns), lines)
+        rows = deque(_select(run.rows(begin=begin), patterns), lines)
         if lines and not rows:
             streams = hint_streams(run)
             note(f"{run.path} has no rows{' with such a key' if patterns else ''}.{streams}")

@@ -10,7 +10,7 @@ import click
 
 from steptally.cli.lanes import Span, lay_out
 from steptally.cli.output import note
-from steptally.reading import Run
+from steptally.reading.reader import RunReader
 from steptally.reading.reduction import Shard, shard_of
 from steptally.schema.layout import ROOT_STEP, TRACE_STREAM, Row
 
@@ -18,13 +18,13 @@ from steptally.schema.layout import ROOT_STEP, TRACE_STREAM, Row
 _MAX_SECONDS = 2**63 // 10**9
 
 
-def open_trace(run: Run) -> Run:
-    if TRACE_STREAM not in run.streams:
+def open_trace(run: RunReader) -> RunReader:
+    if TRACE_STREAM not in run.streams():
         raise _no_spans(run)
     return run.stream(TRACE_STREAM)
 
 
-def write_trace(run: Run, rows: Iterable[Row], path: Path) -> int:
+def write_trace(run: RunReader, rows: Iterable[Row], path: Path) -> int:
     by_shard: dict[Shard, list[Span]] = {shard: [] for shard in run.shards}
     damaged = 0
     for row in rows:
@@ -49,7 +49,7 @@ def write_trace(run: Run, rows: Iterable[Row], path: Path) -> int:
     return sum(map(len, processes.values()))
 
 
-def _no_spans(run: Run) -> click.ClickException:
+def _no_spans(run: RunReader) -> click.ClickException:
     return click.ClickException(
         f"{run.path} has no spans. Record them with EventStorage(..., trace=True) and timer()."
     )

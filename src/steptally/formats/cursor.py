@@ -1,56 +1,58 @@
 """A place in a file that may grow, shrink or be replaced, and the reports about that file."""
 
-import os
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+
+from fastcrc import crc32
 
 from steptally.errors import ReadError, SteptallyWarning
+from steptally.util import source
 
 BLOCK_BYTES = 128 << 10
 MAX_RECORD_BYTES = 1 << 30
 LIVE_SECONDS = 60
 
 _ANCHOR_BYTES = 512
-_MAX_WARNINGS = 5
+_MAX_FAULTS = 5
 # Shards are read side by side, and there may be more of them than a process can have open.
 _MAX_HELD_FILES = 32
-_holding: set["Cursor"] = set()
+_held: dict["Cursor", source.Handle] = {}
 
 
 class Cursor:
-    """Everything before `offset` has been consumed. `stale` means that those bytes have changed."""
+    """Reads one file from front to back, over any number of opens, and notices if it is rewritten.
+
+    Everything before `offset` has been consumed. `stale` means that those bytes have changed.
+    """
 
     def __init__(self, path: Path, *, writer_open: bool = False, quiet: bool = False) -> None:
         self.path = path
+        self.writer_open = writer_open
         self.offset = 0
+        self.checksum = 0  # Of the bytes that were consumed.
         self.size = 0
+        self.identity: int | None = None
         self.stale = False
-        self.has_faults = False
+        self.faults: list[str] = []
         self.skipped_to = 0
-        self._writer_open = writer_open
-        self._warnings_left = 0 if quiet else _MAX_WARNINGS
-        self._inode: int | None = None
+        self._quiet = quiet
         self._anchor = b""
-        self._file: BinaryIO
 
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Hold one file at one size, so that a read is consistent and ends while others write."""
         try:
-            with self.path.open("rb", buffering=0) as self._file:
-                status = os.fstat(self._file.fileno())
-                self.size = status.st_size
-                self.stale |= self._inode not in (None, status.st_ino) or self.size < self.offset
-                self._inode = status.st_ino
+            with closing(source.open_file(self.path)) as file:
+                self.size, identity = file.stat.size, file.stat.identity
+                self.stale |= self.identity not in (None, identity) or self.size < self.offset
+                self.identity = identity
+                _held[self] = file
                 self.peek(0)
-                if len(_holding) < _MAX_HELD_FILES:
-                    _holding.add(self)
-                else:
-                    self._file.close()  # Each read opens it again.
+                if len(_held) > _MAX_HELD_FILES:
+                    _held.pop(self).close()  # Each read opens it again.
                 yield
         except OSError as error:
             raise unreadable(self.path, error) from error
@@ -60,7 +62,7 @@ class Cursor:
                 "read a copy that is cut there."
             ) from None
         finally:
-            _holding.discard(self)
+            _held.pop(self, None)
 
     def peek(self, count: int) -> bytes:
         """Return up to `count` bytes from `offset`, or none if what precedes them has changed."""
@@ -72,16 +74,26 @@ class Cursor:
         return b"" if self.stale else data
 
     def read_at(self, offset: int, count: int) -> bytes:
-        is_held = not self._file.closed
-        with nullcontext(self._file) if is_held else self.path.open("rb", buffering=0) as file:
-            if not is_held and os.fstat(file.fileno()).st_ino != self._inode:
+        if (count := min(count, self.size - offset)) <= 0:
+            return b""
+        if file := _held.get(self):
+            return file.read(offset, count)
+        with closing(source.open_file(self.path)) as file:
+            if file.stat.identity != self.identity:
                 raise FileNotFoundError("it was replaced during the reading; read it again")
-            file.seek(offset)
-            return file.read(max(0, min(count, self.size - offset)))
+            return file.read(offset, count)
 
     def consume(self, data: bytes) -> None:
         self.offset += len(data)
+        self.checksum = crc32.iscsi(data, self.checksum)
         self._anchor = (self._anchor + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
+
+    def is_unchanged_from(self, offset: int, checksum: int) -> bool:
+        """Read what was consumed again, from where `checksum` was this cursor's, and compare."""
+        for start in range(offset, self.offset, BLOCK_BYTES):
+            data = self.read_at(start, min(BLOCK_BYTES, self.offset - start))
+            checksum = crc32.iscsi(data, checksum)
+        return checksum == self.checksum and not self.stale
 
     def skip_to(self, offset: int) -> bool:
         if is_ahead := offset >= self.offset:
@@ -90,19 +102,18 @@ class Cursor:
         return is_ahead
 
     def warn(self, place: str, problem: str) -> None:
-        self.has_faults = True
         if self.skipped_to and place.startswith("line"):
             place += f" after byte {self.skipped_to}"
-        if self._warnings_left:
-            self._warnings_left -= 1
-            more = "" if self._warnings_left else " Further faults in this file are not listed."
-            warnings.warn(f"{self.path}, {place}: {problem}.{more}", SteptallyWarning, stacklevel=2)
+        if room := _MAX_FAULTS - len(self.faults):
+            more = "" if room > 1 else " Further faults in this file are not listed."
+            self.faults.append(f"{self.path}, {place}: {problem}.{more}")
+            if not self._quiet:
+                warnings.warn(self.faults[-1], SteptallyWarning, stacklevel=2)
 
     def warn_of_tail(self, place: str) -> None:
         """Report an unfinished last record, unless its writer seems to be finishing it."""
-        size, changed_ns = stamp(self.path)
-        is_recent = time.time() - changed_ns / 1e9 < LIVE_SECONDS
-        if size == self.size and not (self._writer_open and is_recent):
+        now = source.stat(self.path)
+        if now.size == self.size and not (self.writer_open and age_s(now) < LIVE_SECONDS):
             self.warn(
                 place,
                 "the file ends in an unfinished record or zero bytes, which were left out. "
@@ -116,19 +127,13 @@ class Cursor:
         )
 
 
-def stamp(path: Path) -> tuple[int, int]:
-    """Return a file's size and the time of its last change, or zeros if it is not there."""
-    try:
-        status = path.stat()
-    except OSError:
-        return 0, 0
-    return status.st_size, status.st_mtime_ns
+def age_s(stat: source.Stat) -> float:
+    return time.time() - stat.modified_ns / 1e9
 
 
 def read_head(path: Path, count: int) -> bytes:
     try:
-        with path.open("rb") as file:
-            return file.read(count)
+        return source.read_bytes(path, count)
     except OSError as error:
         raise unreadable(path, error) from error
 

@@ -1,11 +1,13 @@
-"""What every format's parser gives, and how one key is taken from it."""
+"""What every format's parser is given and gives, and how one key is taken from its rows."""
 
 import difflib
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from steptally.formats.cursor import Cursor
 from steptally.formats.spelling import flatten
 from steptally.schema.layout import TIME, Row
 
@@ -16,7 +18,7 @@ SHARD = "_shard"
 _NO_VALUES: Row = {}
 
 
-class Records(NamedTuple):
+class RawRows(NamedTuple):
     """Rows as the file has them, each with its line number or byte offset."""
 
     rows: list[Row]
@@ -27,20 +29,48 @@ class Records(NamedTuple):
         return f"{self.unit} {self.places[index]}"
 
 
-class Points(NamedTuple):
-    """Part of one series. The times may be left empty where nobody asked for them."""
+class Packed(NamedTuple):
+    """One key's values in a block of rows."""
 
-    steps: list[Any]
-    values: list[Any]
-    times: list[Any]
+    rows: bytes  # Those that have a value, as uint32.
+    code: str  # The struct code of `values`, or "" if that is a list.
+    values: Any
 
 
-class Parser(Protocol):
+class Transposed(NamedTuple):
+    """A block that was read straight into columns. Every row has a step."""
+
+    height: int
+    columns: dict[str, Packed]
+
+
+class Hints(NamedTuple):
+    """What is known of a file from outside it."""
+
+    settings: Mapping[str, Any]  # Its entry in the manifest.
+    metric: str | None  # The key of its values, where a tool keeps a file for each.
+    wanted: frozenset[str] | None  # Other keys may be left out, where that is quicker.
+
+
+class Parser(ABC):
+    """Reads one format. The index pickles it between two reads, to go on in a later process."""
+
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        self._cursor = cursor
+
+    @abstractmethod
+    def read(self, *, final: bool) -> Iterator[RawRows]:
+        """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
+
+    def read_columns(
+        self, keys: frozenset[str] | None, *, final: bool
+    ) -> Iterator[RawRows | Transposed]:
+        """Do as `read`, but give the columns of `keys`, or all, where that is quicker."""
+        return self.read(final=final)
+
     def skip_to(self, offset: int) -> bool:
         """Go to the first record after an offset, if the rows in between need not be known."""
-
-    def read(self, *, final: bool) -> Iterator[Records]:
-        """Go on from the last call. Unless `final`, an unfinished record waits for the next."""
+        return False
 
 
 def suggest(name: str, names: list[str]) -> str:

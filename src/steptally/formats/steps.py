@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import compress
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from steptally.errors import ReadError
 from steptally.formats.csv.cells import is_integer, is_plain_number
 from steptally.formats.cursor import Cursor
-from steptally.formats.records import Points, Records, Step, column
+from steptally.formats.records import RawRows, Step, column
 from steptally.formats.spelling import flatten
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
@@ -41,10 +42,16 @@ def may_be_step(name: str) -> bool:
     return step_rank(name) is not None or step_rank(name.rpartition("/")[2]) is not None
 
 
-class Batch(NamedTuple):
+class Block(NamedTuple):
+    """The rows that were parsed together, with their steps."""
+
     steps: list[Step]
     rows: list[Row]
     step_column: str | None
+
+    @property
+    def height(self) -> int:
+        return len(self.rows)
 
     def flat_rows(self) -> Iterable[Row]:
         """Give every format's rows one shape: `iter` first, nested keys joined by "/"."""
@@ -57,33 +64,28 @@ class Batch(NamedTuple):
                 flat.pop(replaced, None)
             yield flat
 
-    def points(self, key: str, *, with_times: bool) -> Points:
-        values = column(self.rows, key)
-        is_logged = [value is not None for value in values]
-        parts = (self.steps, values, column(self.rows, TIME) if with_times else [])
-        return Points(*(list(compress(part, is_logged)) for part in parts))
-
 
 class StepFinder:
-    """A row's step is its `iter`, else the file's own step column, else its number from 0.
+    """Gives each row of a file its step, and leaves out and counts those that have none.
 
-    If one `key` is asked for, the rows without it need no step.
+    A row's step is its `iter`, else the file's own step column, else its number from 0.
     """
 
-    def __init__(self, cursor: Cursor, step_key: str | None, key: str | None) -> None:
-        self._key = key
+    def __init__(self, cursor: Cursor, step_key: str | None) -> None:
         self._cursor = cursor
         self._step_key = step_key
         self._column = step_key
         self._is_tune = False
         self.rows_seen = 0
         self._rows_kept = 0
-        self._stepless = 0
-        self._first_stepless = ""
+        # Of the rows that were left out, how many had each key, and where the first was.
+        # None stands for any key.
+        self._stepless: Counter[str | None] = Counter()
+        self._first_stepless: dict[str | None, str] = {}
 
-    def assign(self, records: Records) -> Batch:
+    def assign(self, records: RawRows) -> Block:
         if not (rows := records.rows):
-            return Batch([], [], None)
+            return Block([], [], None)
         if not self.rows_seen:
             self._is_tune = _TUNE_STEP in rows[0] and TIME not in rows[0]
         if self._is_tune and self._step_key != STEP:
@@ -105,23 +107,26 @@ class StepFinder:
             steps = list(map(_as_step, steps))
         self.rows_seen += len(rows)
         if None in steps:
-            asked = column(rows, self._key) if self._key else rows
-            lost = [n for n, step in enumerate(steps) if step is None and asked[n] is not None]
-            if lost and not self._stepless:
-                self._first_stepless = records.place_of(lost[0])
-            self._stepless += len(lost)
+            for index in (index for index, step in enumerate(steps) if step is None):
+                logged = [key for key, value in flatten(rows[index]).items() if value is not None]
+                for key in (None, *logged):
+                    self._stepless[key] += 1
+                    self._first_stepless.setdefault(key, records.place_of(index))
             has_step = [step is not None for step in steps]
             steps, rows = list(compress(steps, has_step)), list(compress(rows, has_step))
         self._rows_kept += len(rows)
-        return Batch(steps, rows, self._column)
+        return Block(steps, rows, self._column)
 
     def count_others(self, count: int) -> None:
         """Take note of rows that had an `iter`, and did not come here."""
+        self._column = self._column if self.rows_seen else STEP
         self.rows_seen += count
         self._rows_kept += count
 
-    def report(self, *, final: bool) -> None:
-        count, self._stepless = self._stepless, 0
+    def report(self, key: str | None = None, *, final: bool) -> None:
+        """Tell of the rows left out since the last report; with `key`, of those that had it."""
+        count, first = self._stepless[key], self._first_stepless.get(key, "")
+        self._stepless, self._first_stepless = Counter(), {}
         if count and final and not self._rows_kept:
             raise ReadError(
                 f"{self._cursor.path}: no row has a number under {self._column!r} to serve as "
@@ -129,7 +134,7 @@ class StepFinder:
             )
         if count:
             self._cursor.warn(
-                self._first_stepless,
+                first,
                 f"{count:,} row(s), the first of them here, have no number under "
                 f"{self._column or STEP!r} to serve as their step, and were left out",
             )

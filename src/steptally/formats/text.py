@@ -79,13 +79,14 @@ class Lines:
         """Go to the next line that starts outside quotes, as the file's end does."""
         if self._encoding != _UTF8:
             return False
-        rest = self.cursor.read_at(offset, self.cursor.size)
-        start, quotes = 0, rest.count(quote) if quote else 0
-        while end := rest.find(b"\n", start) + 1:
-            quotes -= rest.count(quote, start, end) if quote else 0
-            if quotes % 2 == 0:
-                return self.cursor.skip_to(offset + end)
-            start = end
+        cursor = self.cursor
+        quotes = cursor.read_at(offset, cursor.size).count(quote) if quote else 0
+        while data := cursor.read_at(offset, BLOCK_BYTES):
+            for piece in data.splitlines(keepends=True):
+                offset += len(piece)
+                quotes -= piece.count(quote) if quote else 0
+                if piece.endswith(b"\n") and quotes % 2 == 0:
+                    return cursor.skip_to(offset)
         return False
 
     def _whole_lines(self, data: bytes) -> int:

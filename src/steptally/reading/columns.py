@@ -1,20 +1,21 @@
 """A table in memory: a column holds only the values that were logged, and numbers unboxed."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steptally.formats.jsonl.transposed import Transposed
-from steptally.formats.records import SHARD
-from steptally.formats.steps import Batch
-from steptally.reading.reduction import CLOCKS, Reducer, differs, step_of
+from steptally.formats.records import SHARD, Transposed
+from steptally.formats.steps import Block
+from steptally.reading.reduction import CLOCKS, Reducer, Shard, differs, shard_of
 from steptally.schema.layout import STEP, TIME, Row
 
 Indexes = NDArray[np.integer[Any]]
+
+_ROWS_AT_ONCE = 1024
 
 
 class Column(NamedTuple):
@@ -23,6 +24,16 @@ class Column(NamedTuple):
 
     def indexes(self) -> Indexes:
         return np.arange(len(self.values)) if self.lines is None else self.lines
+
+    def first_line(self) -> float:
+        return 0 if self.lines is None else self.lines[0] if len(self.lines) else np.inf
+
+    def between(self, start: int, stop: int) -> "Column":
+        """Return its part of some lines, which are numbered from 0 again."""
+        if self.lines is None:
+            return Column(self.values[start:stop])
+        part = slice(*self.lines.searchsorted([start, stop]))
+        return Column(self.values[part], self.lines[part].astype(int) - start)
 
     def filled(self, height: int, gap: Any, dtype: Any) -> NDArray[Any]:
         if self.lines is None:
@@ -38,6 +49,8 @@ class Column(NamedTuple):
 
 @dataclass
 class Table:
+    """Rows as columns. A row is called a line here, since merging may make one of several."""
+
     height: int
     columns: dict[str, Column]
     # Keys whose values at one step had no mean, so that the reduction kept only the last.
@@ -52,6 +65,38 @@ class Table:
             return _column([], [], self.height)
         return Column(_typed([value]).repeat(self.height))
 
+    def only(self, keys: frozenset[str] | None) -> "Table":
+        kept = {key: c for key, c in self.columns.items() if keys is None or key in keys}
+        return Table(self.height, kept)
+
+    def rows(self, start: int = 0) -> Iterator[Row]:
+        for first in range(start, self.height, _ROWS_AT_ONCE):
+            rows: list[Row] = [{} for _ in range(min(_ROWS_AT_ONCE, self.height - first))]
+            for key, column in self.columns.items():
+                part = column.between(first, first + len(rows))
+                for line, value in zip(part.indexes().tolist(), part.values.tolist(), strict=True):
+                    rows[line][key] = value
+            yield from rows
+
+    def by_step(self) -> "Table":
+        """Return it in step order. The lines of one step stay in their order."""
+        steps = self.columns[STEP].values
+        if (steps[1:] >= steps[:-1]).all():
+            return self
+        return _move(self.only(None), steps.argsort(kind="stable").argsort())
+
+    def begins_with(self, other: "Table") -> bool:
+        """Say whether the other's lines are this one's first."""
+        return self.columns.keys() == other.columns.keys() and all(
+            _are_equal(column.between(0, other.height), other.columns[key])
+            for key, column in self.columns.items()
+        )
+
+    def last_line_of(self, key: str, value: object) -> int | None:
+        column = self.columns.get(key, self.constant(None))
+        found = [index for index, own in enumerate(column.values) if own == value]
+        return int(column.indexes()[found[-1]]) if found else None
+
 
 def from_rows(rows: Iterable[Row], keys: frozenset[str] | None = None) -> Table:
     found: dict[str, tuple[list[Any], list[int]]] = defaultdict(lambda: ([], []), {STEP: ([], [])})
@@ -65,8 +110,8 @@ def from_rows(rows: Iterable[Row], keys: frozenset[str] | None = None) -> Table:
     return Table(line + 1, {key: _column(*pair, line + 1) for key, pair in found.items()})
 
 
-def from_block(block: Batch | Transposed, keys: frozenset[str] | None) -> Table:
-    if isinstance(block, Batch):
+def from_block(block: Block | Transposed, keys: frozenset[str] | None) -> Table:
+    if isinstance(block, Block):
         return from_rows(block.flat_rows(), keys)
     columns = {}
     for key, (rows, code, values) in block.columns.items():
@@ -74,6 +119,36 @@ def from_block(block: Batch | Transposed, keys: frozenset[str] | None) -> Table:
             lines = None if len(rows) == 4 * block.height else np.frombuffer(rows, np.uint32)
             columns[key] = Column(np.frombuffer(values, code) if code else _typed(values), lines)
     return Table(block.height, columns)
+
+
+def is_rising(steps: NDArray[Any]) -> bool:
+    """Do the steps strictly increase, so that one writer's points need no reducing?"""
+    return bool((steps[1:] > steps[:-1]).all())
+
+
+def points_of(table: Table, key: str, name: str, *, last_run: bool) -> Table:
+    """Return the steps and times of the lines that have a key, with its values under `name`.
+
+    With `last_run`, a point replaces the earlier ones at its step or later.
+    """
+    values, lines = table.columns.get(key, table.constant(None))
+    points = table.only(frozenset({STEP, TIME}))
+    points = points if lines is None else _take(points, lines)
+    points.columns[name] = Column(values)
+    if last_run and not is_rising(steps := points.columns[STEP].values):
+        lowest_after = np.minimum.accumulate(steps[::-1])[-2::-1]
+        points = _take(points, np.flatnonzero([*(steps[:-1] < lowest_after), True]))
+    return points
+
+
+def by_shard(table: Table) -> dict[Shard, Table]:
+    """Split a table that has a column of shards."""
+    if (column := table.columns.pop(SHARD, None)) is None:
+        return {None: table}
+    lines = defaultdict(list)
+    for line, name in enumerate(column.as_list(table.height)):
+        lines[shard_of({SHARD: name})].append(line)
+    return {shard: _take(table, np.array(own)) for shard, own in lines.items()}
 
 
 def stack(tables: Iterable[Table], labels: tuple[str, ...] = ()) -> Table:
@@ -103,7 +178,7 @@ def interleave(shards: list[Table]) -> Table:
 def merge_steps(table: Table) -> Table:
     """Order the lines by step and shard, and merge those of one step unless any two conflict."""
     steps = table.columns[STEP].values
-    if not (steps[1:] > steps[:-1]).all():
+    if not is_rising(steps):
         groups = np.unique(steps, return_inverse=True)[1]
         if SHARD in table.columns:
             names = table.columns[SHARD].filled(table.height, "", object).astype(str)
@@ -142,9 +217,9 @@ def _conflicting(table: Table, groups: Indexes) -> Indexes:
     return np.concatenate([*found, groups[1:][is_repeat]])
 
 
-def reduce_rows(rows: Iterable[Row], reducer: Reducer) -> Table:
+def reduce_steps(table: Table, reducer: Reducer) -> Table:
     lines, overwritten, refused = [], set(), set()
-    for points in reducer.steps(sorted(rows, key=step_of)):
+    for points in reducer.steps(table.by_step().rows()):
         lines.append({key: point.value for key, point in points.items()})
         overwritten |= {key for key, point in points.items() if point.has_lost_values}
         refused |= {key for key, point in points.items() if point.refusal}
@@ -162,12 +237,28 @@ def _move(table: Table, places: Indexes) -> Table:
         repeats = np.flatnonzero(lines[1:] == lines[:-1])
         values, lines = np.delete(values, repeats), np.delete(lines, repeats)
         moved.columns[key] = Column(values, None if len(lines) == moved.height else lines)
-    moved.columns = dict(sorted(moved.columns.items(), key=lambda item: _first_line(item[1])))
+    moved.columns = dict(sorted(moved.columns.items(), key=lambda item: item[1].first_line()))
     return moved
 
 
-def _first_line(column: Column) -> float:
-    return 0 if column.lines is None else column.lines[0] if len(column.lines) else np.inf
+def _take(table: Table, chosen: Indexes) -> Table:
+    """Return those lines, which are in ascending order."""
+    taken = Table(len(chosen), {})
+    for key, (values, lines) in table.columns.items():
+        if lines is None:
+            taken.columns[key] = Column(values[chosen])
+        else:
+            _, own, places = np.intersect1d(lines, chosen, assume_unique=True, return_indices=True)
+            taken.columns[key] = Column(values[own], None if len(own) == len(chosen) else places)
+    return taken
+
+
+def _are_equal(one: Column, other: Column) -> bool:
+    if not np.array_equal(one.indexes(), other.indexes()):
+        return False
+    if object in (one.values.dtype, other.values.dtype):
+        return not differs(one.values.tolist(), other.values.tolist())
+    return np.array_equal(one.values, other.values, equal_nan=True)
 
 
 def _seconds(table: Table) -> NDArray[np.float64]:
@@ -182,6 +273,8 @@ def _seconds(table: Table) -> NDArray[np.float64]:
 def _join(parts: list[tuple[int, Column]], height: int) -> Column:
     if not parts:
         return _column([], [], height)
+    if len(parts) == 1 and len(parts[0][1].values) == height:
+        return parts[0][1]
     dtypes = {column.values.dtype for _, column in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else object  # A float would round an integer.
     values = np.concatenate([column.values for _, column in parts], dtype=dtype)

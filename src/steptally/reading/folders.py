@@ -4,12 +4,13 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
 from steptally.errors import ReadError
 from steptally.formats.csv.layouts import is_drytorch_file
-from steptally.formats.cursor import read_head, stamp, unreadable
+from steptally.formats.cursor import read_head, unreadable
 from steptally.formats.events.parser import (
     is_event_file_name,
     is_mindspore_name,
@@ -24,6 +25,7 @@ from steptally.reading.logfile import LogFile
 from steptally.schema.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.wandb_record import FILES
+from steptally.util import source
 
 # Each of these holds a whole run. JSON comes first, since it keeps types and late keys.
 _KNOWN_NAMES = (
@@ -50,47 +52,61 @@ class SeveralLogsError(ReadError):
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where one writer's rows are: a directory or a file. Looked at anew on every call."""
+class Location:
+    """Where one writer's rows are: a directory or a file. It is listed once, when first asked."""
 
     path: Path
     only_monitors: bool = False
 
-    @property
-    def directory(self) -> Path:
-        return self.path.parent if self.path.is_file() else self.path
+    @cached_property
+    def folder(self) -> "Folder":
+        return Folder(self.path)
+
+    @cached_property
+    def is_file(self) -> bool:
+        return source.stat(self.path).is_file
 
     @property
-    def is_folder(self) -> bool:
-        return not self.only_monitors and self.path.is_dir()
+    def directory(self) -> Path:
+        return self.path.parent if self.is_file else self.path
 
     def as_file(self) -> LogFile:
         return _log_file(self.path, _manifest(self.path.parent))
 
     def logs(self) -> list[LogFile]:
         """Return the files to read, one after another. No two of them hold the same rows."""
-        if self.path.is_file():
+        if self.is_file:
             return [self.as_file()]
-        folder = Folder(self.path)
-        return folder.monitors() if self.only_monitors else folder.logs()
+        return self.folder.monitors() if self.only_monitors else self.folder.logs()
 
     def wandb_files(self) -> list[Path]:
         """Return the logs if wandb's own client wrote them: they also hold the rest of the run."""
         with suppress(ReadError):
-            if self.path.is_file():
+            if self.is_file:
                 return [self.path] if framing.is_wandb_file(self.path) else []
-            if not _manifest(self.path):
+            if not self.folder.manifest:
                 return [log.path for log in self.logs() if log.path.suffix == framing.SUFFIX]
         return []
 
-    def streams(self) -> dict[str, "Place"]:
-        return {} if self.only_monitors else Folder(self.path).streams()
+    def streams(self) -> dict[str, "Location"]:
+        return {} if self.only_monitors else self.folder.streams()
 
-    def shards(self) -> dict[str, "Place"]:
-        return {} if self.only_monitors else Folder(self.path).shards()
+
+# By shard. None is the writer in the run's own directory.
+Writers = dict[str | None, Location]
+
+
+def writers_in(path: Path) -> Writers:
+    top = Location(path)
+    return dict([(None, top), *top.folder.shards().items()])
 
 
 class Folder:
+    """One listing of a directory, and which of its files are logs.
+
+    The manifest says so for our runs. For other tools' runs it is told from names and first rows.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = _manifest(path)
@@ -98,13 +114,13 @@ class Folder:
         # What the manifest lists needs no looking at, and a run may have thousands of streams.
         listed = {PRIVATE_DIR, *(self.manifest.streams if self.manifest else ())}
         others = [path / name for name in folders if name not in listed]
-        self.closed = {child for child in others if not os.access(child, os.R_OK | os.X_OK)}
+        self.closed = {child for child in others if source.is_forbidden(child)}
         others = [child for child in others if child not in self.closed]
         self.hidden = [child for child in others if child.name.startswith(".")]
         self.children = [child for child in others if not child.name.startswith(".")]
 
     def logs(self) -> list[LogFile]:
-        if (known := self.known_logs()) or self.manifest:
+        if (known := self.known_logs) or self.manifest:
             return known
         if renamed := self._renamed():
             return renamed[:1]
@@ -113,12 +129,13 @@ class Folder:
             raise SeveralLogsError(self.path, [log.path for log in loose])
         return loose
 
+    @cached_property
     def known_logs(self) -> list[LogFile]:
-        """Return the logs that mark this directory as a run, unlike a table lying about."""
-        if spread := self._drytorch() or self._metric_files():
-            return spread
+        """The logs that mark this directory as a run, unlike a table lying about."""
+        if found := self._vouched_for() or self._drytorch() or self._metric_files():
+            return found
         named = self._named()
-        filled = [log for log in named if stamp(log.path)[0]]
+        filled = [log for log in named if source.stat(log.path).size]
         if not self.manifest and (filled[1:] or self._events()):
             filled = [log for log in filled if not _is_one_object(log)]
         if not filled and self._events():
@@ -129,7 +146,7 @@ class Folder:
         if named and self.manifest and self.manifest.closed is None:
             return named[:1]  # Its first rows are on their way, and the events hold no others.
         known = self._events() or self.monitors() or named[:1]
-        return known or self._wandb() or self._step_files() or self._verl_log()
+        return known or self._wandb() or self.step_files() or self._verl_log()
 
     def own_logs(self) -> list[LogFile]:
         """Return the files that our built-in sinks wrote, in every format."""
@@ -142,27 +159,29 @@ class Folder:
     def monitors(self) -> list[LogFile]:
         return [self._file(name) for name in self.names if name.endswith("monitor.csv")]
 
-    def streams(self) -> dict[str, Place]:
+    def streams(self) -> dict[str, Location]:
         listed = [self.path / name for name in (self.manifest.streams if self.manifest else ())]
         found = [
             child
             for child in self.children
             if _is_stream(child) or (not self.manifest and _holds_stream_rows(child))
         ]
-        if not self.manifest and self.known_logs():
+        if not self.manifest and self.known_logs:
             found += self._rollout_folders()
         streams = {
-            path.relative_to(self.path).as_posix(): Place(path)
+            path.relative_to(self.path).as_posix(): Location(path)
             for path in (*listed, *found)
-            if path.is_dir()
+            if source.stat(path).is_folder
         }
-        if (monitors := self.monitors()) and self.known_logs() != monitors:
-            streams.setdefault(_MONITOR, Place(self.path, only_monitors=True))
+        if (monitors := self.monitors()) and self.known_logs != monitors:
+            streams.setdefault(_MONITOR, Location(self.path, only_monitors=True))
         return self._tables_beside() | streams
 
-    def shards(self) -> dict[str, Place]:
+    def shards(self) -> dict[str, Location]:
         return {
-            child.name: Place(child) for child in (*self.hidden, *self.children) if _is_shard(child)
+            child.name: Location(child)
+            for child in (*self.hidden, *self.children)
+            if _is_shard(child)
         }
 
     def vague_names(self) -> list[str]:
@@ -171,13 +190,22 @@ class Folder:
     def logs_with_steps(self) -> list[LogFile]:
         return list(filter(_has_steps, self._candidates()))
 
-    def _tables_beside(self) -> dict[str, Place]:
+    def _vouched_for(self) -> list[LogFile]:
+        """Return the JSON lines that have every row, if no other tool has logged here too."""
+        files, whole = (self.manifest.files, self.manifest.whole) if self.manifest else ({}, {})
+        others = [n for n in self.names if n not in files and not is_own_event_file_name(n)]
+        if any(n in _KNOWN_NAMES or n.endswith(".csv") or is_event_file_name(n) for n in others):
+            return []
+        first = [name for name in files if files[name].get("format") == "jsonl"][:1]
+        return [self._file(n) for n in first if whole.get(n) and source.stat(self.path / n).size]
+
+    def _tables_beside(self) -> dict[str, Location]:
         """Another tool's run may have more logs, such as eval.csv. Each is a stream."""
-        stems = {log.path.stem for log in self.known_logs()} if not self.manifest else ()
+        stems = {log.path.stem for log in self.known_logs} if not self.manifest else ()
         # Other JSON beside a log is a config, a summary or a tokenizer.
         logs = self._candidates(skipped=(".json",)) if stems else []
         return {
-            log.path.stem: Place(log.path)
+            log.path.stem: Location(log.path)
             for log in logs
             if log.path.stem not in stems and not _COMPANION.fullmatch(log.path.name)
             if _has_steps(log) and TIME not in (log.first_counters() or ())
@@ -242,7 +270,7 @@ class Folder:
             models = {*streams, *(child for child in self.children if not _is_own_run(child))}
             own = [
                 child / name
-                for child in sorted(models, key=lambda model: _natural_order(model.name))
+                for child in sorted(models, key=lambda model: source.natural_order(model.name))
                 for name in _list(child)[0]
                 if name.endswith(".csv")
             ]
@@ -252,9 +280,9 @@ class Folder:
         """MLflow and DVCLive keep a file for each metric, whose path is its key."""
         is_mlflow = "meta.yaml" in self.names
         top, suffix = (self.path / "metrics", "") if is_mlflow else (self.path / _DVCLIVE, ".tsv")
-        if self.manifest or not os.path.isdir(top):
+        if self.manifest or not source.stat(top).is_folder:
             return []
-        paths = sorted(path for path in top.rglob(f"[!.]*{suffix}") if path.is_file())
+        paths = sorted(path for path in source.files_below(top) if path.match(f"[!.]*{suffix}"))
         return [
             LogFile(p, metric=p.relative_to(top).as_posix().removesuffix(suffix)) for p in paths
         ]
@@ -267,7 +295,7 @@ class Folder:
             files = wandb.run_files(real.parent, _list(real.parent)[0])  # It is `wandb.run.dir`.
         return list(map(LogFile, files))
 
-    def _step_files(self) -> list[LogFile]:
+    def step_files(self) -> list[LogFile]:
         """verl's rollouts are in `<step>.jsonl`. Unlike `<seed>.jsonl`, each starts at its name."""
         names = [] if self.manifest else filter(STEP_FILE_NAME.fullmatch, self.names)
         logs = [LogFile(self.path / name, {"format": "jsonl"}) for name in names]
@@ -282,7 +310,7 @@ class Folder:
         found = []
         for child in [] if self.manifest else self.children:
             with suppress(ReadError):
-                found += [child] if Folder(child)._step_files() else []
+                found += [child] if Folder(child).step_files() else []
         return found
 
     def _verl_log(self) -> list[LogFile]:
@@ -297,28 +325,16 @@ class Folder:
         return [self._file(name) for name in tables] + [log for log in maybe if _has_steps(log)]
 
 
-def _list(directory: Path) -> tuple[list[str], list[str]]:
-    """Return the names of the files, and of the subdirectories."""
+def _list(directory: Path) -> source.Listing:
     try:
-        with os.scandir(directory) as scan:
-            # A link that leads nowhere, or to itself, is neither.
-            found = [entry for entry in scan if not entry.is_symlink() or os.path.exists(entry)]
-        found.sort(key=lambda entry: _natural_order(entry.name))
-        return [e.name for e in found if e.is_file()], [e.name for e in found if e.is_dir()]
-    except (FileNotFoundError, NotADirectoryError):
-        return [], []
+        return source.listing(directory)
     except OSError as error:
         raise unreadable(directory, error) from error
 
 
-def _natural_order(name: str) -> list[str | int]:
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
-
-
 def _manifest(directory: Path) -> Manifest | None:
     try:
-        manifest = read_manifest(directory)
+        manifest = read_manifest(source.SourcePath(directory))
     except PermissionError:
         return None
     except OSError as error:

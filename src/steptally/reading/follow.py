@@ -13,17 +13,16 @@ from contextlib import closing
 import orjson
 
 from steptally.errors import ReadError
-from steptally.formats.cursor import stamp
 from steptally.formats.records import SHARD
-from steptally.reading.folders import Place
+from steptally.reading.folders import Location, Writers
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.schema.layout import MANIFEST, STEP, TIME, Row
+from steptally.util import source
 
 POLL_SECONDS = 0.2
 _CHUNK_ROWS = 10_000
 
-Writers = dict[str | None, Place]
 # Makes a reader for a file and a step key. It may leave out the file's first rows.
 Begin = Callable[[LogFile, str | None], FileReader]
 
@@ -34,9 +33,9 @@ async def follow(find_writers: Callable[[], Writers], step_key: str | None) -> A
 
     # Our own limiter: the default one is shared with the user's threads, and may be used up.
     limiter = anyio.CapacityLimiter(1)
-    batches = poll(find_writers, step_key)
+    blocks = poll(find_writers, step_key)
     while True:
-        rows = await anyio.to_thread.run_sync(next, batches, limiter=limiter)
+        rows = await anyio.to_thread.run_sync(next, blocks, limiter=limiter)
         if rows is None:
             await anyio.sleep(POLL_SECONDS)
         for row in rows or ():
@@ -50,32 +49,33 @@ def poll(
 
     `begin` serves for the files that are there at first.
     """
-    followers: dict[Place, _Follower] = {}
+    followers: dict[Location, _Follower] = {}
     while True:
-        for shard, place in find_writers().items():
-            follower = followers.setdefault(place, _Follower(place, step_key))
-            for rows in follower.new_rows(begin):
+        for shard, location in find_writers().items():
+            follower = followers.setdefault(location, _Follower(step_key))
+            for rows in follower.new_rows(location, begin):
                 yield rows if shard is None else [row | {SHARD: shard} for row in rows]
         begin = FileReader
         yield None
 
 
 class _Follower:
-    def __init__(self, place: Place, step_key: str | None) -> None:
-        self._place = place
+    """Gives the new rows of one writer."""
+
+    def __init__(self, step_key: str | None) -> None:
         self._step_key = step_key
         self._readers: dict[LogFile, FileReader] = {}
-        self._manifest_stamp: tuple[int, int] | None = None
+        self._manifest: source.Stat | None = None
         self._has_warned = self._has_started_again = False
         self._given = array("q")
         self._to_skip: Counter[int] = Counter()
         # Rows that were left out have no fingerprints, and are known by being no later than this.
         self._left_out_until = -math.inf
 
-    def new_rows(self, begin: Begin) -> Generator[list[Row], None, None]:
+    def new_rows(self, location: Location, begin: Begin) -> Generator[list[Row], None, None]:
         try:
-            logs = self._place.logs()
-            self._look_for_gaps(logs)
+            logs = location.logs()
+            self._look_for_gaps(location, logs)
             has_changed = any(reader.cursor.stale for reader in self._readers.values())
             if has_changed or not self._readers.keys() <= set(logs):
                 self._start_again()
@@ -84,9 +84,9 @@ class _Follower:
                     if log not in self._readers:
                         self._readers[log] = begin(log, self._step_key)
             for reader in map(self._readers.__getitem__, logs):
-                with closing(reader.batches(final=False)) as batches:
-                    for batch in batches:
-                        rows = [row for row in batch.flat_rows() if self._is_new(row)]
+                with closing(reader.blocks(final=False)) as blocks:
+                    for block in blocks:
+                        rows = [row for row in block.flat_rows() if self._is_new(row)]
                         if begin is not FileReader and reader.cursor.skipped_to:
                             times = filter(None, map(_time, rows))
                             self._left_out_until = max([self._left_out_until, *times])
@@ -98,11 +98,11 @@ class _Follower:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
 
-    def _look_for_gaps(self, logs: list[LogFile]) -> None:
-        """Only when a session has begun or ended."""
-        before, self._manifest_stamp = self._manifest_stamp, stamp(self._place.path / MANIFEST)
-        if before != self._manifest_stamp and not self._has_warned:
-            self._has_warned = warn_of_gaps(self._place, logs)
+    def _look_for_gaps(self, location: Location, logs: list[LogFile]) -> None:
+        """Look only when the manifest shows that an attempt has begun or ended."""
+        before, self._manifest = self._manifest, source.stat(location.path / MANIFEST)
+        if before != self._manifest and not self._has_warned:
+            self._has_warned = warn_of_gaps(location, logs)
 
     def _start_again(self) -> None:
         self._has_started_again = True

@@ -1,5 +1,7 @@
 """Hand a table to pandas, polars or Arrow, and say what it lost."""
 
+from __future__ import annotations
+
 import importlib
 import json
 import math
@@ -30,7 +32,10 @@ class Tabular(ABC):
     """What has a table: one run, or several."""
 
     @abstractmethod
-    def _table(self, request: Request) -> "Table": ...
+    def _table(self, request: Request) -> Table: ...
+
+    def _table_of(self, part: Tabular, request: Request) -> Table:
+        return part._table(request)
 
     def to_pandas(
         self,
@@ -81,7 +86,7 @@ def require(module: str, purpose: str) -> ModuleType:
         raise ImportError(f"{purpose} needs {package}: pip install {package}") from error
 
 
-def _for_pandas(pandas: Any, column: "Column", height: int) -> Any:
+def _for_pandas(pandas: Any, column: Column, height: int) -> Any:
     """pandas fills a gap with NaN, which makes floats of integers: not of those it would round."""
     values, is_whole = column.values, column.lines is None
     if values.dtype == object:
@@ -96,7 +101,7 @@ def _for_pandas(pandas: Any, column: "Column", height: int) -> Any:
     return pandas.array(column.as_list(height), "Int64")
 
 
-def _for_polars(polars: Any, column: "Column", height: int) -> Any:
+def _for_polars(polars: Any, column: Column, height: int) -> Any:
     if column.values.dtype == object:
         return with_one_type(column.as_list(height))
     series = polars.Series(column.values)
@@ -105,9 +110,7 @@ def _for_polars(polars: Any, column: "Column", height: int) -> Any:
     return polars.Series(dtype=series.dtype).clear(height).scatter(column.lines, series)
 
 
-def _deliver(
-    read: Callable[[Request], "Table"], request: Request
-) -> tuple[int, dict[str, "Column"]]:
+def _deliver(read: Callable[[Request], Table], request: Request) -> tuple[int, dict[str, Column]]:
     """Return the columns that were asked for, with one warning for each kind of loss in them."""
     table = read(request)
     if not table.columns.keys() >= set(request.columns or ()):

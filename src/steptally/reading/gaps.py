@@ -15,12 +15,12 @@ from itertools import islice
 
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.formats.csv.parser import TextTable
-from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, stamp
+from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS
 from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
-from steptally.reading.ending import near_end
-from steptally.reading.folders import Folder, Place
-from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.folders import Folder, Location
+from steptally.reading.logfile import FileReader, LogFile, near_end
 from steptally.schema.layout import TIME
+from steptally.util import source
 
 # Below this, comparing every row costs next to nothing.
 _SMALL_BYTES = 256 << 10
@@ -28,12 +28,12 @@ _SMALL_BYTES = 256 << 10
 _ROUNDING_SECONDS = 1e-5
 
 
-def warn_of_gaps(place: Place, logs: list[LogFile]) -> bool:
+def warn_of_gaps(location: Location, logs: list[LogFile]) -> bool:
     """`logs` are the files that are being read. Say whether there was a warning."""
     holders = []
-    if logs and place.is_folder:
+    if logs and not (location.is_file or location.only_monitors):
         with suppress(ReadError):  # Reading itself reports a file that it needs.
-            holders = _holders_of_other_rows(Folder(place.path), logs)
+            holders = _holders_of_other_rows(location.folder, logs)
     if holders:
         warnings.warn(
             f"{logs[-1].path} lacks some of the run's rows, as when its sink was off in one "
@@ -54,13 +54,13 @@ def _holders_of_other_rows(folder: Folder, logs: list[LogFile]) -> list[LogFile]
         unread = [log for log in alike if log.path.name not in whole]
     elif whole and main.writer_open and _sink_name(main) not in whole:
         return [log for log in unread if _sink_name(log) in whole]
-    stamps = tuple(stamp(log.path) for log in (*logs, *unread))
-    return _compare(tuple(logs), tuple(unread), stamps)
+    stats = tuple(source.stat(log.path) for log in (*logs, *unread))
+    return _compare(tuple(logs), tuple(unread), stats)
 
 
 @lru_cache(maxsize=256)
 def _compare(logs: tuple[LogFile, ...], unread: tuple[LogFile, ...], _: object) -> list[LogFile]:
-    if len(logs) == 1 and stamp(logs[0].path)[0] > _SMALL_BYTES:
+    if len(logs) == 1 and source.stat(logs[0].path).size > _SMALL_BYTES:
         unread = tuple(log for log in unread if not _agrees(log, logs[0]))
     if not unread:
         return []
@@ -70,7 +70,7 @@ def _compare(logs: tuple[LogFile, ...], unread: tuple[LogFile, ...], _: object) 
     if not len(ours) and logs[-1].first_counters() is not None:
         return []  # Another tool's layout, such as Ray's.
     ours = np.append(ours, np.inf)
-    # A live writer appends a batch to one file after another.
+    # A live writer appends a block to one file after another.
     due = max([time.time() - LIVE_SECONDS, *ours[-2:-1]]) if logs[-1].writer_open else np.inf
 
     def has_more(log: LogFile) -> bool:
@@ -82,7 +82,7 @@ def _compare(logs: tuple[LogFile, ...], unread: tuple[LogFile, ...], _: object) 
 
 
 def _agrees(log: LogFile, main: LogFile) -> bool:
-    """A quick test for large files. An event file is one session, so its first row tells."""
+    """A quick test for large files. An event file is one attempt, so its first row tells."""
     if (log.first_counters() or {}).get(TIME) != (main.first_counters() or {}).get(TIME):
         return False
     return is_event_file_name(log.path.name) or _outline(log) == _outline(main)
@@ -91,7 +91,7 @@ def _agrees(log: LogFile, main: LogFile) -> bool:
 def _outline(log: LogFile) -> tuple[int, object]:
     """Return the number of lines under any header, and the last row's time."""
     reader = near_end(log, None, is_enough=any, quiet=True)
-    last = deque((row for batch in reader.batches(final=False) for row in batch.rows), 1)
+    last = deque((row for block in reader.blocks(final=False) for row in block.rows), 1)
     with reader.cursor.opened():
         starts = range(0, reader.cursor.size, BLOCK_BYTES)
         lines = sum(reader.cursor.read_at(at, BLOCK_BYTES).count(b"\n") for at in starts)
@@ -99,8 +99,8 @@ def _outline(log: LogFile) -> tuple[int, object]:
 
 
 def _times(logs: Iterable[LogFile], *, only_first: bool = False) -> "array[float]":
-    batches = (b for log in logs for b in FileReader(log, key=TIME, quiet=True).records(final=True))
-    found = islice((row.get(TIME) for b in batches for row in b.rows), 1 if only_first else None)
+    blocks = (b for log in logs for b in FileReader(log, key=TIME, quiet=True).raw_rows(final=True))
+    found = islice((row.get(TIME) for b in blocks for row in b.rows), 1 if only_first else None)
     return array("d", (at for at in found if isinstance(at, int | float) and abs(at) < 1e300))
 
 

@@ -4,26 +4,21 @@ So a step may have several lines, which read as one row; the summary of a run th
 killed comes from its rows; and its processes share one config and one summary, in order of time.
 """
 
-import math
-import os
 import re
 from bisect import bisect
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import groupby, islice
-from pathlib import Path
 
 from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.changes import replay
 from steptally.formats.jsonl.sink import parse_line
-from steptally.formats.records import SHARD, Points, Records, by_time, seconds
+from steptally.formats.records import SHARD, RawRows, by_time, seconds
 from steptally.formats.steps import StepFinder
-from steptally.reading.changes import read_changes
-from steptally.reading.folders import Place
+from steptally.reading.config import change_lines, read_changes
+from steptally.reading.folders import Location, Writers
 from steptally.reading.logfile import FileReader
 from steptally.schema.digest import Digest
 from steptally.schema.layout import (
-    CHANGES_FILE,
     CONFIG_STREAM,
     JOURNAL_STREAM,
     RESERVED_KEYS,
@@ -33,32 +28,27 @@ from steptally.schema.layout import (
     Row,
 )
 from steptally.schema.wandb_record import JOINED, OPENED, RECORD, SETTLED, SINCE, read_record
-
-Writers = Mapping[str | None, Place]
+from steptally.util import source
 
 _NOT_VALUES = RESERVED_KEYS | {SHARD}
 _MAX_LATE_ROWS = 1000  # Of those that may come between two lines of one row.
-_BATCH_ROWS = 1000
+_BLOCK_ROWS = 1000
 _MEDIA_PATH = re.compile(r".*/step_-?\d+_[0-9a-f]{8,16}\.\w+")
 
 
-def writers_in(directory: Path) -> Writers:
-    return {None: Place(directory)} | Place(directory).shards()
-
-
-def joined_keys(place: Place) -> set[str]:
+def joined_keys(location: Location) -> set[str]:
     """Return the keys that a later call may have added to a step's row, or replaced in it."""
-    if not any(os.path.exists(run / RECORD) for run in (place.path, place.path.parent)):
+    if not any(source.stat(run / RECORD).is_file for run in (location.path, location.path.parent)):
         return set()
-    return set(_notes(place, JOINED))
+    return set(_notes(location, JOINED))
 
 
-def join_lines(lines: Iterator[Row], place: Place) -> Iterator[Row]:
+def join_lines(lines: Iterator[Row], location: Location) -> Iterator[Row]:
     """Move each joined key to the open row's first line. A higher step or a restart ends a row."""
-    if not (joined := joined_keys(place)):
+    if not (joined := joined_keys(location)):
         yield from lines
         return
-    openings = _openings(place)
+    openings = _openings(location)
     for _, of_attempt in groupby(lines, lambda line: bisect(openings, seconds(line.get(TIME)))):
         held: list[Row] = []
         for line in of_attempt:
@@ -75,30 +65,15 @@ def join_lines(lines: Iterator[Row], place: Place) -> Iterator[Row]:
         yield from held
 
 
-def by_step_key(rows: Iterator[Row], place: Place, step_key: str, key: str | None) -> Iterator[Row]:
+def by_step_key(
+    rows: Iterator[Row], location: Location, step_key: str, key: str | None, *, final: bool
+) -> Iterator[Row]:
     """Give joined rows another column as their step, which only one of their lines may have had."""
-    finder = StepFinder(Cursor(place.path), step_key, key)
-    while batch := list(islice(rows, _BATCH_ROWS)):
-        numbers = range(finder.rows_seen + 1, finder.rows_seen + len(batch) + 1)
-        yield from finder.assign(Records(batch, numbers, "row")).flat_rows()
-    finder.report(final=True)
-
-
-def last_of_each_step(points: Points, place: Place) -> Points:
-    """Do for one joined key what `join_lines` does for them all. The points need their times."""
-    kept: list[int] = []
-    openings = _openings(place)
-    for _, of_attempt in groupby(enumerate(points.times), lambda point: bisect(openings, point[1])):
-        open_step, slot = -math.inf, 0
-        for index, _ in of_attempt:
-            step = points.steps[index]
-            if step > open_step or len(kept) - slot > _MAX_LATE_ROWS:
-                open_step, slot = step, len(kept)
-            if step == open_step:
-                kept[slot : slot + 1] = [index]
-            else:
-                kept.append(index)
-    return Points(*([part[index] for index in kept] for part in points))
+    finder = StepFinder(Cursor(location.path), step_key)
+    while block := list(islice(rows, _BLOCK_ROWS)):
+        numbers = range(finder.rows_seen + 1, finder.rows_seen + len(block) + 1)
+        yield from finder.assign(RawRows(block, numbers, "row")).flat_rows()
+    finder.report(key, final=final)
 
 
 def config_updates(writers: Writers) -> Row:
@@ -124,10 +99,10 @@ def stored_summary(writers: Writers) -> Row:
 def digest_rows(writers: Writers, digest: Digest) -> int | None:
     """Feed the digest from one reading of the rows, and return their highest step."""
     since: dict[str, float] = {}
-    for place in writers.values():
-        since |= {key: max(at, since.get(key, 0.0)) for key, at in _notes(place, SINCE).items()}
+    for location in writers.values():
+        since |= {key: max(at, since.get(key, 0.0)) for key, at in _notes(location, SINCE).items()}
     highest = None
-    for row in by_time(join_lines(_lines(place), place) for place in writers.values()):
+    for row in by_time(join_lines(_lines(location), location) for location in writers.values()):
         highest = row[STEP] if highest is None else max(highest, row[STEP])
         left_out = [key for key in since.keys() & row.keys() if row[TIME] < since[key]]
         for key in (*left_out, *RESERVED_KEYS):
@@ -142,29 +117,28 @@ def _record(writers: Writers) -> Row:
     return read_record(writers[None].path) if None in writers else {}
 
 
-def _openings(place: Place) -> list[float]:
-    return sorted(_notes(place, OPENED).values())
+def _openings(location: Location) -> list[float]:
+    return sorted(_notes(location, OPENED).values())
 
 
-def _notes(place: Place, prefix: str) -> Row:
-    notes = read_changes(place.path, JOURNAL_STREAM).items()
+def _notes(location: Location, prefix: str) -> Row:
+    notes = read_changes(location.path, JOURNAL_STREAM).items()
     return {name.removeprefix(prefix): value for name, value in notes if name.startswith(prefix)}
 
 
 def _changes(writers: Writers, stream: str) -> Row:
-    def timed(place: Place) -> Iterator[Row]:
-        with suppress(FileNotFoundError):  # Read whole, so that no shard keeps a file open.
-            lines = (place.path / stream / CHANGES_FILE).read_bytes().splitlines()
-            yield from ({TIME: (parse_line(line) or {}).get(TIME), "line": line} for line in lines)
+    def timed(location: Location) -> Iterator[Row]:
+        for line in change_lines(location.path, stream):
+            yield {TIME: (parse_line(line) or {}).get(TIME), "line": line}
 
     return replay(change["line"] for change in by_time(map(timed, writers.values())))
 
 
-def _lines(place: Place) -> Iterator[Row]:
+def _lines(location: Location) -> Iterator[Row]:
     """Yield them unflattened, so that a histogram can be told from the values."""
-    for log in place.logs():
-        for batch in FileReader(log).batches(final=True):
-            for step, row in zip(batch.steps, batch.rows, strict=True):
+    for log in location.logs():
+        for block in FileReader(log).blocks(final=True):
+            for step, row in zip(block.steps, block.rows, strict=True):
                 yield {TIME: 0.0} | row | {STEP: step}
 
 

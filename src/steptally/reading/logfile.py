@@ -1,40 +1,49 @@
-"""Tell a file's format by its content, and read it as batches of rows with their steps."""
+"""Tell a file's format by its content, and read it as blocks of rows with their steps."""
 
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, compress, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
 from steptally.formats.csv.parser import TextTable
-from steptally.formats.cursor import BLOCK_BYTES, Cursor, read_head, stamp
+from steptally.formats.cursor import BLOCK_BYTES, Cursor, read_head
 from steptally.formats.events.parser import (
     Events,
+    find_restarts,
     is_event_file_name,
     is_own_event_file_name,
     starts_with_record,
 )
-from steptally.formats.events.restarts import find_restarts
 from steptally.formats.jsonl.documents import LOG_HISTORY, JsonDocument
 from steptally.formats.jsonl.parser import JsonLines
-from steptally.formats.jsonl.transposed import Transposed, transpose
-from steptally.formats.records import Parser, Points, Records
-from steptally.formats.steps import Batch, StepFinder, step_rank
+from steptally.formats.records import Hints, Parser, RawRows, Transposed
+from steptally.formats.steps import Block, StepFinder, step_rank
 from steptally.formats.text import BOM, decode, json_encoding
 from steptally.formats.wandb.framing import is_wandb_file
 from steptally.formats.wandb.history import WandbHistory
+from steptally.reading import cache
 from steptally.reading.foreign.verl import Unwrapper
-from steptally.schema.layout import RESERVED_KEYS, ROOT_STEP, STEP, TIME, Row
+from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
+from steptally.util import source
 
 Format = Literal["jsonl", "json", "csv", "events", "wandb"]
 
+_PARSERS: dict[str, type[Parser]] = {
+    "jsonl": JsonLines,
+    "json": JsonDocument,
+    "csv": TextTable,
+    "events": Events,
+    "wandb": WandbHistory,
+}
 _HEAD_BYTES = 16 << 10
+_ENDING_BYTES = [(16 << 10) * 8**power for power in range(5)]
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _HOLDS_A_LIST = re.compile(r'\{(?!"iter":\d).*?:\s*(\[|\{\s*"0")')
 _OTHER_FORMATS = {
@@ -48,6 +57,8 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class LogFile:
+    """One file of rows, and what its folder says about how to read it."""
+
     path: Path
     # The manifest's entry for this file.
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
@@ -62,16 +73,16 @@ class LogFile:
     def first_counters(self) -> Row | None:
         """Return the first row's steps and time, or None if there is no row or no reading it."""
         with suppress(ReadError):
-            head, (size, changed) = read_head(self.path, _HEAD_BYTES), stamp(self.path)
+            head, stat = read_head(self.path, _HEAD_BYTES), source.stat(self.path)
             # A follower asks on every poll, and appending to a long file does not change its start.
-            is_long = size > BLOCK_BYTES and head.count(b"\n") > 1
-            return _first_counters(self, (hash(head), is_long or (size, changed)))
+            is_long = stat.size > BLOCK_BYTES and head.count(b"\n") > 1
+            return _first_counters(self, (hash(head), is_long or stat))
         return None
 
     def is_verl_log(self) -> bool:
         reader = FileReader(self, quiet=True)
-        with suppress(ReadError), closing(reader.records(final=True)) as batches:
-            return any(records.rows for records in batches) and bool(reader.unwrapper.is_verl)
+        with suppress(ReadError), closing(reader.raw_rows(final=True)) as blocks:
+            return any(block.rows for block in blocks) and bool(reader.unwrapper.is_verl)
         return False
 
 
@@ -83,7 +94,8 @@ def with_restarts(logs: list[LogFile]) -> list[LogFile]:
     marked: list[LogFile] = []
     later: list[tuple[float, int]] = []
     for log in reversed(logs):
-        restarts = (*find_restarts(log.path), *later)
+        own = cache.remember("restarts", [log.path], partial(find_restarts, log.path))
+        restarts = (*own, *later)
         marked.append(replace(log, restarts=tuple(sorted(restarts))))
         later = [(math.inf, min(step for _, step in restarts))] if restarts else []
     return marked[::-1]
@@ -92,8 +104,8 @@ def with_restarts(logs: list[LogFile]) -> list[LogFile]:
 @lru_cache(maxsize=1024)
 def _first_counters(log: LogFile, version: object) -> Row | None:
     try:
-        with closing(FileReader(log, key=ROOT_STEP, quiet=True).records(final=True)) as batches:
-            row = next((records.rows[0] for records in batches if records.rows), None)
+        with closing(FileReader(log, key=ROOT_STEP, quiet=True).raw_rows(final=True)) as blocks:
+            row = next((block.rows[0] for block in blocks if block.rows), None)
     except ReadError:
         return None
     if row is None:
@@ -102,7 +114,10 @@ def _first_counters(log: LogFile, version: object) -> Row | None:
 
 
 class FileReader:
-    """One pass over one file, which can go on as the file grows."""
+    """One pass over one file, which can go on as the file grows.
+
+    With `key`, a table's other columns may be left out.
+    """
 
     def __init__(
         self,
@@ -112,93 +127,104 @@ class FileReader:
         key: str | None = None,
         quiet: bool = False,
     ) -> None:
+        self.log = log
         self.cursor = Cursor(log.path, writer_open=log.writer_open, quiet=quiet)
         self.parser: Parser | None = None
-        self._log = log
-        self._step_key = step_key
-        self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
-        self._steps = StepFinder(self.cursor, step_key, key)
+        self.steps = StepFinder(self.cursor, step_key)
         self.unwrapper = Unwrapper()
+        self._needs_rows = not (step_key is None and log.before is None and not log.restarts)
+        self._has_ended = False  # It has met a row that is not from before `log.before`.
+        self._wanted = None if key is None else frozenset({key, TIME, step_key or STEP})
 
-    def records(self, *, final: bool) -> Generator[Records, None, None]:
+    def raw_rows(self, *, final: bool) -> Generator[RawRows, None, None]:
         """Yield the rows as the file has them."""
-        if (parser := self._find_parser(final=final)) is None:
+        if (parser := self.find_parser(final=final)) is None:
             return
         with self.cursor.opened():
-            batches = self.unwrapper.unwrap(parser.read(final=final))
-            if self._log.restarts and isinstance(parser, Events):
-                batches = _unpurged(batches, self._log.restarts)
-            before = self._log.before
-            yield from batches if before is None else _older(batches, before)
+            blocks: Iterator[RawRows] = map(self.unwrapper.unwrap, parser.read(final=final))
+            if self.log.restarts and isinstance(parser, Events):
+                blocks = _unpurged(blocks, self.log.restarts)
+            yield from blocks if self.log.before is None else self._older(blocks, self.log.before)
 
-    def batches(self, *, final: bool) -> Generator[Batch, None, None]:
+    def blocks(self, *, final: bool) -> Generator[Block, None, None]:
         """Yield the rows with their steps."""
-        with closing(self.records(final=final)) as batches:
-            for records in batches:
-                yield self._steps.assign(records)
-        self._steps.report(final=final)
+        with closing(self.raw_rows(final=final)) as blocks:
+            yield from map(self.steps.assign, blocks)
+        self.steps.report(final=final)
+
+    def column_blocks(
+        self, keys: frozenset[str] | None, *, final: bool
+    ) -> Generator[Block | Transposed, None, None]:
+        """Yield rows or, where quicker, the columns of `keys`. Call `steps.report` afterwards."""
+        if self._needs_rows:
+            yield from map(self.steps.assign, self.raw_rows(final=final))
+        elif parser := self.find_parser(final=final):
+            with self.cursor.opened():
+                for block in parser.read_columns(keys, final=final):
+                    if isinstance(block, Transposed):
+                        self.steps.count_others(block.height)
+                        yield block
+                    else:
+                        yield self.steps.assign(self.unwrapper.unwrap(block))
 
     def skip_to(self, offset: int) -> bool:
         """Learn the file's kind from its first rows, and go on after `offset`, if that can be."""
-        with closing(self.batches(final=False)) as batches:
-            first = next((batch for batch in batches if batch.steps), None)
-            if not (first and first.step_column and self.parser) or self._log.before:
+        with closing(self.blocks(final=False)) as blocks:
+            first = next((block for block in blocks if block.steps), None)
+            if not (first and first.step_column and self.parser) or self.log.before:
                 return False
             return self.parser.skip_to(offset)
 
-    def points(self, key: str, *, with_times: bool) -> Iterator[Points]:
-        parser = self._find_parser(final=True)
-        if isinstance(parser, Events) and self._is_plain and key not in RESERVED_KEYS:
-            with self.cursor.opened():
-                yield from parser.read_points(key)
-            return
-        for block in self.blocks(frozenset({key}), final=True):
-            yield block.points(key, with_times=with_times)
-
-    def blocks(self, keys: frozenset[str] | None, *, final: bool) -> Iterator[Batch | Transposed]:
-        """Yield the rows, and where that is quicker only the columns of `keys`, or all columns."""
-        taken: list[Transposed] = []
-
-        def take(lines: bytes) -> int:
-            # The first rows always go to the step finder, which learns the file's kind from them.
-            if not self._steps.rows_seen or (block := transpose(lines, keys)) is None:
-                return 0
-            self._steps.count_others(block.height)
-            taken.append(block)
-            return block.height
-
-        if isinstance(parser := self._find_parser(final=final), JsonLines) and self._is_plain:
-            parser.take_block = take
-        for batch in self.batches(final=final):
-            yield taken.pop() if taken else batch
-
-    @property
-    def _is_plain(self) -> bool:
-        return self._step_key is None and self._log.before is None and not self._log.restarts
-
-    def _find_parser(self, *, final: bool) -> Parser | None:
+    def find_parser(self, *, final: bool) -> Parser | None:
+        """Return None while there is too little to tell the format by."""
         if self.parser is None:
             # Not our cursor, which would go stale if a CSV were widened before it is read.
-            with (probe := Cursor(self._log.path)).opened():
-                self.parser = self._choose_parser(probe, final=final)
+            with (probe := Cursor(self.log.path)).opened():
+                head = probe.peek(_HEAD_BYTES)
+                if final or len(head) == _HEAD_BYTES or b"\n" in head or b"\r" in head:
+                    name = self.log.settings.get("format") or detect_format(
+                        probe, head, final=final
+                    )
+                    hints = Hints(self.log.settings, self.log.metric, self._wanted)
+                    self.parser = _PARSERS[name](self.cursor, hints)
         return self.parser
 
-    def _choose_parser(self, probe: Cursor, *, final: bool) -> Parser | None:
-        cursor, settings = self.cursor, self._log.settings
-        head = probe.peek(_HEAD_BYTES)
-        if not final and len(head) < _HEAD_BYTES and b"\n" not in head and b"\r" not in head:
-            return None  # Too little to tell the format by.
-        match settings.get("format") or detect_format(probe, head, final=final):
-            case "events":
-                return Events(cursor)
-            case "wandb":
-                return WandbHistory(cursor)
-            case "json":
-                return JsonDocument(cursor)
-            case "csv":
-                return TextTable(cursor, settings, self._wanted, self._log.metric)
-            case _:
-                return JsonLines(cursor)
+    def _older(self, blocks: Iterator[RawRows], before: float) -> Iterator[RawRows]:
+        def is_older(row: Row) -> bool:
+            time = row.get(TIME)
+            return not isinstance(time, int | float) or time < before
+
+        for block in blocks if not self._has_ended else ():
+            rows = list(takewhile(is_older, block.rows))
+            self._has_ended = len(rows) < len(block.rows)
+            yield block._replace(rows=rows)
+            if self._has_ended:
+                return
+
+
+def near_end(
+    log: LogFile,
+    step_key: str | None,
+    *,
+    is_enough: Callable[[Iterator[Row]], bool],
+    quiet: bool = False,
+) -> FileReader:
+    """Return a reader that has enough rows before it, so that a long run costs no more."""
+    size = source.stat(log.path).size
+    for offset in (size - window for window in _ENDING_BYTES if size - window > BLOCK_BYTES):
+        trial = FileReader(log, step_key, quiet=True)
+        if not trial.skip_to(offset):
+            break
+        blocks = trial.blocks(final=True)
+        has_enough = is_enough(row for block in blocks for row in block.flat_rows())
+        for _ in blocks:
+            pass
+        # What looks like damage may be a wrong start, and a warning needs the line's number.
+        if trial.cursor.faults:
+            break
+        if has_enough and (reader := FileReader(log, step_key, quiet=quiet)).skip_to(offset):
+            return reader
+    return FileReader(log, step_key, quiet=quiet)
 
 
 def detect_format(cursor: Cursor, head: bytes, *, final: bool) -> Format:
@@ -237,25 +263,13 @@ def _is_one_line(cursor: Cursor) -> bool:
 
 
 def _unpurged(
-    batches: Iterator[Records], restarts: tuple[tuple[float, int], ...]
-) -> Iterator[Records]:
+    blocks: Iterator[RawRows], restarts: tuple[tuple[float, int], ...]
+) -> Iterator[RawRows]:
     offsets = [offset for offset, _ in restarts]
     limits = [*accumulate((step for _, step in restarts[::-1]), min, initial=math.inf)][::-1]
-    for rows, places, unit in batches:
+    for rows, places, unit in blocks:
         is_kept = [
             row[STEP] < limits[bisect_right(offsets, place)]
             for row, place in zip(rows, places, strict=True)
         ]
-        yield Records(list(compress(rows, is_kept)), list(compress(places, is_kept)), unit)
-
-
-def _older(batches: Iterator[Records], before: float) -> Iterator[Records]:
-    def is_older(row: Row) -> bool:
-        time = row.get(TIME)
-        return not isinstance(time, int | float) or time < before
-
-    for records in batches:
-        rows = list(takewhile(is_older, records.rows))
-        yield records._replace(rows=rows)
-        if len(rows) < len(records.rows):
-            return
+        yield RawRows(list(compress(rows, is_kept)), list(compress(places, is_kept)), unit)

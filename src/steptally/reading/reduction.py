@@ -134,10 +134,6 @@ def needed_for(keys: Iterable[str]) -> frozenset[str]:
     return frozenset({STEP, TIME, SHARD}).union(*map(pooling.needed_for, keys))
 
 
-def only(row: Row, keys: frozenset[str]) -> Row:
-    return {key: value for key, value in row.items() if key in keys}
-
-
 def part_for(row: Row, key: str) -> Row | None:
     """Return what the reduction of one key reads of a row, or None if that is nothing."""
     values = {name: row[name] for name in pooling.needed_for(key) if row.get(name) is not None}
@@ -177,7 +173,7 @@ def reduce_series(
             f"A shard wrote several values of {key!r} at one step (first at {lossy.step}) that "
             "have no mean, and only its last counts. Without reduce= every point is given.",
             SteptallyWarning,
-            stacklevel=4,
+            stacklevel=3,
         )
     return [point.step for point in points], [point.value for point in points]
 

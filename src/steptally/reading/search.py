@@ -16,6 +16,7 @@ from steptally.reading.foreign import wandb_folders as wandb
 from steptally.schema.layout import MANIFEST
 from steptally.schema.paths import literal_path
 from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD, SYNCED, read_record, run_of
+from steptally.util import source
 
 _MAX_DEPTH = 100
 _MAX_LOOKED_AT = 6  # Runs, where one is wanted.
@@ -31,8 +32,8 @@ def find_runs(path: Path) -> Iterator[Path]:
 
 
 def find_one_run(path: Path) -> Path:
-    if not path.is_file() and not path.is_dir():
-        reason = "is not a regular file or a directory" if path.exists() else "does not exist"
+    if not ((stat := source.stat(path)).is_file or stat.is_folder):
+        reason = "is not a regular file or a directory" if any(stat) else "does not exist"
         raise ReadError(f"{path} {reason}.")
     notes: list[str] = []
     runs = _Search(path, notes.append).runs()
@@ -74,6 +75,8 @@ def _warn(note: str) -> None:
 
 
 class _Search:
+    """One walk down a tree, which remembers what belongs to the runs that it has found."""
+
     def __init__(self, top: Path, report: Callable[[str], None]) -> None:
         self._top = top
         self._report = report
@@ -82,7 +85,8 @@ class _Search:
         self._parts: set[Path] = set()  # Of the runs found so far. A stream may lie levels down.
 
     def runs(self) -> Iterator[Path]:
-        return iter([self._top]) if self._top.is_file() else self._visit(self._top, None)
+        is_file = source.stat(self._top).is_file
+        return iter([self._top]) if is_file else self._visit(self._top, None)
 
     def _visit(self, path: Path, outer: Folder | None) -> Iterator[Path]:
         """`outer` is the run that this folder is in."""
@@ -93,7 +97,7 @@ class _Search:
             return
         parts: set[Path] = set()
         with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
-            logs = [] if folder.manifest else folder.known_logs()
+            logs = [] if folder.manifest else folder.known_logs
             parts |= self._parts_with(path, [log.path for log in logs])
             parts |= {part.path for part in (*folder.streams().values(), *folder.shards().values())}
         if has_found := bool(folder.manifest or parts - self._parts):
@@ -132,7 +136,7 @@ class _Search:
             return {path / log.relative_to(path).parts[0] for log in logs}
         self._seen |= {str(log.parent) for log in logs}  # A resumed run has several folders.
         subfolders = (path / name for name in wandb.SUBFOLDERS)
-        return {folder for folder in subfolders if not os.path.isfile(folder / MANIFEST)}
+        return {folder for folder in subfolders if not source.stat(folder / MANIFEST).is_file}
 
     def _loose(self, folder: Folder) -> list[Path]:
         """A table under an unknown name is a run where it cannot be a summary of other runs."""
@@ -170,12 +174,13 @@ class _Search:
 
 def _own_runs(hidden: Path) -> Iterator[Path]:
     """Hidden folders hold caches and editors' copies, so only a manifest counts there."""
-    for path, children, names in os.walk(hidden):
-        children.sort()
-        if is_run := os.path.isfile(os.path.join(path, MANIFEST)):
-            yield Path(path)
-        if is_run or "pyvenv.cfg" in names or hidden.name == ".git":
-            children.clear()
+    with suppress(OSError):
+        files, folders = source.listing(hidden)
+        if source.stat(hidden / MANIFEST).is_file:
+            yield hidden
+        elif "pyvenv.cfg" not in files and hidden.name != ".git":
+            for child in (hidden / name for name in folders if not os.path.islink(hidden / name)):
+                yield from _own_runs(child)
 
 
 def _copies_in_checkpoints(folder: Folder) -> set[Path]:
@@ -183,10 +188,11 @@ def _copies_in_checkpoints(folder: Folder) -> set[Path]:
     checkpoints = [
         child
         for child in folder.children
-        if re.fullmatch(r"checkpoint-[0-9]+", child.name) and os.path.isfile(child / _TRAINER_STATE)
+        if re.fullmatch(r"checkpoint-[0-9]+", child.name)
+        and source.stat(child / _TRAINER_STATE).is_file
     ]
     # Our callback logs to the folder `steptally`.
-    is_whole = _TRAINER_STATE in folder.names or os.path.isfile(
-        folder.path / "steptally" / MANIFEST
+    is_whole = (
+        _TRAINER_STATE in folder.names or source.stat(folder.path / "steptally" / MANIFEST).is_file
     )
     return set(checkpoints if is_whole else checkpoints[:-1])

@@ -1,7 +1,6 @@
 """Whether a run lives, and how it ended. No log is read through, and nothing is written."""
 
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,14 +9,16 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.formats.cursor import unreadable
 from steptally.formats.records import seconds
-from steptally.reading.folders import Folder, Place
+from steptally.reading.folders import Folder, Location, Writers, writers_in
 from steptally.reading.foreign.wandb_state import read_wandb_ending
 from steptally.schema.attempts import STATUSES, Attempt, new_attempt, read_attempts
 from steptally.schema.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
 from steptally.schema.manifest import read_manifest
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.schema.wandb_record import RECORD
+from steptally.util import source
 from steptally.util.liveness import is_alive
+from steptally.util.source import SourcePath
 
 # Where its process cannot be asked, a run counts as killed once its pulse is this old.
 SILENCE_S = 6 * IDLE_BEAT_S
@@ -41,19 +42,18 @@ class RunStatus:
 def read_status(path: Path) -> RunStatus:
     """Never raises. `path` is a run, as `find_runs` gives it."""
     try:
-        place = Place(path)
-        return replace(status_of({None: place} | place.shards()), path=path)
+        return replace(status_of(writers_in(path)), path=path)
     except (ReadError, OSError) as error:
         return RunStatus(path, problem=str(error))
 
 
-def status_of(writers: Mapping[str | None, Place]) -> RunStatus:
+def status_of(writers: Writers) -> RunStatus:
     """A sharded run has the worst status, the furthest step and the first NaN of its shards."""
-    lines = [_line(shard, place) for shard, place in _recorders(writers).items()]
+    lines = [_line(shard, location) for shard, location in _recorders(writers).items()]
     if not lines:
         return RunStatus(Path())
     deciding = lines
-    if lines[1:] and lines[0].shard is None and (lines[0].path / RECORD).exists():
+    if lines[1:] and lines[0].shard is None and source.stat(lines[0].path / RECORD).is_file:
         # The wandb layer's shards include a pool's workers, which are killed as a matter of course.
         deciding = [lines[0], *(line for line in lines if line.status in ("running", "failed"))]
     worst = min(deciding, key=lambda line: STATUSES.index(line.status))
@@ -69,10 +69,10 @@ def status_of(writers: Mapping[str | None, Place]) -> RunStatus:
     )
 
 
-def attempts_of(writers: Mapping[str | None, Place]) -> list[Attempt]:
+def attempts_of(writers: Writers) -> list[Attempt]:
     found = []
-    for shard, place in _recorders(writers).items():
-        for attempt in _read(place)[0]:
+    for shard, location in _recorders(writers).items():
+        for attempt in _read(location)[0]:
             shown = {
                 key: value for key, value in attempt.items() if key not in ("id", "config", "rank")
             }
@@ -81,25 +81,32 @@ def attempts_of(writers: Mapping[str | None, Place]) -> list[Attempt]:
     return sorted(found, key=lambda attempt: attempt["started"] or 0) if len(writers) > 1 else found
 
 
-def starts_of(writers: Mapping[str | None, Place]) -> dict[str | None, list[float]]:
+def starts_of(writers: Writers) -> dict[str | None, list[float]]:
     """Return when each writer's attempts started. Other tools begin a new file with each."""
     starts = {}
-    for shard, place in writers.items():
+    for shard, location in writers.items():
         with suppress(OSError):
-            if (directory := run_directory(place)) and (attempts := read_attempts(directory)):
+            if (directory := run_directory(location)) and (
+                attempts := read_attempts(SourcePath(directory))
+            ):
                 starts[shard] = sorted(attempt["started"] or 0.0 for attempt in attempts.values())
-            elif len(logs := [log for log in place.logs() if not (log.metric or log.settings)]) > 1:
+            elif (
+                len(logs := [log for log in location.logs() if not (log.metric or log.settings)])
+                > 1
+            ):
                 starts[shard] = sorted(seconds((x.first_counters() or {}).get(TIME)) for x in logs)
     return starts
 
 
-def run_directory(place: Place) -> Path | None:
+def run_directory(location: Location) -> Path | None:
     """Return the directory with the record: a stream, or one of a run's logs, has the run's."""
-    directory = place.directory
-    if directory != place.path and place.path not in [f.path for f in Folder(directory).own_logs()]:
+    directory = location.directory
+    if directory != location.path and location.path not in [
+        f.path for f in Folder(directory).own_logs()
+    ]:
         return None
     for above in (directory, *directory.absolute().parents):
-        manifest = read_manifest(above)
+        manifest = read_manifest(SourcePath(above))
         if above is directory and (manifest is None or manifest.kind != "stream"):
             return directory
         if manifest and manifest.kind != "stream":
@@ -108,20 +115,20 @@ def run_directory(place: Place) -> Path | None:
     return directory
 
 
-def _recorders(writers: Mapping[str | None, Place]) -> dict[str | None, Place]:
+def _recorders(writers: Writers) -> Writers:
     """Leave out a folder that only holds shards."""
     return {
-        shard: place
-        for shard, place in writers.items()
-        if shard is not None or len(writers) == 1 or (place.path / MANIFEST).exists()
+        shard: location
+        for shard, location in writers.items()
+        if shard is not None or len(writers) == 1 or source.stat(location.path / MANIFEST).is_file
     }
 
 
-def _line(shard: str | None, place: Place) -> RunStatus:
-    if files := place.wandb_files():
-        return replace(_wandb_line(files[-1]), path=place.path, shard=shard)
-    attempts, pulse = _read(place)
-    line = RunStatus(place.path, shard=shard)
+def _line(shard: str | None, location: Location) -> RunStatus:
+    if files := location.wandb_files():
+        return replace(_wandb_line(files[-1]), path=location.path, shard=shard)
+    attempts, pulse = _read(location)
+    line = RunStatus(location.path, shard=shard)
     if attempts:
         line = replace(line, status=attempts[-1]["status"], error=attempts[-1]["error"])
     if pulse is None:
@@ -153,14 +160,15 @@ def _exit_error(code: int | None) -> dict[str, str]:
     return {"type": "SystemExit", "message": str(code), "traceback": ""}
 
 
-def _read(place: Place) -> tuple[list[Attempt], Pulse | None]:
+def _read(location: Location) -> tuple[list[Attempt], Pulse | None]:
     """Return the attempts, each with its true status, and the pulse if it is the last one's."""
     try:
-        if (directory := run_directory(place)) is None:
+        if (directory := run_directory(location)) is None:
             return [], None
-        pulse = read_pulse(directory)
+        pulse = read_pulse(SourcePath(directory))
         lives = pulse is not None and _lives(directory, pulse)
-        attempts = read_attempts(directory)  # After that: it may have ended well meanwhile.
+        # After that, since it may have ended well meanwhile.
+        attempts = read_attempts(SourcePath(directory))
         if pulse:  # A full disk takes no new line.
             attempts.setdefault(pulse.attempt, new_attempt(pulse.attempt, None))
         last = next(reversed(attempts), None)
@@ -175,7 +183,7 @@ def _read(place: Place) -> tuple[list[Attempt], Pulse | None]:
             elif attempt["status"] == "running" and not has_pulse:
                 attempt |= _if_running(time.time() - (attempt["started"] or 0) < IDLE_BEAT_S)
     except OSError as error:
-        raise unreadable(place.path, error) from error
+        raise unreadable(location.path, error) from error
     return list(attempts.values()), pulse if pulse and pulse.attempt == last else None
 
 
@@ -184,7 +192,7 @@ def _if_running(is_running: bool) -> dict[str, str]:
 
 
 def _lives(directory: Path, pulse: Pulse) -> bool:
-    is_original = (directory / PULSE).stat().st_ino == pulse.inode
+    is_original = source.stat(directory / PULSE).identity == pulse.inode
     answer = is_alive(pulse.process) if pulse.process and is_original else None
     if answer is None:
         return pulse.status == "running" and time.time() - pulse.time < SILENCE_S
@@ -193,6 +201,6 @@ def _lives(directory: Path, pulse: Pulse) -> bool:
 
 def _by_exit_code(directory: Path, attempt_id: str) -> dict[str, Any] | None:
     with suppress(FileNotFoundError, ValueError):
-        (code,) = (directory / EXIT_CODE.format(attempt_id)).read_bytes()
+        (code,) = source.read_bytes(directory / EXIT_CODE.format(attempt_id))
         return {"status": "failed", "error": _exit_error(code)} if code else {"status": "finished"}
     return None

@@ -4,11 +4,11 @@
 in the notes of each shard instead, under the prefixes below.
 """
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from steptally.util import source
 from steptally.util.json_text import loads
 
 RECORD = "wandb.json"
@@ -28,7 +28,7 @@ Definition = TypeVar("Definition")
 def read_record(directory: Path) -> dict[str, Any]:
     """Return an empty dict if there is none."""
     try:
-        record = loads((directory / RECORD).read_bytes())
+        record = loads(source.read_bytes(directory / RECORD))
     except (OSError, ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}
@@ -36,7 +36,8 @@ def read_record(directory: Path) -> dict[str, Any]:
 
 def run_of(path: Path) -> Path:
     """Return the run's directory if `path` is its `run.dir`, and otherwise `path`."""
-    return path.parent if path.name == FILES and os.path.exists(path.parent / RECORD) else path
+    is_inside = path.name == FILES and source.stat(path.parent / RECORD).is_file
+    return path.parent if is_inside else path
 
 
 def definition_of(key: str, definitions: Mapping[str, Definition]) -> Definition | None:

@@ -121,7 +121,7 @@ class HostedStorage(EventStorage):
     @cached_property
     def notes(self) -> records.Row:
         """The notes that the open has left, and those made since. Change them only by `note`."""
-        from steptally.reading.changes import read_changes
+        from steptally.reading.config import read_changes
 
         return read_changes(self.output_dir, JOURNAL_STREAM) if self.output_dir else {}
 

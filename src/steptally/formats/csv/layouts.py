@@ -5,6 +5,7 @@ They are drytorch's, SB3's monitor, and the file that DVCLive or MLflow keeps fo
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from steptally.errors import ReadError
@@ -12,6 +13,7 @@ from steptally.formats.csv.split import Line
 from steptally.formats.cursor import read_head
 from steptally.formats.text import decode
 from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
+from steptally.util import source
 
 Layout = Callable[[Row, list[str]], Row]
 
@@ -22,12 +24,12 @@ _MLFLOW_ROW = re.compile(r"[0-9]{13} [^ ,;]+ -?[0-9]+\s*")
 
 def layout_for(names: list[str], path: Path, metric: str | None) -> Layout | None:
     if names == _MLFLOW_NAMES:
-        return lambda row, cells: _metric_row(row, names[1], metric or path.name)
+        return partial(_metric_row, names[1], metric or path.name)
     if metric:
-        return lambda row, cells: _metric_row(row, names[-1], metric)
+        return partial(_metric_row, names[-1], metric)
     first_three = [name.casefold() for name in names[:3]]
     if first_three == ["model", "source", "epoch"]:
-        return lambda row, cells: _drytorch_row(names, row, cells)
+        return partial(_drytorch_row, names)
     if first_three == ["r", "l", "t"]:
         return _Monitor(names[1])
     return None
@@ -43,7 +45,8 @@ def with_borrowed_header(path: Path, sample: list[Line]) -> list[Line]:
     if _MLFLOW_ROW.fullmatch(sample[0].text):
         return [Line(0, " ".join(_MLFLOW_NAMES)), *sample]
     if _lacks_drytorch_header(path, sample[0].text):
-        siblings = (model / path.name for model in path.absolute().parent.parent.iterdir())
+        run = path.absolute().parent.parent
+        siblings = (run / model / path.name for model in source.listing(run).folders)
         headers = {line for line in map(_first_line, siblings) if _DRYTORCH_HEADER.match(line)}
         if len(headers) == 1:
             return [Line(0, headers.pop()), *sample]
@@ -73,7 +76,7 @@ def _drytorch_row(names: list[str], row: Row, cells: list[str]) -> Row:
     return {names[2]: row.get(names[2]), **metrics}
 
 
-def _metric_row(row: Row, name: str, key: str) -> Row:
+def _metric_row(name: str, key: str, row: Row, cells: list[str]) -> Row:
     milliseconds = row.get("timestamp")
     time = {TIME: milliseconds / 1000} if isinstance(milliseconds, int | float) else {}
     return {

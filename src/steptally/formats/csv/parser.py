@@ -1,8 +1,7 @@
 """Parse CSV and its relatives into rows."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
 
 from steptally.errors import ReadError
 from steptally.formats.csv import layouts
@@ -15,25 +14,17 @@ from steptally.formats.csv.shape import (
 )
 from steptally.formats.csv.split import Line
 from steptally.formats.cursor import MAX_RECORD_BYTES, Cursor
-from steptally.formats.records import Records
+from steptally.formats.records import Hints, Parser, RawRows
 from steptally.formats.text import Lines
 
 
-class TextTable:
-    """`settings` is the manifest's entry for the file. Only `wanted` keys need be converted."""
+class TextTable(Parser):
+    """Finds a table's header and separator from its first lines, then makes rows of the rest."""
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        settings: Mapping[str, Any],
-        wanted: frozenset[str] | None,
-        metric: str | None,
-    ) -> None:
-        self._cursor = cursor
-        self._settings = settings
-        self._wanted = wanted
-        self._metric = metric
-        self._lines = Lines(cursor, is_own=bool(settings))
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        super().__init__(cursor, hints)
+        self._hints = hints
+        self._lines = Lines(cursor, is_own=bool(hints.settings))
         self._next_line = 1
         self._sample: list[Line] = []
         self._rows: RowMaker | None = None
@@ -44,7 +35,7 @@ class TextTable:
         self._next_line, self._rows.splitter.unfinished = 1, []
         return self._lines.skip_to(offset, self._rows.shape.quote.encode())
 
-    def read(self, *, final: bool) -> Iterator[Records]:
+    def read(self, *, final: bool) -> Iterator[RawRows]:
         for block in self._lines.blocks():
             if self._rows and (records := self._rows.make_plain(block, self._next_line)):
                 self._next_line += len(records.rows)
@@ -64,12 +55,12 @@ class TextTable:
         self._next_line += len(lines)
         return lines
 
-    def _parse(self, *, final: bool, tail: Iterable[Line] = ()) -> Records:
+    def _parse(self, *, final: bool, tail: Iterable[Line] = ()) -> RawRows:
         if self._rows is None:
             shape = self._find_shape([*self._sample, *tail], final=final)
             if shape is None:
-                return Records([], [])
-            self._rows = RowMaker(self._cursor, shape, self._settings, self._wanted, self._metric)
+                return RawRows([], [])
+            self._rows = RowMaker(self._cursor, shape, self._hints)
             self._sample = [line for line in self._sample if line.number > shape.header_line]
         lines, self._sample = self._sample, []
         splitter = self._rows.splitter
@@ -81,7 +72,7 @@ class TextTable:
     def _find_shape(self, sample: list[Line], *, final: bool) -> Shape | None:
         if not any(line.text.strip() for line in sample):
             return None
-        path, settings = self._cursor.path, self._settings
+        path, settings = self._cursor.path, self._hints.settings
         sample = layouts.with_borrowed_header(path, sample)
         shape = find_shape(sample, settings.get("delimiter"), settings.get("quotechar") or '"')
         if not final and not (shape and shape.has_rows and (shape.is_regular or settings)):
@@ -104,7 +95,7 @@ class TextTable:
             )
         return shape
 
-    def _read_to_end(self) -> Iterator[Records]:
+    def _read_to_end(self) -> Iterator[RawRows]:
         tail = self._number(self._lines.tail) if self._lines.tail.strip() else []
         is_torn = self._lines.tail_is_zero_filled
         # An unfinished line helps to find the shape only if there is little else.

@@ -1,7 +1,7 @@
 """Pair a table's cells with the names in its header."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from steptally.formats.csv.shape import (
 from steptally.formats.csv.split import SPACES, Splitter
 from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.parser import parse_cell
-from steptally.formats.records import Records
+from steptally.formats.records import Hints, RawRows
 from steptally.formats.spelling import restore_nonfinite, unescape_formula
 from steptally.formats.steps import may_be_step
 from steptally.schema.layout import EXTRA, STEP, TIME, Row
@@ -37,23 +37,18 @@ from steptally.util.json_text import MAX_ORJSON_BYTES
 
 
 class RowMaker:
-    """Ours is a file that the manifest lists, or whose header has `iter` and `_time`."""
+    """Turns cells into rows, follows a change of header, and reports what it leaves out.
 
-    def __init__(
-        self,
-        cursor: Cursor,
-        shape: Shape,
-        settings: Mapping[str, Any],
-        wanted: frozenset[str] | None,
-        metric: str | None,
-    ) -> None:
+    A file is ours if the manifest lists it, or if its header has `iter` and `_time`.
+    """
+
+    def __init__(self, cursor: Cursor, shape: Shape, hints: Hints) -> None:
         self.shape = shape
         self.splitter = Splitter(shape.delimiter, shape.quote)
         self._cursor = cursor
-        self._wanted = wanted
-        self._metric = metric
-        self._escaped = settings.get("escape_formulas", True)
-        self._is_listed = bool(settings)
+        self._hints = hints
+        self._escaped = hints.settings.get("escape_formulas", True)
+        self._is_listed = bool(hints.settings)
         self._own_values = [
             partial(own_value, style=shape.style, escaped=self._escaped, all_quoted=all_quoted)
             for all_quoted in (False, True)
@@ -68,7 +63,7 @@ class RowMaker:
 
     def make(
         self, records: Iterable[tuple[int, list[str] | None]], unended_line: int | None = None
-    ) -> Records:
+    ) -> RawRows:
         rows, places = [], []
         for number, cells in records:
             if cells is None:
@@ -79,9 +74,9 @@ class RowMaker:
                 rows.append(self._convert(cells, number))
                 places.append(number)
                 self._previous = cells
-        return Records(rows, places)
+        return RawRows(rows, places)
 
-    def make_plain(self, block: bytes, first_line: int) -> Records | None:
+    def make_plain(self, block: bytes, first_line: int) -> RawRows | None:
         """The fast path, for full-width rows without quotes whose wanted cells are all numbers."""
         if self._layout or self.splitter.unfinished or not self.shape.style.points_are_decimal:
             return None
@@ -108,7 +103,7 @@ class RowMaker:
             return None
         self._previous = [cell.decode() for cell in lines[-1]]
         self._numeric_keys.update(rows[0], rows[-1])
-        return Records(rows, range(first_line, first_line + len(rows)))
+        return RawRows(rows, range(first_line, first_line + len(rows)))
 
     def _use_header(self, cells: list[str], number: int) -> None:
         self.is_own = self._is_listed or is_own_header(cells)
@@ -122,8 +117,8 @@ class RowMaker:
         self._header = [cell.strip() for cell in cells]
         self._width = len(cells) if self.is_own else filled_width(cells)
         self._counters = [names.index(key) for key in (STEP, TIME) if is_own_header(names)]
-        self._layout = layouts.layout_for(names, self._cursor.path, self._metric)
-        wanted = None if self._layout else self._wanted
+        self._layout = layouts.layout_for(names, self._cursor.path, self._hints.metric)
+        wanted = None if self._layout else self._hints.wanted
         self._columns = [
             (index, name)
             for index, name in enumerate(names)

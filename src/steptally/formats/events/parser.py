@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 from steptally.formats.cursor import BLOCK_BYTES, MAX_RECORD_BYTES, Cursor
+from steptally.formats.events import proto
 from steptally.formats.events.framing import FOOTER, HEADER, header_for, masked_crc
 from steptally.formats.events.schema import EventSchema
-from steptally.formats.records import Points, Records
-from steptally.schema.layout import STEP, TIME
+from steptally.formats.records import Hints, Parser, RawRows, Transposed
 
 # A length under 4 GiB ends in four zero bytes, one to four bytes after the header's start.
 _LENGTH_END = re.compile(rb"[^\0]\0{4}")
 _FRAME_BYTES = HEADER.size + FOOTER.size
 _FIRST_BLOCK_BYTES = 32 << 10
+# The session log's field, its length, and its status. Only a time and a step stand before it.
+_START = re.compile(rb"\x3a[\x02-\x7f]\x08\x01")
+_TIME_AND_STEP = re.compile(rb"(?:\x09.{8})?(?:\x10([\x80-\xff]{0,9}[\x00-\x7f]))?", re.DOTALL)
+_LOOK_BACK_BYTES = HEADER.size + 20
 
 T = TypeVar("T")
 
@@ -38,36 +43,55 @@ def is_mindspore_name(name: str) -> bool:
     )
 
 
-class Events:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+def find_restarts(path: Path) -> list[tuple[int, int]]:
+    """Return the offset and step of each SessionLog.START, which purges the steps from it on.
+
+    It searches the bytes, which is far faster than parsing them.
+    """
+    cursor, found = Cursor(path), []
+    with cursor.opened():
+        for offset in range(0, cursor.size, BLOCK_BYTES):
+            data = cursor.read_at(offset, BLOCK_BYTES + 2 * _LOOK_BACK_BYTES)
+            for match in _START.finditer(data):
+                for start in range(max(0, match.start() - _LOOK_BACK_BYTES), match.start()):
+                    before = _TIME_AND_STEP.fullmatch(data, start + HEADER.size, match.start())
+                    if before and starts_with_record(data, start):
+                        step = proto.read_varint(before[1] or b"\0", 0)[0]
+                        found.append((offset + start, proto.signed(step)))
+    return found
+
+
+class Events(Parser):
+    """Gives a row for each event with scalars or text, and finds the next record after damage."""
+
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        super().__init__(cursor, hints)
         self._scan_from = 1  # The first block names the schema, and is often the whole file.
         self.schema = EventSchema(is_mindspore=is_mindspore_name(cursor.path.name))
 
-    def read(self, *, final: bool) -> Iterator[Records]:
+    def read(self, *, final: bool) -> Iterator[RawRows]:
         return self._read(self._parse_block, final=final)
+
+    def read_columns(
+        self, keys: frozenset[str] | None, *, final: bool
+    ) -> Iterator[RawRows | Transposed]:
+        return self._read(self._scan_block, final=final)
 
     def skip_to(self, offset: int) -> bool:
         start = self._next_record(offset)
         return start is not None and self._cursor.skip_to(start)
 
-    def read_points(self, key: str) -> Iterator[Points]:
-        """Several times faster than `read`, since it makes no rows."""
-        return self._read(lambda data: self._scan_block(data, key), final=True)
-
-    def _scan_block(self, data: bytes, key: str) -> tuple[Points, int]:
+    def _scan_block(self, data: bytes) -> tuple[RawRows | Transposed, int]:
         if self._cursor.offset >= self._scan_from:
-            from steptally.formats.events.scan import scan  # Small files do without numpy.
+            from steptally.formats.events.scan import scan  # It loads numpy.
 
             summaries = self.schema.summaries
             try:
-                return scan(data, key, self.schema)
+                return scan(data, self.schema)
             except ValueError:
                 self.schema.summaries = summaries
                 self._scan_from = self._cursor.offset + len(data)
-        records, end = self._parse_block(data)
-        rows = [row for row in records.rows if key in row]
-        return Points(*([row.get(name, 0.0) for row in rows] for name in (STEP, key, TIME))), end
+        return self._parse_block(data)
 
     def _read(self, parse: Callable[[bytes], tuple[T, int]], *, final: bool) -> Iterator[T]:
         cursor = self._cursor
@@ -90,7 +114,7 @@ class Events:
                     cursor.warn_of_tail(f"byte {cursor.offset}")
                 return
 
-    def _parse_block(self, data: bytes) -> tuple[Records, int]:
+    def _parse_block(self, data: bytes) -> tuple[RawRows, int]:
         """Parse up to the first record that is not whole and sound, and say where that is."""
         rows, places = [], []
         position, size = 0, len(data)
@@ -113,7 +137,7 @@ class Events:
                     rows.append(row)
                     places.append(self._cursor.offset + position)
             position = end + FOOTER.size
-        return Records(rows, places, "byte"), position
+        return RawRows(rows, places, "byte"), position
 
     def _next_record(self, start: int) -> int | None:
         size = 1024  # Small at first: the next record is usually near.

@@ -1,9 +1,10 @@
-"""Take one series from a block of event records with numpy, still checking every checksum.
+"""Read a block of event records into columns with numpy, still checking every checksum.
 
-Records of one length form a matrix. Rows that equal an example in all but their time, step and
+RawRows of one length form a matrix. Rows that equal an example in all but their time, step and
 numbers hold the same tags in the same places, so a whole column is read at once.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from steptally.formats.events.framing import FOOTER, HEADER, header_for
 from steptally.formats.events.schema import EventSchema, Stencil
-from steptally.formats.records import Points
+from steptally.formats.records import Packed, Transposed
 from steptally.schema.layout import STEP, TIME
 
 Bytes = NDArray[np.uint8]
@@ -22,18 +23,19 @@ Bytes = NDArray[np.uint8]
 _FRAME_BYTES = HEADER.size + FOOTER.size
 _MIN_GROUP = 8
 _MAX_EXAMPLES = 256
+_CODES = {"f": "d", "i": "q"}  # By numpy's kind. Other values, and mixtures, go into a list.
 
 
-def scan(data: bytes, key: str, schema: EventSchema) -> tuple[Points, int]:
-    """Return the points and the bytes they took. Raise ValueError if the block needs more care."""
+def scan(data: bytes, schema: EventSchema) -> tuple[Transposed, int]:
+    """Return the columns and the bytes they took. Raise ValueError if the block needs more care."""
     starts = np.array(_record_starts(data))
     lengths = np.diff(starts) - _FRAME_BYTES
-    found = _Found(len(lengths), key, schema)
+    found = _Found(len(lengths), schema)
     for length in np.unique(lengths).tolist():
         indexes = np.flatnonzero(lengths == length)
         windows = sliding_window_view(np.frombuffer(data, np.uint8), length + _FRAME_BYTES)
         found.add_group(indexes, _checked_payloads(windows[starts[indexes]], length))
-    return found.points(), int(starts[-1])
+    return found.columns(), int(starts[-1])
 
 
 def _record_starts(data: bytes) -> list[int]:
@@ -59,19 +61,25 @@ def _checked_payloads(records: Bytes, length: int) -> Bytes:
 
 
 class _Found:
-    """The step, time and value of each record of the block that has the key."""
+    """The values of a block's records, gathered by key in any order."""
 
-    def __init__(self, count: int, key: str, schema: EventSchema) -> None:
-        self._key = key
+    def __init__(self, count: int, schema: EventSchema) -> None:
         self._schema = schema
-        self._has_key = np.zeros(count, bool)
-        self._steps = np.zeros(count, np.int64)
-        self._times = np.zeros(count)
-        self._values = np.empty(count, object)
+        self._is_row = np.zeros(count, bool)
+        # Each part is some records' indexes, and their values.
+        self._parts: dict[str, list[tuple[Any, Any]]] = defaultdict(list)
 
-    def points(self) -> Points:
-        parts = (self._steps, self._values, self._times)
-        return Points(*(part[self._has_key].tolist() for part in parts))
+    def columns(self) -> Transposed:
+        row_numbers, columns = (np.cumsum(self._is_row) - 1).astype(np.uint32), {}
+        for key, parts in sorted(self._parts.items(), key=lambda p: min(i[0] for i, _ in p[1])):
+            indexes = np.concatenate([indexes for indexes, _ in parts])
+            code = _CODES.get("".join({values.dtype.kind for _, values in parts}), "")
+            order = indexes.argsort(kind="stable")
+            with np.errstate(invalid="ignore"):  # A signalling NaN is a value like any other.
+                values = np.concatenate([v for _, v in parts], dtype=code or object)[order]
+            rows = row_numbers[indexes[order]].tobytes()
+            columns[key] = Packed(rows, code, values.tobytes() if code else values.tolist())
+        return Transposed(int(self._is_row.sum()), columns)
 
     def add_group(self, indexes: NDArray[np.intp], payloads: Bytes) -> None:
         is_left = np.ones(len(indexes), bool)
@@ -85,28 +93,32 @@ class _Found:
             mask = _words(np.frombuffer(stencil.mask, np.uint8)[None])
             is_alike = ~((words ^ words[:, [example]]) & mask).any(axis=0)
             is_left &= ~is_alike
-            if self._key in stencil.slots:
-                self._add_alike(indexes[is_alike], payloads[is_alike], stencil)
+            self._add_alike(indexes[is_alike], payloads[is_alike], stencil)
         for index, payload in zip(indexes[is_left], payloads[is_left], strict=True):
             self._add_one(int(index), payload.tobytes())
 
     def _add_alike(self, indexes: NDArray[np.intp], payloads: Bytes, stencil: Stencil) -> None:
-        digits = (payloads[:, stencil.step] & 0x7F).astype(np.uint64)
-        shifts = np.arange(digits.shape[1], dtype=np.uint64) * np.uint64(7)
-        self._has_key[indexes] = True
-        self._steps[indexes] = np.bitwise_or.reduce(digits << shifts, axis=1).view(np.int64)
-        self._times[indexes] = _numbers(payloads, stencil.time_offset, "d")
-        with np.errstate(invalid="ignore"):
-            self._values[indexes] = _numbers(payloads, *stencil.slots[self._key])
+        self._is_row[indexes] = True
+        found = {STEP: None, TIME: _numbers(payloads, stencil.time_offset, "d")}
+        found |= {key: _varints(payloads[:, span]) for key, span in stencil.varints.items()}
+        found |= {tag: _numbers(payloads, *slot) for tag, slot in stencil.slots.items()}
+        for key, values in found.items():
+            self._parts[key].append((indexes, values))
 
     def _add_one(self, index: int, payload: bytes) -> None:
         summaries = self._schema.summaries
         row = self._schema.parse(payload)
         if self._schema.summaries is not summaries:
             raise ValueError("the schema changes within the block, so order matters")
-        if row and self._key in row:
-            self._has_key[index], self._values[index] = True, row[self._key]
-            self._steps[index], self._times[index] = row[STEP], row.get(TIME, 0.0)
+        self._is_row[index] = bool(row)
+        for key, value in (row or {}).items():
+            self._parts[key].append(([index], np.fromiter([value], object)))
+
+
+def _varints(matrix: Bytes) -> NDArray[np.int64]:
+    shifts = np.arange(matrix.shape[1], dtype=np.uint64) * np.uint64(7)
+    digits = (matrix & 0x7F).astype(np.uint64) << shifts
+    return np.asarray(np.bitwise_or.reduce(digits, axis=1)).view(np.int64)
 
 
 def _numbers(matrix: Bytes, offset: int, code: str) -> NDArray[Any]:

@@ -28,7 +28,7 @@ class Stencil(NamedTuple):
 
     mask: bytes
     time_offset: int
-    step: slice
+    varints: dict[str, slice]  # The step and, in our streams, the root step.
     slots: dict[str, tuple[int, str]]
 
 
@@ -64,7 +64,9 @@ class EventSchema:
             mask[offset : offset + size] = bytes(size)
         for first, last in (start.span(2), end.span(1)):
             mask[first:last] = b"\x80" * (last - first)  # Only a varint's length must match.
-        return Stencil(bytes(mask), start.start(1), slice(*start.span(2)), slots)
+        root_step = {ROOT_STEP: slice(*end.span(1))} if end[1] else {}
+        varints = {STEP: slice(*start.span(2)), **root_step}
+        return Stencil(bytes(mask), start.start(1), varints, slots)
 
     def _parse_any(self, payload: bytes) -> Row | None:
         row: Row = {STEP: 0}

@@ -48,12 +48,18 @@ _Pattern = dict[str, tuple[int, str]]
 
 
 class Summaries:
+    """Reads the values of events, and learns the layout of each kind to read the next at once."""
+
     def __init__(self, *, is_mindspore: bool) -> None:
         self.hparams: Row = {}
         self._is_mindspore = is_mindspore
         # By the summary's length: each layout, and the pattern for each set of surrounding bytes.
         self._layouts: dict[int, dict[str, tuple[struct.Struct, dict[Any, _Pattern]]]] = {}
         self._patterns_left = _MAX_PATTERNS
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Struct cannot be pickled, and the layouts are soon learned again."""
+        return vars(self) | {"_layouts": {}, "_patterns_left": _MAX_PATTERNS}
 
     def add_values(self, summary: bytes, row: Row) -> bool:
         """Add the summary's values to the row, and say whether there were any."""

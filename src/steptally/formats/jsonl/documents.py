@@ -10,7 +10,7 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.formats.cursor import MAX_RECORD_BYTES, Cursor
 from steptally.formats.jsonl.parser import is_too_deep, too_deep
-from steptally.formats.records import Records, first_few
+from steptally.formats.records import Hints, Parser, RawRows, first_few
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.steps import step_rank
 from steptally.formats.text import BOM, json_encoding
@@ -21,20 +21,31 @@ LOG_HISTORY = re.compile(r'"log_history"\s*:\s*\[')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
-class JsonDocument:
+class JsonDocument(Parser):
     """An array of rows, an object that holds rows or columns, or objects one after another."""
 
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        super().__init__(cursor, hints)
+        # Either may only mean that the document is being written, so they wait for a final read.
+        self._is_log = True
+        self._broken_line: int | None = None
 
-    def skip_to(self, offset: int) -> bool:
-        return False
-
-    def read(self, *, final: bool) -> Iterator[Records]:
+    def read(self, *, final: bool) -> Iterator[RawRows]:
         cursor = self._cursor
-        if cursor.offset:
-            cursor.stale |= cursor.size != cursor.offset  # A document is rewritten as a whole.
-            return
+        cursor.stale |= cursor.offset not in (0, cursor.size)  # It is rewritten as a whole.
+        rows = [] if cursor.offset else self._parse()
+        if final and not self._is_log:
+            raise ReadError(
+                f"{cursor.path} is not a log: it holds neither one JSON object a line, nor a "
+                "list of objects, nor a list of numbers for each key."
+            )
+        if final and self._broken_line:
+            problem = "the list of rows breaks off. The rows before it were read"
+            cursor.warn(f"line {self._broken_line}", problem)
+        yield RawRows(rows, range(1, len(rows) + 1), "row")
+
+    def _parse(self) -> list[Row]:
+        cursor = self._cursor
         if cursor.size > MAX_RECORD_BYTES:
             raise cursor.too_big("byte 0")
         data = cursor.peek(cursor.size)
@@ -51,15 +62,9 @@ class JsonDocument:
         is_one_line = not opening and "\n" not in text and "\r" not in text
         if len(rows) == 1 and not opening:
             rows = self._rows_within(rows[0]) or (rows if is_one_line else [])
-        if final and not (rows or is_one_line or (opening and is_whole)):
-            raise ReadError(
-                f"{cursor.path} is not a log: it holds neither one JSON object a line, nor a "
-                "list of objects, nor a list of numbers for each key."
-            )
-        if final and not is_whole:
-            line = text.count("\n", 0, position) + 1
-            cursor.warn(f"line {line}", "the list of rows breaks off. The rows before it were read")
-        yield Records(rows, range(1, len(rows) + 1), "row")
+        self._is_log = bool(rows or is_one_line or (opening and is_whole))
+        self._broken_line = None if is_whole else text.count("\n", 0, position) + 1
+        return rows
 
     def _parse_rows(self, text: str, position: int) -> tuple[list[Row], int]:
         rows: list[Row] = []

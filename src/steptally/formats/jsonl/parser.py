@@ -3,17 +3,18 @@
 import gc
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
+from steptally import core
 from steptally.errors import ReadError
 from steptally.formats.cursor import Cursor
-from steptally.formats.records import Records
+from steptally.formats.records import Hints, Packed, Parser, RawRows, Transposed
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.text import BOM, Lines
-from steptally.schema.layout import NONFINITE, Row
+from steptally.schema.layout import NONFINITE, STEP, TIME, Row
 from steptally.util.json_text import MAX_ORJSON_BYTES, loads
 
 MAX_DEPTH = 128
@@ -69,43 +70,69 @@ def _fault_of(line: bytes) -> str:
     return "what is not a whole JSON object was left out"
 
 
-class JsonLines:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+def transpose(block: bytes, keys: frozenset[str] | None) -> Transposed | None:
+    """Return those keys, or all, unless the block has anything that needs the general parser."""
+    if (found := core.transpose(block, keys and keys | {STEP, TIME, NONFINITE})) is None:
+        return None
+    height, columns = found
+    try:
+        if not block.isascii():
+            block.decode()  # The core has not looked inside the texts that were not asked for.
+        names = orjson.loads('["{}"]'.format('","'.join([column[0] for column in columns])))
+    except ValueError:
+        return None
+    named = {name: Packed(*column[1:]) for name, column in zip(names, columns, strict=False)}
+    stamps = [(len(named[key].rows), named[key].code) for key in (STEP, TIME) if key in named]
+    is_ours = stamps == [(4 * height, "q"), (4 * height, "d")]
+    is_plain = len(named) == len(columns) and not any(key.startswith(NONFINITE) for key in named)
+    return Transposed(height, named) if is_ours and is_plain else None
+
+
+class JsonLines(Parser):
+    """Gives a row for each line, and salvages the whole rows of a damaged line."""
+
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        super().__init__(cursor, hints)
         self._lines = Lines(cursor, is_json=True)
         self._next_line = 1
-        # It is offered each block first, and returns how many lines it took: all or none.
-        # For a block that it took, `read` yields no rows.
-        self.take_block: Callable[[bytes], int] = lambda block: 0
 
     def skip_to(self, offset: int) -> bool:
         self._next_line = 1
         return self._lines.skip_to(offset)
 
-    def read(self, *, final: bool) -> Iterator[Records]:
-        for block in self._lines.blocks():
-            if taken := self.take_block(block):
-                self._next_line += taken
-                yield Records([], ())
-                continue
-            # On bytes neither splits at a raw U+2028. The second is several times faster.
-            lines = block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]
-            numbers = range(self._next_line, self._next_line + len(lines))
-            self._next_line = numbers.stop
-            records = self._parse_clean(lines, numbers) if len(block) <= MAX_ORJSON_BYTES else None
-            records = records or self._parse_each(lines, numbers)
-            for marked in [row for row in records.rows if NONFINITE in row]:
-                restore_nonfinite(marked)
-            yield records
-        if final:
-            tail = self._lines.tail.strip()
-            row = self._parse_line(tail, self._next_line)
-            if (tail and row is None) or self._lines.tail_is_zero_filled:
-                self._cursor.warn_of_tail(f"line {self._next_line}")
-            if row is not None:
-                yield Records([restore_nonfinite(row)], [self._next_line])
+    def read(self, *, final: bool) -> Iterator[RawRows]:
+        yield from map(self._parse_block, self._lines.blocks())
+        yield from self._parse_tail() if final else ()
 
-    def _parse_clean(self, lines: list[bytes], numbers: range) -> Records | None:
+    def read_columns(
+        self, keys: frozenset[str] | None, *, final: bool
+    ) -> Iterator[RawRows | Transposed]:
+        for block in self._lines.blocks():
+            if transposed := transpose(block, keys):
+                self._next_line += transposed.height
+            yield transposed or self._parse_block(block)
+        yield from self._parse_tail() if final else ()
+
+    def _parse_block(self, block: bytes) -> RawRows:
+        # On bytes neither splits at a raw U+2028. The second is several times faster.
+        lines = block.splitlines() if b"\r" in block else block.split(b"\n")[:-1]
+        numbers = range(self._next_line, self._next_line + len(lines))
+        self._next_line = numbers.stop
+        parsed = self._parse_clean(lines, numbers) if len(block) <= MAX_ORJSON_BYTES else None
+        parsed = parsed or self._parse_each(lines, numbers)
+        for marked in [row for row in parsed.rows if NONFINITE in row]:
+            restore_nonfinite(marked)
+        return parsed
+
+    def _parse_tail(self) -> Iterator[RawRows]:
+        tail = self._lines.tail.strip()
+        row = self._parse_line(tail, self._next_line)
+        if (tail and row is None) or self._lines.tail_is_zero_filled:
+            self._cursor.warn_of_tail(f"line {self._next_line}")
+        if row is not None:
+            yield RawRows([restore_nonfinite(row)], [self._next_line])
+
+    def _parse_clean(self, lines: list[bytes], numbers: range) -> RawRows | None:
         """The fast path, with no Python code run for each line."""
         try:
             rows = list(map(orjson.loads, lines))
@@ -117,9 +144,9 @@ class JsonLines:
         if any(map(gc.is_tracked, rows)) and max(map(len, lines)) > 2 * MAX_DEPTH:
             for line, row, number in zip(lines, rows, numbers, strict=True):
                 self._check_depth(line, row, number)
-        return Records(rows, numbers)
+        return RawRows(rows, numbers)
 
-    def _parse_each(self, lines: list[bytes], numbers: range) -> Records:
+    def _parse_each(self, lines: list[bytes], numbers: range) -> RawRows:
         rows, places = [], []
         for line, number in zip(lines, numbers, strict=True):
             if (row := self._parse_line(line, number)) is not None:
@@ -131,7 +158,7 @@ class JsonLines:
                 continue
             rows += found
             places += [number] * len(found)
-        return Records(rows, places)
+        return RawRows(rows, places)
 
     def _parse_line(self, line: bytes, number: int) -> Row | None:
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from steptally.formats.cursor import LIVE_SECONDS, Cursor
-from steptally.formats.records import SHARD, Records
+from steptally.formats.records import SHARD, Hints, Parser, RawRows
 from steptally.formats.wandb.framing import Framing
 from steptally.formats.wandb.messages import HISTORY, body_of, put, read_items, skipping_faults
 from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
@@ -20,16 +20,16 @@ _FILE_FACTS = frozenset(
 )
 
 
-class WandbHistory:
-    def __init__(self, cursor: Cursor) -> None:
-        self._cursor = cursor
+class WandbHistory(Parser):
+    def __init__(self, cursor: Cursor, hints: Hints) -> None:
+        super().__init__(cursor, hints)
         self._framing = Framing(cursor)
-        self._last_row: Row = {}
+        self._last_time: object = None
 
     def skip_to(self, offset: int) -> bool:
         return self._framing.skip_to(offset)
 
-    def read(self, *, final: bool) -> Iterator[Records]:
+    def read(self, *, final: bool) -> Iterator[RawRows]:
         cursor = self._cursor
         media = cursor.path.parent / FILES
         for payloads in self._framing.read():
@@ -37,19 +37,18 @@ class WandbHistory:
             for offset, record in payloads:
                 with skipping_faults(cursor, offset):
                     if body := body_of(record, (HISTORY,))[1]:
-                        self._last_row = read_row(body, media)
-                        rows.append(self._last_row)
+                        rows.append(read_row(body, media))
+                        self._last_time = rows[-1].get(TIME)
                         places.append(offset)
-            yield Records(rows, places, "byte")
+            yield RawRows(rows, places, "byte")
         # wandb writes whole blocks, so a live file nearly always ends within a record.
         torn_at = self._framing.torn_at
-        if final and torn_at is not None and not cursor.stale and not is_recent(self._last_row):
+        if final and torn_at is not None and not cursor.stale and not is_recent(self._last_time):
             cursor.warn_of_tail(f"byte {torn_at}")
 
 
-def is_recent(row: Row) -> bool:
-    """The row's own time tells, since a copy of a dead run has a new file time."""
-    logged = row.get(TIME)
+def is_recent(logged: object) -> bool:
+    """The last row's own time tells, since a copy of a dead run has a new file time."""
     return isinstance(logged, int | float) and abs(time.time() - logged) < LIVE_SECONDS
 
 

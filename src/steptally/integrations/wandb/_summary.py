@@ -109,13 +109,13 @@ class Summary(ItemsAsAttributes, MutableMapping[str, Any]):
 
     def _read(self) -> int | None:
         """Take it all from the files, and return the highest step there."""
-        from steptally.reading import layer_runs
+        from steptally.reading import folders, layer_runs
 
         if self._shard.directory is None:
             return None
         self._shard.flush()
         self._metrics.lacks_rows, self._others_read = False, self._shard.others()
-        writers = layer_runs.writers_in(self._shard.directory)
+        writers = folders.writers_in(self._shard.directory)
         self._stored = layer_runs.stored_summary(writers)
         self._digest.clear()
         return layer_runs.digest_rows(writers, self._digest)

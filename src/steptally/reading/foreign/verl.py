@@ -1,9 +1,8 @@
 """verl's file log, whose metrics are under `data`, and its rollouts, in a file for each step."""
 
 import re
-from collections.abc import Iterable, Iterator
 
-from steptally.formats.records import Records
+from steptally.formats.records import RawRows
 from steptally.schema.layout import RESERVED_KEYS, Row
 
 _STEP, _DATA = "step", "data"
@@ -17,14 +16,11 @@ class Unwrapper:
     def __init__(self) -> None:
         self.is_verl: bool | None = None
 
-    def unwrap(self, batches: Iterable[Records]) -> Iterator[Records]:
-        for records in batches:
-            if self.is_verl is None and records.rows:
-                first = records.rows[0]
-                self.is_verl = first.keys() == {_STEP, _DATA} and isinstance(first[_DATA], dict)
-            yield (
-                records._replace(rows=list(map(_lift, records.rows))) if self.is_verl else records
-            )
+    def unwrap(self, parsed: RawRows) -> RawRows:
+        if self.is_verl is None and parsed.rows:
+            first = parsed.rows[0]
+            self.is_verl = first.keys() == {_STEP, _DATA} and isinstance(first[_DATA], dict)
+        return parsed._replace(rows=list(map(_lift, parsed.rows))) if self.is_verl else parsed
 
 
 def _lift(row: Row) -> Row:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 
 from steptally.errors import ReadError
-from steptally.formats.cursor import Cursor, stamp
+from steptally.formats.cursor import Cursor
 from steptally.formats.wandb.framing import SUFFIX, Framing
 from steptally.formats.wandb.messages import RUN, Message, body_of
 from steptally.schema.wandb_record import FILES
+from steptally.util import source
 
 SUBFOLDERS = (FILES, "logs", "tmp")
 SUMMARY_FILE = "wandb-summary.json"
@@ -25,11 +26,11 @@ def run_files(folder: Path, names: list[str]) -> list[Path]:
     if len(own) != 1:
         return []
     real = Path(os.path.realpath(folder))  # It may be `latest-run`.
-    files = [each / own[0] for each in _folders_of_id(real) if os.path.isfile(each / own[0])]
+    files = [each / own[0] for each in _folders_of_id(real) if source.stat(each / own[0]).is_file]
     if len(files) < 2:
         return [real / own[0]]
     # An id is only unique within a project. A file that has no record yet names none.
-    projects = {file: _project(file, stamp(file)) for file in files}
+    projects = {file: _project(file, source.stat(file)) for file in files}
     if len(set(projects.values()) - {None}) < 2:
         return files
     return [file for file in files if projects[file] == projects.get(real / own[0])]
@@ -38,15 +39,13 @@ def run_files(folder: Path, names: list[str]) -> list[Path]:
 def _folders_of_id(folder: Path) -> list[Path]:
     with suppress(OSError):
         if name := _FOLDER_NAME.fullmatch(folder.name):
-            status = folder.parent.stat()
-            version = status.st_ino, status.st_mtime_ns, status.st_nlink
-            return _by_id(folder.parent, version).get(name["id"], [])
+            return _by_id(folder.parent, source.stat(folder.parent)).get(name["id"], [])
     return []
 
 
 @lru_cache(maxsize=64)  # Each of thousands of runs asks for the same listing.
 def _by_id(parent: Path, version: object) -> dict[str, list[Path]]:
-    names = filter(None, map(_FOLDER_NAME.fullmatch, os.listdir(parent)))
+    names = filter(None, map(_FOLDER_NAME.fullmatch, source.listing(parent).folders))
     found: dict[str, list[Path]] = {}
     for name in sorted(names, key=lambda name: (name["started"], name[0])):
         found.setdefault(name["id"], []).append(parent / name[0])

@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from steptally.formats.cursor import Cursor, stamp
+from steptally.formats.cursor import Cursor
 from steptally.formats.wandb.framing import Framing
 from steptally.formats.wandb.history import ROW_KEYS, is_recent, read_row
 from steptally.formats.wandb.messages import (
@@ -28,8 +29,10 @@ from steptally.formats.wandb.messages import (
     remove,
     skipping_faults,
 )
-from steptally.schema.layout import STEP, Row
+from steptally.reading import cache
+from steptally.schema.layout import STEP, TIME, Row
 from steptally.schema.wandb_record import definition_of
+from steptally.util import source
 from steptally.util.masking import mask_config
 
 _INTERNAL = "_wandb"
@@ -47,9 +50,7 @@ _ENDING_BYTES = 1 << 20
 
 
 def read_wandb_config(files: Sequence[Path]) -> Row:
-    config: Row = mask_config(_setup(files).config)
-    config.pop(_INTERNAL, None)
-    return config
+    return deepcopy(_setup(files).config)
 
 
 def read_wandb_labels(files: Sequence[Path]) -> Row:
@@ -96,7 +97,7 @@ def read_wandb_ending(path: Path) -> tuple[str, int | None, Row]:
         row = read_row(histories[-1], path.parent) if histories else {}
     if codes:
         return _STATUSES.get(codes[-1], "failed"), codes[-1], row
-    return "running" if is_recent(row) else "unknown", None, row
+    return "running" if is_recent(row.get(TIME)) else "unknown", None, row
 
 
 def _replay(
@@ -153,11 +154,15 @@ class _Setup:
 
 
 def _setup(files: Sequence[Path]) -> _Setup:
-    return _read_setup(tuple(files), tuple(map(stamp, files)))
+    return _recall_setup(tuple(files), tuple(map(source.stat, files)))
 
 
 @lru_cache(maxsize=256)  # A plot asks for the axis of each key.
-def _read_setup(files: tuple[Path, ...], versions: object) -> _Setup:
+def _recall_setup(files: tuple[Path, ...], stats: object) -> _Setup:
+    return cache.remember("wandb", files, partial(_read_setup, files))
+
+
+def _read_setup(files: Sequence[Path]) -> _Setup:
     setup = _Setup()
     handlers: dict[int, Callable[[bytes], None]] = {
         RUN: setup.start,
@@ -166,6 +171,8 @@ def _read_setup(files: tuple[Path, ...], versions: object) -> _Setup:
     }
     for path in files:
         _replay(Cursor(path), handlers)
+    setup.config.pop(_INTERNAL, None)
+    setup.config = mask_config(setup.config)  # Before it goes into the cache.
     return setup
 
 

@@ -1,0 +1,261 @@
+"""The index: a log's values as columns, which are kept in the cache and grow with the file.
+
+Its head has an outline of each key, the list of segments, and the reader as it stood after the
+last whole record. A look checks that the file still begins with the bytes that were read, lets
+the reader go on, and stores what it gained. An unfinished last record is read anew each time.
+"""
+
+import math
+import warnings
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from steptally.errors import SteptallyWarning
+from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, age_s
+from steptally.formats.records import Step
+from steptally.reading import cache
+from steptally.reading.cache import CacheError, Entry
+from steptally.reading.logfile import FileReader, LogFile
+from steptally.schema.layout import Row
+from steptally.util import source
+
+if TYPE_CHECKING:
+    from steptally.reading.columns import Table
+    from steptally.reading.segments import Segment
+
+Keys = frozenset[str] | None  # None stands for all.
+
+_SEGMENT_BYTES = 16 << 20  # Of the log.
+# While a file grows, only this much before its new bytes is checked. All is, once it is quiet.
+_LIVE_CHECK_BYTES = 4 << 20
+_USUAL_SHARE = 1 / 3  # Of the log's size.
+
+
+@dataclass(slots=True)
+class Outline:
+    """What can be said of one key's points without reading them."""
+
+    count: int = 0
+    last: Any = None
+    first_step: Step = math.inf  # The lowest, as `last_step` is the highest.
+    last_step: Step = -math.inf
+    is_numeric: bool = False
+    # Each is a value and the first step that had it. NaN is neither.
+    lowest: tuple[float, Step] | None = None
+    highest: tuple[float, Step] | None = None
+    # Some step was not above those before it; some step was below them.
+    needs_reducing: bool = False
+    goes_back: bool = False
+    # Some value was too long for the index, which has its digest instead.
+    has_digests: bool = False
+
+    def extend(self, later: "Outline") -> None:
+        self.count += later.count
+        self.last = later.last if later.count else self.last
+        self.needs_reducing |= later.needs_reducing or later.first_step <= self.last_step
+        self.goes_back |= later.goes_back or later.first_step < self.last_step
+        self.first_step = min(self.first_step, later.first_step)
+        self.last_step = max(self.last_step, later.last_step)
+        self.is_numeric |= later.is_numeric
+        self.has_digests |= later.has_digests
+        if later.lowest and not (self.lowest and self.lowest[0] <= later.lowest[0]):
+            self.lowest = later.lowest
+        if later.highest and not (self.highest and self.highest[0] >= later.highest[0]):
+            self.highest = later.highest
+
+
+def extend_outlines(outlines: dict[str, Outline], later: dict[str, Outline]) -> None:
+    """Keep the keys in the order of their first values."""
+    for key, outline in later.items():
+        if outline.count:
+            outlines.setdefault(key, Outline()).extend(outline)
+
+
+class Look(NamedTuple):
+    """What one look at a log found."""
+
+    log: LogFile
+    outlines: dict[str, Outline]
+    table: "Table | None"  # The keys that were asked for, if any were.
+    # Each block's offset in the file, and the number of its first row.
+    block_offsets: "array[int]"
+    block_rows: "array[int]"
+
+    def rows_near(self, key: str, value: object) -> Iterator[Row]:
+        """Read from the block in which a key last had this value, if it ever had."""
+        if self.table and (line := self.table.last_line_of(key, value)) is not None:
+            offset = self.block_offsets[bisect_right(self.block_rows, line) - 1]
+            reader = FileReader(self.log, quiet=True)
+            if offset <= BLOCK_BYTES or reader.skip_to(offset - 1):
+                for block in reader.blocks(final=True):
+                    yield from block.flat_rows()
+
+
+@dataclass
+class _Head:
+    reader: FileReader
+    height: int = 0
+    outlines: dict[str, Outline] = field(default_factory=dict)
+    segments: "list[Segment]" = field(default_factory=list)
+    # At the start of each block: its offset, the rows before it, and the cursor's checksum.
+    offsets: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    rows: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    checksums: "array[int]" = field(default_factory=lambda: array("q", [0]))
+    # The file as it was before the last look, and whether all that was read is known to fit that.
+    stat: source.Stat = field(default_factory=source.Stat)
+    is_settled: bool = False
+
+
+class _Question(NamedTuple):
+    log: LogFile
+    step_key: str | None
+    keys: Keys
+    final: bool
+    whole_values: bool
+
+
+class LongValuesError(Exception):
+    """Whole values were asked for, and the index has only the digests of some."""
+
+
+def look_at(
+    log: LogFile,
+    step_key: str | None,
+    keys: Keys,
+    *,
+    final: bool = True,
+    whole_values: bool = False,
+    stepless_key: str | None = None,
+) -> Look:
+    """Bring a log's index up to date, and return its outlines and the columns of `keys`.
+
+    With `stepless_key`, rows that have no step are reported only if they have that key.
+    """
+    question = _Question(log, step_key, keys, final, whole_values)
+    is_large = source.stat(log.path).size >= cache.MIN_BYTES
+    identity = (log.path, step_key, log.settings, log.before, log.metric, log.restarts)
+    entry = cache.entry_for(identity) if is_large else None
+    # Another reader may replace a segment between our reading the head and reading that.
+    for is_fresh in (False, False, True) if entry else ():
+        with suppress(CacheError):
+            found = (update := _Update(question, entry, is_fresh=is_fresh)).run()
+            break
+    else:
+        found = (update := _Update(question, None, is_fresh=True)).run()
+    reader = update.head.reader
+    try:
+        reader.steps.report(stepless_key, final=final)
+    finally:
+        for fault in reader.cursor.faults:
+            warnings.warn(fault, SteptallyWarning, stacklevel=2)
+    return found
+
+
+class _Update:
+    """One try at bringing an index up to date. Without an entry it all happens in memory."""
+
+    def __init__(self, question: _Question, entry: Entry | None, *, is_fresh: bool) -> None:
+        log, step_key, self._keys, self._final, self._whole_values = question
+        self._entry = entry
+        self._stat = source.stat(log.path)
+        self._unstored: list[Table] = []
+        stored: _Head | None = entry.read_head() if entry else None
+        self._files = {segment.name for segment in stored.segments} if stored else set()
+        self._is_settled = age_s(self._stat) > cache.CLOCK_GRAIN_S
+        if stored is None or is_fresh or not self._still_fits(stored):
+            stored = _Head(FileReader(log, step_key, quiet=True))
+        self.head = stored
+        self.head.reader.cursor.writer_open = log.writer_open
+
+    def run(self) -> Look:
+        head, entry, final = self.head, self._entry, self._final
+        self._check_values()
+        is_news = head.stat != self._stat or (self._is_settled and not head.is_settled)
+        if is_news or not head.is_settled:
+            is_stored = bool(entry and entry.has_room(self._stat.size * _USUAL_SHARE))
+            head.reader.find_parser(final=final)
+            for table in self._read_on(final=False):
+                self._keep(table, is_stored=is_stored)
+            # One line may be a whole document, and only a final reading takes it for that.
+            if entry and is_stored and is_news and (final or head.height > 1):
+                self._store_head(entry)
+        for table in self._read_on(final=True) if final else ():
+            self._keep(table, is_stored=False)
+        if entry and head.reader.cursor.stale:
+            raise CacheError("the file was rewritten")
+        return Look(head.reader.log, head.outlines, self._table(), head.offsets, head.rows)
+
+    def _still_fits(self, stored: _Head) -> bool:
+        """Say whether the file begins with the bytes that the index was made from."""
+        now, cursor = self._stat, stored.reader.cursor
+        if stored.is_settled and now == stored.stat:
+            return True
+        has_grown = now.identity == stored.stat.identity and now.size > stored.stat.size
+        is_live = (has_grown or now == stored.stat) and age_s(now) < LIVE_SECONDS
+        start, checksum = 0, 0
+        if is_live and not self._final:  # A watcher asks often, so the cursor's check must do.
+            start, checksum = cursor.offset, cursor.checksum
+        elif is_live:
+            block = bisect_right(stored.offsets, max(cursor.offset - _LIVE_CHECK_BYTES, 0)) - 1
+            start, checksum = stored.offsets[block], stored.checksums[block]
+        cursor.identity = None  # A copy that begins the same is as good.
+        with cursor.opened():
+            fits = cursor.is_unchanged_from(start, checksum)
+        self._is_settled &= not (fits and start)
+        return fits
+
+    def _read_on(self, *, final: bool) -> Iterator["Table"]:
+        """Yield the new rows, a segment's worth at a time."""
+        head, cursor = self.head, self.head.reader.cursor
+        tables, start = [], cursor.offset
+        with closing(head.reader.column_blocks(None, final=final)) as blocks:
+            for block in filter(lambda each: each.height, blocks):
+                from steptally.reading import segments  # It loads numpy.
+
+                tables.append(segments.from_block(block))
+                head.height += block.height
+                if cursor.offset - head.offsets[-1] >= BLOCK_BYTES // 2:
+                    head.offsets.append(cursor.offset)
+                    head.rows.append(head.height)
+                    head.checksums.append(cursor.checksum)
+                if cursor.offset - start >= _SEGMENT_BYTES:
+                    yield segments.stack(tables)
+                    tables, start = [], cursor.offset
+        if tables:
+            yield segments.stack(tables)
+
+    def _keep(self, table: "Table", *, is_stored: bool) -> None:
+        from steptally.reading import segments
+
+        head = self.head
+        extend_outlines(head.outlines, segments.outlines_of(table))
+        self._check_values()
+        if self._entry and is_stored:
+            segments.append(self._entry, head.segments, table, head.reader.cursor.checksum)
+            self._files.add(head.segments[-1].name)
+        else:
+            self._unstored.append(table.only(self._keys))
+
+    def _store_head(self, entry: Entry) -> None:
+        head = self.head
+        if not head.reader.cursor.stale:
+            head.stat, head.is_settled = self._stat, self._is_settled
+            entry.write_head(head)
+            entry.remove(self._files - {segment.name for segment in head.segments})
+
+    def _check_values(self) -> None:
+        for key, outline in self.head.outlines.items() if self._whole_values else ():
+            if outline.has_digests and (self._keys is None or key in self._keys):
+                raise LongValuesError
+
+    def _table(self) -> "Table | None":
+        if self._keys == frozenset():
+            return None
+        from steptally.reading import segments
+
+        stored = [segments.load(self._entry, self.head.segments, self._keys)] if self._entry else []
+        return segments.stack([*stored, *self._unstored])
