@@ -6,10 +6,10 @@ import pytest
 
 import steptally.core
 from steptally.core import twin
-from steptally.storage import rows
-from steptally.storage.overload import Overload
-from steptally.storage.start import Start
+from steptally.storage.backlog import Overload
+from steptally.storage.resume.start import Start
 from steptally.storage.stream import Destination, Stream
+from steptally.storage.values import rows
 
 import random_rows
 

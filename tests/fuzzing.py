@@ -14,8 +14,8 @@ import orjson
 
 from steptally.core import records, twin
 from steptally.sinks import Csv, Jsonl, TensorBoard
-from steptally.storage import rows
-from steptally.storage.batches import Batch
+from steptally.storage.values import rows
+from steptally.storage.values.log_batch import Batch
 from steptally.writer import encoding
 
 import random_rows

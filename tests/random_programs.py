@@ -245,7 +245,7 @@ def attempt(program, calls_until_kill):
 
 
 def main(by, first_seed, end_seed):
-    import steptally.storage.departed  # The children would each import these again.
+    import steptally.storage.resume.departed  # The children would each import these again.
     import steptally.writer.server  # noqa: F401
 
     warnings.simplefilter("error", SteptallyWarning)

@@ -5,7 +5,7 @@ import io
 from array import array
 from itertools import islice
 
-from steptally.core import scanning as twin
+from steptally.core import twin
 from steptally.formats.events.framing import frame, whole_payloads
 from steptally.formats.events.sink import EventSink
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard

@@ -18,7 +18,7 @@ from steptally.storage.event_storage import EventStorage, get_event_storage
 if TYPE_CHECKING:
     from steptally.core import COMPILED
     from steptally.reading import Run, open_run, open_runs, read_lined_json, read_stats
-    from steptally.storage.stats import Stats
+    from steptally.storage.backlog import Stats
 
 __version__ = "0.2.0"
 
@@ -47,7 +47,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         # These load on first use: a process should not pay for what it does not call.
         if name in __all__:
-            home = {"COMPILED": "core", "Stats": "storage.stats"}.get(name, "reading")
+            home = {"COMPILED": "core", "Stats": "storage.backlog"}.get(name, "reading")
             return getattr(import_module(f"steptally.{home}"), name)
         if name == "sinks":
             return import_module("steptally.sinks")

@@ -16,7 +16,7 @@ import pytest
 import steptally
 from steptally.core import records, twin
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
-from steptally.storage import recipes
+from steptally.storage.values import recipes
 from steptally.writer import decoding, encoding
 
 import random_rows
@@ -60,8 +60,8 @@ def random_call(chance):
             lambda stream: stream.appender.observe("seen", 1.5),
             *[lambda stream: stream.appender.log_batch(columns, steps)] * 4,
             lambda stream: stream.appender.log_batch(columns, steps=steps),
-            lambda stream: stream.media.put("note", recipes.text("note", "text"), None),
-            lambda stream: stream.media.put("spread", recipes.histogram("", [1, 2, 2], 30), None),
+            lambda stream: stream.put_media("note", recipes.text("note", "text"), None),
+            lambda stream: stream.put_media("spread", recipes.histogram("", [1, 2, 2], 30), None),
         ]
     )
 

@@ -85,14 +85,14 @@ def test_forks_keep_no_lock(forking, run, writer):
 def test_a_stalled_open_holds_up_one_fork_at_most(script):
     out, _ = script("""
         import os
-        from steptally.util import forks
+        from steptally.util import descriptors
 
-        forks._PATIENCE_S = 0.01
-        with forks.no_fork():
+        descriptors._PATIENCE_S = 0.01
+        with descriptors.no_fork():
             if os.fork() == 0:
-                with forks.no_fork():
+                with descriptors.no_fork():
                     os._exit(7)
-            forks._PATIENCE_S = 1000
+            descriptors._PATIENCE_S = 1000
             if os.fork() == 0:
                 os._exit(7)
         print([os.waitstatus_to_exitcode(os.wait()[1]) for _ in range(2)])

@@ -22,11 +22,11 @@ from steptally.core.memory import SharedMemory
 from steptally.rundir import disk
 from steptally.rundir.files import csv, events
 from steptally.schema.attempts import new_attempt
-from steptally.storage import recipes
+from steptally.storage.backlog import Overload
 from steptally.storage.client.claim import Claim
-from steptally.storage.overload import Overload
-from steptally.storage.start import Start
+from steptally.storage.resume.start import Start
 from steptally.storage.stream import Destination, Stream
+from steptally.storage.values import recipes
 from steptally.writer import status, task, threads
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
@@ -361,7 +361,7 @@ class World:
         if chance.random() < 0.08:
             number = self.judge.log(name, step, None)
             image = recipes.image("image", np.full((1, 1), number % 256, np.uint8), "HW")
-            return stream.media.put("image", image, None, "image", at_time=number)
+            return stream.put_media("image", image, None, "image", at_time=number)
         values = {"n": self.judge.count + 1}
         if chance.random() < 0.3:
             values[f"late{chance.randrange(3 + self.judge.count // 5)}"] = chance.choice(

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from steptally import EventStorage, open_run
-from steptally.storage.config import check_config
+from steptally.storage.values.plain_config import check_config
 
 FIELDS = {"rate": 0.1, "layers": [8, 8]}
 

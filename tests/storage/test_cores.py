@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from steptally.storage.cores import default_workers
+from steptally.storage.client.launch import default_workers
 
 V1 = "4:cpuset:/other\n3:cpu,cpuacct:/docker/abc\n0::/\n"
 

@@ -1,7 +1,6 @@
 """The queue from a caller to its writer, and the hot path at both of its ends.
 
-`twin.py` and `scanning.py` say what the names here do. The extension built from `c/` does the same,
-faster.
+`twin.py` says what the names here do. The extension built from `c/` does the same, faster.
 """
 
 import os
@@ -11,31 +10,30 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 
-def _load(twin: str) -> ModuleType:
+def _load() -> ModuleType:
     if os.environ.get("STEPTALLY_PURE_PYTHON", "") in ("", "0"):
         with suppress(ImportError):
             return import_module("steptally.core._compiled")
-    return import_module(f"steptally.core.{twin}")
+    return import_module("steptally.core.twin")
 
 
 if TYPE_CHECKING:
-    from steptally.core import scanning as _scanning
     from steptally.core import twin as _core
     from steptally.core.twin import Appender as Appender
     from steptally.core.twin import Queue as Queue
 else:
-    _core, _scanning = _load("twin"), _load("scanning")
+    _core = _load()
     Appender, Queue = _core.Appender, _core.Queue
 
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
 array_as_json = _core.array_as_json
-last_counts = _scanning.last_counts
+last_counts = _core.last_counts
 learn_scalar = _core.learn_scalar
 measure = _core.measure
-scan_csv = _scanning.scan_csv
-scan_events = _scanning.scan_events
-scan_jsonl = _scanning.scan_jsonl
+scan_csv = _core.scan_csv
+scan_events = _core.scan_events
+scan_jsonl = _core.scan_jsonl
 split = _core.split
 transpose = _core.transpose
 try_send = _core.try_send

@@ -19,8 +19,8 @@ import ormsgpack
 
 from steptally.core import blocks
 from steptally.schema.layout import MAX_SINKS, MAX_STREAMS
+from steptally.util.descriptors import reserve_stdio
 from steptally.util.frames import frame, take_frames
-from steptally.util.stdio import reserve_stdio
 
 # Words. The caller writes the first, and the writer the rest.
 DECLARED_BYTES, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(4)

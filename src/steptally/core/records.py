@@ -21,7 +21,7 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ormsgpack
 
@@ -154,3 +154,40 @@ def _unpack_columns(head: Head, body: memoryview) -> Iterator[tuple[Head, Row]]:
     steps = columns.pop(STEP, range(head.step, head.step + head.rows))
     for step, *values in zip(steps, *columns.values(), strict=True):
         yield head._replace(kind=ROW, step=step), dict(zip(columns, values, strict=True))
+
+
+class ParsedRows(Protocol):
+    """Consecutive plain rows of one stream, as `c/rows.c` holds them. Only the C makes these.
+
+    Its encoders give the same bytes as the sinks' own, and call back for a rare row or cell.
+    """
+
+    stream: int
+    highest_step: int
+    latest_time: float
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return the rows as sinks take them."""
+
+    def first_nonfinite(self) -> list[dict[str, Any]]:
+        """Return the first row that has a NaN or an infinity, or no row."""
+
+    def flat_keys(self) -> list[str]:
+        """Return the keys, stamps included and nested ones joined, in the order they first came."""
+
+    def jsonl(self, encode_row: Callable[[dict[str, Any]], bytes], /) -> bytearray: ...
+
+    def csv(
+        self,
+        places: list[int],
+        width: int,
+        delimiter: bytes,
+        quote: bytes,
+        line_end: bytes,
+        encode_cell: Callable[[Any], bytes],
+        /,
+    ) -> bytearray:
+        """`places` has the column of each of `flat_keys`."""
+
+    def events(self, starts: list[bytes], /) -> bytearray:
+        """`starts` has, for each of `flat_keys`, its Summary.Value up to the float."""

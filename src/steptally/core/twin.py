@@ -5,10 +5,12 @@ for the code that it interrupted, or walk into its half-made change. Instead an 
 from a copy of the state, and made in one uninterruptible step if the state is still the same.
 """
 
+import re
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from itertools import chain, islice, starmap
+from io import BytesIO
+from itertools import chain, islice, pairwise, starmap
 from operator import call, eq, setitem
 from time import time
 from typing import Any, Literal, Protocol
@@ -28,6 +30,12 @@ _MAX_BATCH_ROWS = 4096  # A wide CSV pads each of them.
 _fence = threading.Lock()
 # A release followed by an acquire keeps stores in order, as x86 does by itself.
 _FENCE: list[Call] = [(_fence.acquire,), (_fence.release,)] * 2 if STORES_REORDER else []
+
+# As packed int64: the rows' sizes, their steps, and their root steps if those were wanted.
+Scanned = tuple[bytes, bytes, bytes]
+
+_NO_ROWS = b"", b"", b""
+_COUNTER_SUFFIX = re.compile(rb'/(?:total|per_second)"')
 
 
 def atomically(conditions: Sequence[Call], changes: Sequence[Call]) -> bool:
@@ -337,3 +345,38 @@ def transpose(
     A column is its key as JSON spells it, nested ones joined; the rows that have a value, as
     uint32; and a struct code with packed numbers, or "" with a list.
     """
+
+
+def scan_jsonl(wants_root: bool, block: bytes, /) -> Scanned:
+    return _NO_ROWS
+
+
+def scan_csv(
+    delimiter: bytes,
+    quote: bytes,
+    step_column: int,
+    root_column: int,
+    wants_root: bool,
+    block: bytes,
+    /,
+) -> Scanned:
+    return _NO_ROWS
+
+
+def scan_events(wants_root: bool, block: bytes, /) -> Scanned:
+    return _NO_ROWS
+
+
+def last_counts(lines: bytes, /) -> dict[bytes, int]:
+    """Return, for each key of `count()`, where the last whole JSON line that has it starts.
+
+    Such a line names the key twice in a row, with `/total` and with `/per_second`.
+    """
+    starts, start = {}, 0
+    for line in BytesIO(lines):
+        *before_suffixes, _ = _COUNTER_SUFFIX.split(line)
+        if before_suffixes and line.endswith(b"\n"):
+            names = [text.rpartition(b'"')[2] for text in before_suffixes]
+            starts.update({name: start for name, following in pairwise(names) if name == following})
+        start += len(line)
+    return starts

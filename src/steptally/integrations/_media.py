@@ -15,10 +15,9 @@ from steptally.formats.events import proto
 from steptally.formats.events.proto import SUMMARY_FIELD, WALL_TIME_FIELD
 from steptally.formats.events.tensorboard import _hparams
 from steptally.integrations._lenient import as_config, as_key
-from steptally.storage import recipes
 from steptally.storage.hosted import HostedStorage
-from steptally.storage.recipes import Recipe, check_array
-from steptally.storage.values import as_text
+from steptally.storage.values import as_text, recipes
+from steptally.storage.values.recipes import Recipe, check_array
 
 _PNG_CHANNELS = {0: 1, 4: 2, 6: 4}  # By colour type. The others have 3.
 

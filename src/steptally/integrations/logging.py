@@ -7,7 +7,7 @@ from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lenient import Lenient
 from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.storage.event_storage import EventStorage
-from steptally.storage.tolerant import Tolerant
+from steptally.storage.values.tolerant import Tolerant
 from steptally.util.masking import mask_message
 
 __all__ = ["SteptallyHandler"]

@@ -18,10 +18,9 @@ from steptally.integrations._file_writer import Action, FileWriter, put_embeddin
 from steptally.integrations._lease import Lease, absolute
 from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_key, as_scalar
 from steptally.schema.wandb_record import run_of
-from steptally.storage import recipes
 from steptally.storage.hosted import HostedStorage
-from steptally.storage.recipes import Recipe, check_array
-from steptally.storage.values import as_text, element_count
+from steptally.storage.values import as_text, element_count, recipes
+from steptally.storage.values.recipes import Recipe, check_array
 
 __all__ = ["SummaryWriter"]
 

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from steptally.util.stdio import reserve_stdio
+from steptally.util.descriptors import reserve_stdio
 
 if sys.platform != "win32":
     import fcntl

@@ -18,7 +18,7 @@ from steptally.errors import ReadError
 from steptally.rundir.disk import Anchor, File, HeldPath
 from steptally.schema.layout import PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
-from steptally.util.forks import no_fork
+from steptally.util.descriptors import no_fork
 
 OWNER_LOCK = f"{PRIVATE_DIR}/owner.lock"
 WRITER_LOCK = f"{PRIVATE_DIR}/writer.lock"

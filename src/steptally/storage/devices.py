@@ -15,9 +15,8 @@ import ormsgpack
 
 from steptally.errors import StorageClosedError, WriteError
 from steptally.schema.layout import Row
-from steptally.storage import rows
 from steptally.storage.stream import Reservation, Stream
-from steptally.storage.values import Snapshot, check_key, check_step, element_count, items_now
+from steptally.storage.values import Snapshot, check_key, check_step, element_count, items_now, rows
 from steptally.util.background import Promise, done, in_background, start_thread, wait
 from steptally.util.notices import warn
 

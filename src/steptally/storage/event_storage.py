@@ -15,19 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, overload
 
 from steptally.core import COMPILED
 from steptally.errors import NoStorageError, SteptallyError, StorageBusyError, StorageClosedError
-from steptally.storage import (
-    process,  # noqa: F401  It registers the close at exit.
-    recipes,
-)
+from steptally.storage import process  # noqa: F401  It registers the close at exit.
 from steptally.storage import settings as checks
-from steptally.storage.aggregates.options import PLAIN, Options, check_options
+from steptally.storage.aggregates import PLAIN, Options, check_options
 from steptally.storage.aggregates.timer import Timer
-from steptally.storage.config import check_config
-from steptally.storage.marks import Mark, check_mark
-from steptally.storage.opening import Opening
-from steptally.storage.overload import OnFull
-from steptally.storage.settings import Settings
-from steptally.storage.values import check_key, check_step
+from steptally.storage.opener import Opening
+from steptally.storage.resume.marks import Mark, check_mark
+from steptally.storage.settings import OnFull, Settings
+from steptally.storage.values import check_key, check_step, recipes
+from steptally.storage.values.plain_config import check_config
 from steptally.util.background import (
     Promise,
     asyncio_loop,
@@ -40,8 +36,8 @@ from steptally.util.notices import warn
 
 if TYPE_CHECKING:
     from steptally.formats.sink import Sink
-    from steptally.storage.run import OpenRun
-    from steptally.storage.stats import Stats
+    from steptally.storage.backlog import Stats
+    from steptally.storage.open_run import OpenRun
     from steptally.storage.stream import Stream
 
 Sinks = Iterable["str | Sink"]
@@ -535,12 +531,11 @@ class EventStorage:
 
     def _put_media(self, key: str, recipe: recipes.Recipe, step: int | None) -> None:
         folder = self._file_key(key) if recipes.makes_a_file(recipe) else None
-        self._own_stream.media.put(folder or self.full_key(key), recipe, step, folder)
+        self._own_stream.put_media(folder or self.full_key(key), recipe, step, folder)
 
     def put_serialized(self, sink: str, data: bytes) -> None:
         """Append one serialized Event message, without framing, to that sink's file, in order."""
-        self._own_stream.check_open()
-        self._own_stream.media.put_serialized(sink, data)
+        self._own_stream.put_serialized(sink, data)
 
     @overload
     def put_artifact(self, key: str, ext: str, save_func: SaveFunc) -> str | None: ...
@@ -583,7 +578,7 @@ class EventStorage:
         """Return the counts of rows for the whole run: the root and its streams."""
         if self._run_and_stream:
             return self._open_run.stats()
-        from steptally.storage.stats import Stats
+        from steptally.storage.backlog import Stats
 
         return Stats(0, 0, 0, 0)
 

@@ -25,14 +25,14 @@ from steptally.schema.layout import (
     JOURNAL_STREAM,
     MEDIA_FILE_NAME,
     PRIVATE_DIR,
+    Row,
 )
 from steptally.schema.paths import check_relative_path
-from steptally.storage import recipes, rows
 from steptally.storage.event_storage import EventStorage, Sinks
-from steptally.storage.names import as_file_name, as_folder_name
 from steptally.storage.settings import Settings, check_sinks
 from steptally.storage.stream import Stamps
-from steptally.storage.values import RowTooLargeError
+from steptally.storage.values import RowTooLargeError, recipes, rows
+from steptally.storage.values.tolerant import as_file_name, as_folder_name
 from steptally.util.notices import warn
 
 Save = Callable[[Path], object]
@@ -80,7 +80,7 @@ class HostedStorage(EventStorage):
 
     def rewind_shards(self, shards: Iterable[str | None], step: int) -> None:
         """Before the open, rewind shards that no process has. None is the run's own directory."""
-        from steptally.storage.departed import rewind_idle
+        from steptally.storage.resume.departed import rewind_idle
 
         for shard in shards if self.output_dir else ():
             directory = Path(self.output_dir or "", shard or "")
@@ -119,13 +119,13 @@ class HostedStorage(EventStorage):
     # Notes: what an adapter must know after a resume, and cannot learn from the rows.
 
     @cached_property
-    def notes(self) -> records.Row:
+    def notes(self) -> Row:
         """The notes that the open has left, and those made since. Change them only by `note`."""
         from steptally.reading.changes import read_changes
 
         return read_changes(self.output_dir, JOURNAL_STREAM) if self.output_dir else {}
 
-    def note(self, values: records.Row, step: int | None = None) -> None:
+    def note(self, values: Row, step: int | None = None) -> None:
         """Keep small plain values, until a rewind to before `step`; by default the present one."""
         self.notes.update(values)
         self._open_run.note({"set": values}, step)
@@ -149,17 +149,17 @@ class HostedStorage(EventStorage):
         self, key: str, recipe: recipes.Recipe, step: int | None, time: float | None = None
     ) -> None:
         """Take what the hosts' own writers take: any key, any kind of file, and any size."""
-        full, media = self.full_key(key), self._own_stream.media
+        full, stream = self.full_key(key), self._own_stream
         folder = self.folder_for(key) if recipes.makes_a_file(recipe) else None
         try:
             if recipe[0] != "file" or MEDIA_FILE_NAME.fullmatch(_media_name(0, recipe[1]).encode()):
-                return media.put(full, recipe, step, folder, time)
+                return stream.put_media(full, recipe, step, folder, time)
         except RowTooLargeError:
             if recipe[0] == "text":
                 raise
         with suppress(RowTooLargeError):
             if recipe[0] != "file":  # Encoded, it may be small enough for the queue.
-                return media.put(full, recipe := _finished(recipe), step, folder, time)
+                return stream.put_media(full, recipe := _finished(recipe), step, folder, time)
         path = self.save_media(folder or "", recipe, self.iter if step is None else step)
         row = rows.pack({full: path}, step, None, self._own_stream.max_row_bytes)
         return self._own_stream.write([row], Stamps(time))
@@ -191,7 +191,7 @@ class HostedStorage(EventStorage):
         elif directory := self._open_run.directory_of(self._open_run.root):
             _save_whole(directory.parent, check_relative_path(name, "the file"), save, directory)
 
-    def save_config(self, config: records.Row) -> None:
+    def save_config(self, config: Row) -> None:
         """Write a checked config as the run's first, but leave TensorBoard's hparams for later."""
         from steptally.formats.jsonl.sink import name_nonfinite
 

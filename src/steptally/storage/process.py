@@ -7,10 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Protocol
 
 from steptally.storage.attempt import Attempt
-from steptally.util import (
-    forks,  # noqa: F401  They must be in place before any open.
-    stdio,  # noqa: F401  They must be in place before any open.
-)
+from steptally.util import descriptors  # noqa: F401  Its guards must be in place before any open.
 from steptally.util.background import Promise
 from steptally.util.notices import warn
 

@@ -7,14 +7,15 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from steptally.schema.layout import BUILT_IN_SINKS, MAX_SINKS
 from steptally.schema.paths import check_file_name
-from steptally.storage.marks import Mark
-from steptally.storage.overload import OnFull
 from steptally.storage.ranks import Rank, find_rank
+from steptally.storage.resume.marks import Mark
 from steptally.storage.values import check_step
+
+OnFull = Literal["wait", "drop", "raise"]
 
 _MIN_PENDING_BYTES = 64 << 10
 _MAX_PENDING_BYTES = 1 << 40

@@ -23,18 +23,18 @@ from steptally import core
 from steptally.core import records, reserved
 from steptally.core.records import HEAD, Record
 from steptally.errors import StorageClosedError
+from steptally.formats.events.proto import read_steps
 from steptally.schema.journal import Note, unfinished_note
 from steptally.schema.layout import BUILT_IN_SINKS, MAX_STEP, Row
-from steptally.storage import rows
-from steptally.storage.aggregates.options import check_options
+from steptally.storage.aggregates import check_options
 from steptally.storage.aggregates.sums import Aggregates, Pending
-from steptally.storage.batches import Batch
-from steptally.storage.client.session import Session
-from steptally.storage.media import Media
-from steptally.storage.overload import Overload
+from steptally.storage.backlog import Overload
+from steptally.storage.client.run_client import Session
+from steptally.storage.resume.start import Start
 from steptally.storage.settings import DeclaredSink
-from steptally.storage.start import Start
-from steptally.storage.values import RowTooLargeError, check_key, check_step
+from steptally.storage.values import RowTooLargeError, check_key, check_step, rows
+from steptally.storage.values.log_batch import Batch
+from steptally.storage.values.recipes import Recipe
 from steptally.util.background import running_loop
 
 # What a full queue means for rows that are not the user's call: a close's, and the monitor's.
@@ -92,9 +92,6 @@ class Stream:
         has_jsonl = BUILT_IN_SINKS["jsonl"] in self.sink_names
         self.aggregates = Aggregates(start, self.appender.pending, self._hold, has_jsonl=has_jsonl)
         self.max_row_bytes = to.queue.max_row_bytes
-        self.media = Media(
-            lambda new, at: self.write(new, Stamps(at)), self.sink_names, self.max_row_bytes
-        )
         self._to = to
         self._root = root
         self._last_filled: tuple[bytes, bytes] | None = None  # The last row, while `alog` has it.
@@ -243,6 +240,35 @@ class Stream:
             self._hold(row)
         elif row:
             self.write([rows.pack(row, step, None, self.max_row_bytes)])
+
+    def put_media(
+        self,
+        key: str,
+        recipe: Recipe,
+        step: int | None,
+        folder: str | None = None,
+        at_time: float | None = None,
+    ) -> None:
+        """Write a row with one recipe. `key` is full, and `folder` is for the recipe's file."""
+        step = None if step is None else check_step(step)
+        record = rows.pack({key: (folder, *recipe)}, step, None, self.max_row_bytes, records.MEDIA)
+        self.write([record], Stamps(at_time))
+
+    def put_serialized(self, sink: str, data: bytes) -> None:
+        self.check_open()
+        if sink not in ("tensorboard", "mindspore") or sink not in self.sink_names:
+            raise ValueError(
+                f'put_serialized() needs "tensorboard" or "mindspore" among this storage\'s '
+                f"sinks; got {sink!r}, and it has {self.sink_names}"
+            )
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"the {sink} event must be bytes, not {type(data).__name__}")
+        try:
+            step, _ = read_steps(payload := bytes(data))
+        except ValueError as error:
+            raise ValueError(f"the {sink} event is not a serialized Event: {error}") from None
+        row, step = {str.__str__(sink): payload}, None if step is None else check_step(step)
+        self.write([rows.pack(row, step, None, self.max_row_bytes, records.SERIALIZED)])
 
     def step(self, flush: bool = False) -> None:
         def arrange(put: Row, sums: Row) -> list[Record]:

@@ -10,7 +10,7 @@ import orjson
 
 from steptally import core
 from steptally.core import records
-from steptally.core.parsed import ParsedRows
+from steptally.core.records import ParsedRows
 from steptally.formats.media.values import SerializedEvent, SplitRow
 from steptally.formats.spelling import find_nonfinite, flatten
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row

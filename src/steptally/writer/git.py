@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from steptally.util.background import Promise, in_background
-from steptally.util.forks import no_fork
+from steptally.util.descriptors import no_fork
 
 _TIMEOUT_S = 30
 

@@ -1,4 +1,4 @@
-/* `log_batch` for arrays of numbers. Its records are those of storage/batches.py: runs of columns,
+/* `log_batch` for arrays of numbers. Its records are those of storage/values/log_batch.py: runs of columns,
  * and then the last row by itself, for `get_last`. */
 #include "shortcuts.h"
 

@@ -18,7 +18,7 @@ from steptally.schema.layout import EXTRA, MAX_COLUMNS, ROOT_STEP, TIME, Row
 from steptally.util.json_text import lines_of
 
 if TYPE_CHECKING:
-    from steptally.core.parsed import ParsedRows
+    from steptally.core.records import ParsedRows
 
 _NUMBERS = frozenset({float, int, bool})
 _NOT_LOGGED = orjson.Fragment(b"")

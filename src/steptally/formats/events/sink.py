@@ -25,7 +25,7 @@ from steptally.formats.sink import BlockScanner, Sink, Span
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 if TYPE_CHECKING:
-    from steptally.core.parsed import ParsedRows
+    from steptally.core.records import ParsedRows
 
 HPARAMS_TAG = "_hparams_/session_start_info"
 

@@ -15,7 +15,7 @@ from steptally.schema.layout import NONFINITE, ROOT_STEP, Row
 from steptally.util.json_text import read_line
 
 if TYPE_CHECKING:
-    from steptally.core.parsed import ParsedRows
+    from steptally.core.records import ParsedRows
 
 _GROUP = 64
 _LONG_ROW_BYTES = 1 << 14

@@ -19,7 +19,7 @@ from steptally.schema.paths import check_relative_path
 from steptally.storage import settings as checks
 from steptally.storage.attempt import Attempt
 from steptally.storage.hosted import HostedStorage
-from steptally.storage.overload import OnFull
+from steptally.storage.settings import OnFull
 from steptally.util.notices import warn
 
 with needs("ray", "ray[tune]"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from steptally.integrations.ray._packed import pack_row
 from steptally.integrations.ray._sender import Route, Sender
-from steptally.storage.stats import Stats
+from steptally.storage.backlog import Stats
 from steptally.storage.stream import Stamps
 from steptally.storage.values import check_step
 from steptally.util.background import Promise, wait

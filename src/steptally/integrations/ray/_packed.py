@@ -9,11 +9,10 @@ from typing import Any, Self
 import ormsgpack
 
 from steptally.core import records
-from steptally.storage import rows
 from steptally.storage.attempt import Ending
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.stream import Stamps
-from steptally.storage.values import check_step
+from steptally.storage.values import check_step, rows
 
 _ENVELOPE_BYTES = 64
 _REMEMBERED_STEPS = 100_000

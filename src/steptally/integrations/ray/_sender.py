@@ -15,8 +15,8 @@ from typing import Any
 
 from steptally.errors import StorageBusyError, StorageClosedError, WriteError
 from steptally.integrations.ray._actor import Announcement, Batch
-from steptally.storage.overload import OnFull, Overload
-from steptally.storage.stats import Stats
+from steptally.storage.backlog import Overload, Stats
+from steptally.storage.settings import OnFull
 from steptally.util.background import Promise, start_thread
 from steptally.util.notices import warn
 

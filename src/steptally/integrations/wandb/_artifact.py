@@ -27,7 +27,7 @@ from steptally.integrations.wandb.errors import CommError, UsageError
 from steptally.schema.paths import check_relative_path, user_path
 from steptally.schema.wandb_record import ARTIFACTS, RECORD
 from steptally.storage.hosted import HostedStorage
-from steptally.storage.names import as_folder_name
+from steptally.storage.values.tolerant import as_folder_name
 
 StrPath = str | os.PathLike[str]
 Chooser = Callable[..., bool] | None  # It takes a path, and perhaps the root.

@@ -21,7 +21,7 @@ from steptally.integrations.wandb.errors import UsageError
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
 from steptally.storage.hosted import HostedStorage
-from steptally.storage.names import as_folder_name
+from steptally.storage.values.tolerant import as_folder_name
 from steptally.util.notices import warn
 
 _DEFINITIONS = ("step_metrics", "summaries")

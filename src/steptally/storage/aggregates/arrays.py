@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from steptally.storage.aggregates.moments import Moments
+from steptally.storage.aggregates import Moments
 from steptally.storage.values import as_numpy, check_number
 
 Array = NDArray[Any]

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from steptally.schema.layout import Row
-from steptally.storage import rows
-from steptally.storage.aggregates.moments import combine
-from steptally.storage.aggregates.options import PLAIN, Options
-from steptally.storage.values import check_number
+from steptally.storage.aggregates import PLAIN, Options, combine
+from steptally.storage.values import check_number, rows
 
 _INBOX_ITEMS = 2048  # As in core/c/observe.c, so that both cores round alike.
 

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from steptally.schema import journal
 from steptally.schema.layout import Row
+from steptally.storage.aggregates import PLAIN, Options, quantile_name
 from steptally.storage.aggregates.observed import Detailed, Plain, read_observation, restored
-from steptally.storage.aggregates.options import PLAIN, Options, quantile_name
-from steptally.storage.start import Start
+from steptally.storage.resume.start import Start
 from steptally.storage.values import check_key, check_number, items_now
 
 T = TypeVar("T")

@@ -1,10 +1,18 @@
-"""`EventStorage.timer`."""
+"""`EventStorage.timer`, and the spans that timers log with `trace=True`."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+
+from steptally.errors import QueueFullError, StorageClosedError
+from steptally.schema.layout import Row
+from steptally.util.background import current_task
+
+if TYPE_CHECKING:
+    from steptally.storage.backlog import Overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,3 +88,29 @@ class Timer:
                 return await function(*args, **kwargs)
 
         return cast(Function, timed_async if inspect.iscoroutinefunction(function) else timed)
+
+
+class Spans:
+    """Logs each timed block as a row of the stream `_trace`."""
+
+    def __init__(self, log: Callable[[Row], None], overload: "Overload") -> None:
+        self._log = log
+        self._overload = overload
+        # One reading of the wall clock, which can jump: spans that nest must be seen to.
+        self._clock_offset_s = time.time() - time.perf_counter()
+
+    def add(self, key: str, start: float, seconds: float) -> None:
+        """`start` is a reading of `time.perf_counter`."""
+        name, owner = current_task() or ((thread := threading.current_thread()).name, thread)
+        try:
+            self._log(
+                {
+                    "key": key,
+                    "start": start + self._clock_offset_s,
+                    "duration": seconds,
+                    "task": name,
+                    "task_id": id(owner),
+                }
+            )
+        except (QueueFullError, StorageClosedError):  # The block itself has succeeded.
+            self._overload.dropped += 1

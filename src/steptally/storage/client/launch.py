@@ -1,5 +1,9 @@
-"""Starting a writer. Only the thread fallback loads the writer's code into the caller."""
+"""Starting a writer, with its two sockets and its number of workers.
 
+Only the thread fallback loads the writer's code into the caller.
+"""
+
+import math
 import os
 import socket
 import struct
@@ -7,17 +11,65 @@ import subprocess
 import sys
 import tempfile
 import threading
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import IO
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
+from steptally import core
 from steptally.core.memory import SharedMemory
-from steptally.core.protocol import NO_SIGPIPE
-from steptally.storage.client.express import Express
+from steptally.core.protocol import FLUSHED_REQUEST, NO_SIGPIPE
+from steptally.util.background import awake_loop
 
 WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
+
+_MAX_DEFAULT_WORKERS = 4
+
+# Linux takes a message this short whole, or not at all.
+_ATOMIC_BYTES = 1024 if sys.platform == "linux" else 0
+
+
+class Express:
+    """The caller's end of a second socket to the writer, which never blocks.
+
+    A flush or a wake is short enough to go there straight from its caller, in a signal handler too.
+    If an asyncio task awaits a flush, the answer comes back there, to that task's loop. That spares
+    it the link's two threads, which is a quarter of its time.
+    """
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._loops: weakref.WeakSet[Any] = weakref.WeakSet()
+        end.setblocking(False)
+        # Not sooner: a call under way could reach the descriptor's next owner.
+        weakref.finalize(self, end.close).atexit = False
+
+    def try_send(self, message: bytes) -> bool:
+        return len(message) <= _ATOMIC_BYTES and core.try_send(self._socket, message, NO_SIGPIPE)
+
+    def listen_in(self, loop: Any, on_flushed: Callable[[int], None]) -> None:
+        def read() -> None:
+            awake_loop.set(loop)  # In this callback's own context.
+            if not self.read(on_flushed):
+                loop.remove_reader(self._socket.fileno())
+
+        if _ATOMIC_BYTES and loop not in self._loops:
+            loop.add_reader(self._socket.fileno(), read)
+            self._loops.add(loop)
+
+    def read(self, on_flushed: Callable[[int], None]) -> bool:
+        """Pass on the numbers of finished requests. Return False once the writer has ended."""
+        try:
+            data = self._socket.recv(512 * FLUSHED_REQUEST.size)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        for (number,) in FLUSHED_REQUEST.iter_unpack(data):
+            on_flushed(number)
+        return bool(data)
 
 
 class _Connected:
@@ -152,3 +204,34 @@ def _environment() -> dict[str, str]:
         "MALLOC_ARENA_MAX": "1",
     }
     return os.environ | ours
+
+
+def default_workers(root: Path = Path("/")) -> int:
+    """Return one for each core, and none on a single core. The first call reads files."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min(visible or 1, _MAX_DEFAULT_WORKERS, *_quotas(root))
+    return cores if cores > 1 else 0
+
+
+@cache
+def _quotas(root: Path) -> list[int]:
+    """Return the CPU quota, in cores rounded up, of each cgroup that this process is inside."""
+    quotas = []
+    with suppress(OSError, ValueError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers:  # Version 2.
+                mount, names = "sys/fs/cgroup", ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                mount, names = "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            # A container may see its own group as the mount's top, under the host's name for it.
+            own = PurePosixPath(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with suppress(OSError, ValueError):  # No quota is spelled "max", or -1.
+                    words = " ".join((root / mount / group / name).read_text() for name in names)
+                    quota, period = map(int, words.split())
+                    if quota > 0:
+                        quotas.append(math.ceil(quota / period))
+    return quotas

@@ -24,9 +24,8 @@ from steptally.core.protocol import RunOptions
 from steptally.storage.client.claim import Claim
 from steptally.storage.client.launch import ProcessWriter, ThreadWriter, send
 from steptally.util.background import Promise
-from steptally.util.forks import no_fork
+from steptally.util.descriptors import no_fork, reserve_stdio
 from steptally.util.notices import warn
-from steptally.util.stdio import reserve_stdio
 
 _MAX_FRUITLESS_RESTARTS = 8
 _DISTRUST_AFTER_RESTARTS = 3

@@ -6,9 +6,9 @@ from steptally.errors import SteptallyError
 from steptally.schema.attempts import read_attempts
 from steptally.schema.manifest import read_manifest
 from steptally.storage.attempt import Attempt
-from steptally.storage.jobs import last_logging_rank
-from steptally.storage.marks import next_step_of
-from steptally.storage.run import OpenRun
+from steptally.storage.client.claim import last_logging_rank
+from steptally.storage.open_run import OpenRun
+from steptally.storage.resume.marks import next_step_of
 from steptally.storage.settings import Settings
 from steptally.util.notices import warn
 

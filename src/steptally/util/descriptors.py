@@ -1,13 +1,16 @@
-"""Making forks wait while another thread holds something that a child must not inherit.
+"""Keeping our file descriptors from forked children, and off stdin, stdout and stderr.
 
 A child closes its copies of our sockets and locks, but only of those that it can find. One that is
-still being made would stay open for as long as the child lives.
+still being made would stay open for as long as the child lives, so a fork waits for `no_fork`.
+
+A new descriptor gets the lowest free number. If the program has closed stderr, whatever a native
+library then prints would land in the queue or in a run's file. `reserve_stdio` prevents that.
 """
 
 import _thread
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from steptally.util.background import Promise
 
@@ -15,6 +18,8 @@ _PATIENCE_S = 5.0
 
 _forking = _thread.RLock()  # Held from before a fork until after it.
 _blocks_under_way: set[Promise[None]] = set()
+
+_STANDARD = range(3)
 
 
 @contextmanager
@@ -43,3 +48,18 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_forking.release,
         after_in_child=_forking._at_fork_reinit,  # type: ignore[attr-defined]  # noqa: SLF001
     )
+
+
+def reserve_stdio() -> None:
+    """Fill those that are closed. Writing to them still fails, and an exec closes them again."""
+    for fd in _STANDARD:
+        try:
+            os.get_inheritable(fd)  # Unlike `fstat`, it keeps the GIL.
+        except OSError:
+            with suppress(OSError):
+                if (filler := os.open(os.devnull, os.O_RDONLY)) not in _STANDARD:
+                    os.close(filler)
+
+
+# Also now: during an open, another thread's short-lived file could hide that one is free.
+reserve_stdio()

@@ -11,8 +11,7 @@ from typing import Any
 from steptally.core import records
 from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
 from steptally.schema.layout import MAX_STEP, STEP, Row
-from steptally.storage import rows
-from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now
+from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now, rows
 
 # What one record may come to as rows. The writer takes whole records, and its memory is bounded.
 _RECORD_BYTES = 512 << 10

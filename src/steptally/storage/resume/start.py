@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from steptally.schema import journal
 from steptally.schema.layout import MAX_STEP
-from steptally.storage.marks import next_step_of, unpack_pending
+from steptally.storage.resume.marks import next_step_of, unpack_pending
 from steptally.storage.settings import Settings
 
 

@@ -1,14 +1,23 @@
-"""What becomes of a row when its queue is full: `on_full`."""
+"""The rows that wait for the writer: their counts, and what a full queue does to the next one."""
 
-from typing import Literal
+from dataclasses import dataclass
 
 from steptally.errors import QueueFullError, WriteError
+from steptally.storage.settings import OnFull
 from steptally.util.background import in_background
 from steptally.util.notices import warn
 
-OnFull = Literal["wait", "drop", "raise"]
-
 _REMEDY = "To avoid this, `await drain()` in the loop that logs, or raise the cap."
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts of the rows of a run and all its streams since it was opened."""
+
+    accepted: int
+    written: int
+    dropped: int
+    pending_bytes: int
 
 
 class QueueStuckError(QueueFullError, WriteError):

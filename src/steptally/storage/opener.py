@@ -15,7 +15,7 @@ from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background, running_loop
 
 if TYPE_CHECKING:
-    from steptally.storage.run import OpenRun
+    from steptally.storage.open_run import OpenRun
     from steptally.storage.stream import Stream
 
 _ABANDONED = "The open was abandoned."
@@ -64,7 +64,7 @@ class Opening:
     def _open(self) -> "OpenRun":
         if self._directory and not self._inside and self._settings.writer == "process":
             process.link(on_thread=False).warm_up()
-        from steptally.storage.departed import rewind_departed
+        from steptally.storage.resume.departed import rewind_departed
 
         run = self._open_own()
         if run.directory is not None:
@@ -72,7 +72,7 @@ class Opening:
         return run
 
     def _open_own(self) -> "OpenRun":
-        from steptally.storage.run import OpenRun
+        from steptally.storage.open_run import OpenRun
 
         directory, in_the_way = self._find_directory(), _abandoned - {self._undone}
         while True:

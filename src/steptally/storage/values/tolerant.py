@@ -1,10 +1,12 @@
-"""The walk over values for those who cannot choose them: adapters and configs."""
+"""Values and file names that cannot be refused, because a host program or a config chose them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
+from steptally.schema.paths import check_file_name
 from steptally.storage.values import Items, LimitError, Snapshot, as_text
 
 
@@ -61,3 +63,25 @@ def outline(value: Any) -> str:
             return f"<{type(value).__name__} of {len(value):,}>"
         return f"<{type(value).__name__} of shape {tuple(value.shape)}, {value.dtype}>"
     return f"<{type(value).__name__}>"
+
+
+def as_file_name(name: object) -> str:
+    """Return `name` if it is safe as one part of a path, or else a name of its own that is."""
+    text = as_text(name)
+    with suppress(ValueError):
+        # TensorBoard takes any file with this word in its name for an event file.
+        if len(text.encode()) <= 200 and "tfevents" not in text:
+            return check_file_name(text, "the name")
+    return shortened(text, 40)
+
+
+def as_folder_name(name: str) -> str:
+    """Readers pass over a hidden folder, and `s3:/` would be taken for a URL."""
+    return as_file_name(f"{name}/" if name.startswith(".") or name.endswith(":") else name)
+
+
+def shortened(text: str, length: int) -> str:
+    import hashlib  # Slow to import, and only adapters come here.
+
+    readable = re.sub(r"[^\w-]|tfevents", "_", text[:length])
+    return f"{readable}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

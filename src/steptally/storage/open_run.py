@@ -1,11 +1,12 @@
 """An open run: the streams that share one queue, one checkpoint and one close."""
 
+import copy
 import os
 import posixpath
 import re
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator, MutableMapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -25,27 +26,30 @@ from steptally.schema.layout import (
     MAX_STREAMS,
     SUMMARY_STREAM,
     TRACE_STREAM,
+    Row,
 )
 from steptally.schema.paths import check_relative_path
-from steptally.storage import process, rows
-from steptally.storage.aggregates.spans import Spans
+from steptally.storage import process
+from steptally.storage.aggregates.timer import Spans
 from steptally.storage.artifacts import Artifact
 from steptally.storage.attempt import Attempt, Ending
-from steptally.storage.client.claim import Look, claim, refuse_another_runs_mark
-from steptally.storage.client.launch import import_path
-from steptally.storage.client.session import Session, reserve_memory
-from steptally.storage.cores import default_workers
+from steptally.storage.backlog import Overload, Stats
+from steptally.storage.client.claim import (
+    Look,
+    claim,
+    has_sat_out,
+    refuse_another_runs_mark,
+    refuse_late_rank,
+)
+from steptally.storage.client.launch import default_workers, import_path
+from steptally.storage.client.run_client import Session, reserve_memory
 from steptally.storage.devices import Arrivals, wait_for_arrival
-from steptally.storage.jobs import has_sat_out, refuse_late_rank
-from steptally.storage.marks import Mark, check_mark_fits, make_mark, pack_pending
-from steptally.storage.monitor import Monitor
-from steptally.storage.overload import Overload
 from steptally.storage.ranks import is_a_later_ranks
+from steptally.storage.resume.marks import Mark, check_mark_fits, make_mark, pack_pending
+from steptally.storage.resume.start import Starts
 from steptally.storage.settings import DeclaredSink, Settings, check_sinks
-from steptally.storage.start import Starts
-from steptally.storage.stats import Stats
 from steptally.storage.stream import Destination, Stamps, Stream
-from steptally.storage.summary import Summary
+from steptally.storage.values import rows
 from steptally.util.background import Promise, Schedule, done, in_background
 from steptally.util.liveness import name_this_process
 from steptally.util.notices import warn
@@ -208,10 +212,10 @@ class OpenRun:
     ) -> Coroutine[Any, Any, None]:
         return wait_for_arrival(self._arrivals.start(stream, values, step, root_step))
 
-    def update_config(self, values: records.Row) -> None:
+    def update_config(self, values: Row) -> None:
         self._change(CONFIG_STREAM, {"set": values})
 
-    def _change(self, name: str, change: records.Row) -> None:
+    def _change(self, name: str, change: Row) -> None:
         self.root.check_open()
         stream = self._own_stream(name)
         record = rows.pack(change, None, 1, stream.max_row_bytes)
@@ -390,6 +394,8 @@ class OpenRun:
     def _start_helpers(self, session: Session, loop: Schedule | None) -> None:
         settings = self.settings
         if settings.monitor:
+            from steptally.storage.monitor import Monitor  # It loads psutil.
+
             health = self.stream(self.root, HEALTH_STREAM, None)
             self._stop_helpers.append(Monitor(loop, settings.flush_period, health, self.stats).stop)
         if settings.trace:
@@ -445,3 +451,48 @@ def _working_directory() -> bytes | None:
 
 def _declared(sinks: tuple[DeclaredSink, ...]) -> tuple[list[tuple[str, bytes | str]], bool]:
     return [(sink.name, sink.source) for sink in sinks], any(sink.is_custom for sink in sinks)
+
+
+class Summary(MutableMapping[str, Any]):
+    """It gives out copies, since a change inside a value would never reach the run."""
+
+    def __init__(self, earlier: Row, write: Callable[[Row], None]) -> None:
+        self.lock = threading.RLock()  # So that the rows are in the order of the changes.
+        self._values = earlier
+        self._write = write
+
+    def __repr__(self) -> str:
+        return f"<Summary {self._values!r}>"
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._values))
+
+    def __getitem__(self, key: str) -> Any:
+        return copy.deepcopy(self._values[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __delitem__(self, key: str) -> None:
+        with self.lock:
+            if key not in self._values:
+                raise KeyError(key)
+            self._write({"remove": key})
+            del self._values[key]
+
+    def update(self, values: Any = (), /, **more: Any) -> None:
+        """Set every value, or none if one is refused."""
+        if plain := _as_stored(rows.freeze_row(dict(values, **more), "", MAX_ROW_BYTES)):
+            with self.lock:
+                self._write({"set": plain})
+                self._values |= plain
+
+
+def _as_stored(row: Row) -> Row:
+    """Return a copy, with arrays as the lists that a reopen finds."""
+    record = rows.pack(row, None, None, MAX_ROW_BYTES)
+    head = records.Head(record.size, len(record.parts[0]), 1, 0, record.kind, False, 0, 0.0, 0)
+    return records.unpack_values(head, record.body())
