@@ -15,7 +15,7 @@ import orjson
 from steptally.core import records, twin
 from steptally.sinks import Csv, Jsonl, TensorBoard
 from steptally.storage.values import rows
-from steptally.storage.values.log_batch import Batch
+from steptally.storage.values.log_batch import ColumnRows
 from steptally.writer import encoding
 
 import random_rows
@@ -41,7 +41,7 @@ def sound_records():
             row = rows.freeze_row(random_rows.row(chance), "", 1 << 30)
             new = [records.pack(records.ROW, row, None, 1)]
         else:
-            new = Batch(columns, chance.choice([None, 3]), "", 1 << 20).pack(0, 4)
+            new = ColumnRows(columns, chance.choice([None, 3]), "", 1 << 20).pack(0, 4)
         chance.choice(appenders).append(new, None, None, 1.5, False)
         if len(data := queue.take()) < 1000:
             found.append(data)

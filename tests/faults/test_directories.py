@@ -80,7 +80,7 @@ def test_a_deleted_directory_is_made_again(tmp_path, own_writer, warned, deleted
         log(storage, 2)
         shutil.rmtree((run / deleted).resolve())
         log(storage)
-        wait_until(lambda: storage._open_run._session.claim._lock.file.stat().st_nlink)
+        wait_until(lambda: storage._open_run._client.claim._lock.file.stat().st_nlink)
         with pytest.raises(StorageBusyError):
             EventStorage(run).open()
         run = run.rename(tmp_path / "moved")

@@ -104,7 +104,7 @@ def own_memory(process):
 
 
 def queue_memory(storage):
-    return os.fstat(storage._open_run._session.memory.fd).st_blocks * 512
+    return os.fstat(storage._open_run._client.memory.fd).st_blocks * 512
 
 
 def test_memory_stays_capped_while_a_gigabyte_is_offered(run, disk):

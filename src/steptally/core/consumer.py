@@ -20,8 +20,8 @@ class Batch:
     start: int
     end: int
     rows: int
-    unusual_bytes: int  # Those of records that only Python can encode.
-    array_bytes: int  # Of those, the arrays in rows.
+    unusual_bytes: int  # The bytes of the records that only Python can encode.
+    array_bytes: int  # How many of those are arrays in rows.
     ends_at_mark: bool
     outputs_waiting: int = 0
 
@@ -31,6 +31,8 @@ class Batch:
 
 
 class Consumer:
+    """Cuts batches from a run's queue, reads them, and releases their space in order."""
+
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
         self._area = memory.queue_area()
@@ -41,7 +43,7 @@ class Consumer:
         self.waits_for_devices = True  # Until the caller has closed the run, or is gone.
         self._window = b""  # A copy that begins with the latest batch.
         self._warm: dict[int, int] = {}
-        self._known_blocks = 0  # Those whose places `_warm` tells.
+        self._known_blocks = 0  # `_warm` is up to date for this many blocks.
         self._publish()
 
     def close(self) -> None:

@@ -43,6 +43,8 @@ def fence() -> None:
 
 
 class SharedMemory:
+    """One process's mapping of that memory. The caller calls `create`, and the writer `attach`."""
+
     def __init__(self, size: int, fd: int | None) -> None:
         self.fd = fd
         self._map = mmap.mmap(-1 if fd is None else fd, size)

@@ -15,7 +15,7 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 - RESERVED keeps a place for a row that a device is still computing: see `reserved.py`. The row
   that takes it may leave some bytes over.
 
-`c/core.h` has the same head, and the kinds that the C knows.
+`c/common.h` has the same head, and the kinds that the C knows.
 """
 
 import math
@@ -35,6 +35,7 @@ DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
 
+Pending = dict[Any, Any]  # A stream's values that no row has taken yet.
 Convert = Callable[["Head", Any], Any]
 
 

@@ -1,4 +1,8 @@
-"""The core in plain Python. It defines what the C does, and stands in where there is none.
+"""The core in plain Python, which stands in where the C is not built.
+
+`Queue`, `Appender`, `measure`, `try_send` and `last_counts` do all that the C does, and define it.
+The functions at the end are fast paths that only the C has. Here they decline, as the C may too,
+and each names the Python that then does the work.
 
 Any thread or signal handler may append at any instant, so no lock will do: a handler would wait
 for the code that it interrupted, or walk into its half-made change. Instead an append is planned
@@ -18,11 +22,10 @@ from typing import Any, Literal, Protocol
 from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
-from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
+from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Pending, Record
 from steptally.schema.layout import MAX_STEP
 
 Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
-Pending = dict[Any, Any]
 Call = tuple[Any, ...]  # A function written in C, and its arguments.
 
 _MAX_PLAIN_BYTES = 1 << 20
@@ -152,11 +155,18 @@ class Calls(Protocol):
 
 
 class Appender:
-    """One stream's counter, pending row and last row, which change as its records go in."""
+    """One stream's counter, pending row and last row, which change as its records go in.
+
+    Its attributes are the state that an append compares and changes, as the dict `_state`.
+    """
 
     def __init__(
         self, queue: Queue, stream: int, step: int, root: "Appender | None", general: Calls
     ) -> None:
+        self.iter = step
+        self.next_step = step  # Past every step given to `log`. Streams' rows carry no lower one.
+        self.reserved_end = 0  # Where this stream's newest RESERVED record ends in the queue.
+        self.turn = 0  # How often pending values have been written.
         self.pending: Pending = {}
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
         self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
@@ -164,47 +174,20 @@ class Appender:
         self._queue = queue
         self._stream = stream
         self._root = root
-        self._state: dict[str, Any] = {"iter": step, "next_step": step, "turn": 0}
-        self._state |= {"reserved_end": 0, "last": None, "edit": None}
-
-    @property
-    def iter(self) -> int:
-        return int(self._state["iter"])
-
-    @iter.setter
-    def iter(self, step: int) -> None:
-        self._state["iter"] = step
-
-    @property
-    def next_step(self) -> int:
-        """One past the highest step that a `log` was given. Streams' rows carry no lower one."""
-        return int(self._state["next_step"])
-
-    @next_step.setter
-    def next_step(self, step: int) -> None:
-        self._state["next_step"] = step
-
-    @property
-    def reserved_end(self) -> int:
-        """The position in the queue at which this stream's newest RESERVED record ends."""
-        return int(self._state["reserved_end"])
-
-    @property
-    def turn(self) -> int:
-        """How often pending values have been written."""
-        return int(self._state["turn"])
+        self._last: tuple[bytes, bytes] | None = None
+        self._edit = object()  # A new one at each `hold`, so that an append notices it.
+        self._state = vars(self)  # Made now, so that a finalizer that logs cannot make it too.
 
     def last(self) -> tuple[bytes, bytes] | None:
         """Return the head of the last row, and what was kept of its body."""
-        last: tuple[bytes, bytes] | None = self._state["last"]
-        return last
+        return self._last
 
     def hold(self, values: Pending) -> Outcome:
         """Add to the pending row."""
         while (seen := self._queue.state.copy())["refusal"] is None:
             if self.iter >= MAX_STEP:
                 return "out of steps"
-            changes = [(self.pending.update, values), (setitem, self._state, "edit", object())]
+            changes = [(self.pending.update, values), (setitem, self._state, "_edit", object())]
             if atomically([(eq, self._queue.state, seen)], changes):
                 return "accepted"
         return "closed"
@@ -226,10 +209,11 @@ class Appender:
         """
         bodies = [[_as_bytes(part) for part in record.parts] for record in new]
         at_time = time() if at_time is None else at_time
-        queue, rows = self._queue, sum([record.rows for record in new])
+        queue, state = self._queue, self._state
+        rows = sum([record.rows for record in new])
         ended = [each.step + 1 for each in new if each.step is not None and each.advance == 0]
         while True:
-            queue_seen, seen = queue.state.copy(), self._state.copy()
+            queue_seen, seen = queue.state.copy(), state.copy()
             if queue_seen["refusal"] is not None and not closing:
                 return "closed"
             if taken and taken[:2] != (seen["turn"], seen["iter"]):
@@ -241,20 +225,20 @@ class Appender:
             if isinstance(changes, str):
                 return changes
 
-            changes.append((setitem, self._state, "iter", counter))
+            changes.append((setitem, state, "iter", counter))
             if ended:
-                changes.append((setitem, self._state, "next_step", max(seen["next_step"], *ended)))
+                changes.append((setitem, state, "next_step", max(seen["next_step"], *ended)))
             if new and new[-1].kind == records.RESERVED:
                 end = queue_seen["position"] + sum(map(len, parts))
-                changes.append((setitem, self._state, "reserved_end", end))
+                changes.append((setitem, state, "reserved_end", end))
             if kept is not None:
-                changes.append((setitem, self._state, "last", (last_head, kept)))
+                changes.append((setitem, state, "_last", (last_head, kept)))
             if taken:
                 pending, written = self.pending.copy(), taken[2]
                 newer = {k: v for k, v in pending.items() if written.get(k, written) is not v}
                 changes += [(self.pending.clear,), (self.pending.update, newer)]
-                changes.append((setitem, self._state, "turn", seen["turn"] + 1))
-            if atomically([(eq, queue.state, queue_seen), (eq, self._state, seen)], changes):
+                changes.append((setitem, state, "turn", seen["turn"] + 1))
+            if atomically([(eq, queue.state, queue_seen), (eq, state, seen)], changes):
                 queue.wake_if_due()
                 return "accepted"
 
@@ -290,10 +274,6 @@ def _as_bytes(part: Any) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
-def learn_scalar(sample: Any, kind: str) -> None:
-    """Show the C a numpy scalar, and its dtype's kind, so that it takes the next of that type."""
-
-
 def try_send(end: socket.socket, message: bytes, flags: int) -> bool:
     """Send on a socket that never blocks. The C keeps the GIL, which is slow to get back."""
     try:
@@ -325,15 +305,40 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:
     return size, rows, unusual, arrays, False
 
 
+def last_counts(lines: bytes, /) -> dict[bytes, int]:
+    """Return, for each key of `count()`, where the last whole JSON line that has it starts.
+
+    Such a line names the key twice in a row, with `/total` and with `/per_second`.
+    """
+    starts, start = {}, 0
+    for line in BytesIO(lines):
+        *before_suffixes, _ = _COUNTER_SUFFIX.split(line)
+        if before_suffixes and line.endswith(b"\n"):
+            names = [text.rpartition(b'"')[2] for text in before_suffixes]
+            starts.update({name: start for name, following in pairwise(names) if name == following})
+        start += len(line)
+    return starts
+
+
+# Fast paths that only the C has.
+
+
+def learn_scalar(sample: Any, kind: str) -> None:
+    """Show the C a numpy scalar, so that it takes the next of that type. Here, `Snapshot` does."""
+
+
 def split(data: bytes | memoryview) -> list[Any]:
-    """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
+    """Return the bytes, for `records.unpack`. The C gives runs of `ParsedRows` where it can.
+
+    Each stream's rows keep their order.
+    """
     return [bytes(data)]
 
 
 def array_as_json(array: Any) -> bytes | None:
-    """Return None: the array becomes lists. Where it can, the C gives the JSON of those at once.
+    """Return None, and the sink encodes `array.tolist()`. Where it can, the C gives that JSON.
 
-    Not by orjson's option for numpy: in 3.13 that overruns its buffer when the numbers are long.
+    orjson's option for numpy will not do: in 3.13 it overruns its buffer on long numbers.
     """
 
 
@@ -348,6 +353,10 @@ def transpose(
 
 
 def scan_jsonl(wants_root: bool, block: bytes, /) -> Scanned:
+    """Take no row, and the sink's own `scan` reads them all. The other two scans do likewise.
+
+    The C takes a block's rows up to the first that is not whole, or not as steptally writes it.
+    """
     return _NO_ROWS
 
 
@@ -365,18 +374,3 @@ def scan_csv(
 
 def scan_events(wants_root: bool, block: bytes, /) -> Scanned:
     return _NO_ROWS
-
-
-def last_counts(lines: bytes, /) -> dict[bytes, int]:
-    """Return, for each key of `count()`, where the last whole JSON line that has it starts.
-
-    Such a line names the key twice in a row, with `/total` and with `/per_second`.
-    """
-    starts, start = {}, 0
-    for line in BytesIO(lines):
-        *before_suffixes, _ = _COUNTER_SUFFIX.split(line)
-        if before_suffixes and line.endswith(b"\n"):
-            names = [text.rpartition(b'"')[2] for text in before_suffixes]
-            starts.update({name: start for name, following in pairwise(names) if name == following})
-        start += len(line)
-    return starts

@@ -21,7 +21,7 @@ from steptally.formats.steps import StepFinder
 from steptally.reading.changes import read_changes
 from steptally.reading.folders import Place
 from steptally.reading.logfile import FileReader
-from steptally.schema.digest import Digest
+from steptally.schema.digest import SummaryDigest
 from steptally.schema.layout import (
     CHANGES_FILE,
     CONFIG_STREAM,
@@ -113,7 +113,7 @@ def unsettled_summary(writers: Writers) -> Row | None:
         return None
     if len(writers) == 1 and read_changes(writers[None].path, JOURNAL_STREAM).get(SETTLED):
         return None
-    digest_rows(writers, digest := Digest(definitions))
+    digest_rows(writers, digest := SummaryDigest(definitions))
     return digest.over(stored_summary(writers))
 
 
@@ -121,7 +121,7 @@ def stored_summary(writers: Writers) -> Row:
     return _changes(writers, SUMMARY_STREAM)
 
 
-def digest_rows(writers: Writers, digest: Digest) -> int | None:
+def digest_rows(writers: Writers, digest: SummaryDigest) -> int | None:
     """Feed the digest from one reading of the rows, and return their highest step."""
     since: dict[str, float] = {}
     for place in writers.values():

@@ -1,6 +1,6 @@
 """What a run's rows give its summary, by wandb's rules: each key's last value, or statistics.
 
-The wandb layer feeds a `Digest` as it logs, and a reader feeds one from the files.
+The wandb layer feeds a `SummaryDigest` as it logs, and a reader feeds one from the files.
 """
 
 import math
@@ -13,27 +13,30 @@ from steptally.schema.wandb_record import definition_of
 STATISTICS = frozenset({"min", "max", "mean", "first", "last"})
 
 
-class Digest:
-    """`definitions` has, for each key or glob, the statistics that are wanted, or "none"."""
+class SummaryDigest:
+    """Works out the summary from rows.
+
+    `definitions` has, for each key or glob, the statistics that are wanted, or "none".
+    """
 
     def __init__(self, definitions: dict[str, list[str]]) -> None:
         self.definitions = definitions
         self.last: dict[str, Any] = {}
         self._matched: set[str] = set()  # The keys that have been matched to the definitions.
-        self._tallies: dict[str, _Tally] = {}
+        self._tallies: dict[str, _KeyNumbers] = {}
 
     def add(self, row: dict[str, Any], replaced: Container[str] = ()) -> None:
-        """For the keys in `replaced`, the row's value takes the place of the last one."""
+        """Count a row. For the keys in `replaced`, its value takes the place of the last one."""
         if not self._matched.issuperset(row):
             for key in filter(self._wanted, row.keys() - self._matched):
-                self._tallies.setdefault(key, _Tally())
+                self._tallies.setdefault(key, _KeyNumbers())
             self._matched.update(row)
         for key in self._tallies.keys() & row.keys():
             self._tallies[key].add(row[key], replaces=key in replaced)
         self.last |= row
 
     def define(self, name: str, statistics: list[str]) -> bool:
-        """Say whether that asks for statistics of rows that were added without being counted."""
+        """Add a definition. Return True if it needs earlier rows, which must be added again."""
         self.definitions[name], self._matched = statistics, set()
         untallied = self.last.keys() - self._tallies.keys() if statistics else ()
         return any(self._wanted(key) for key in untallied if key.startswith(name.rstrip("*")))
@@ -48,7 +51,7 @@ class Digest:
         self._matched, self._tallies = set(), {}
 
     def value_of(self, key: str) -> Any:
-        """Raise KeyError if the rows give the summary no such key."""
+        """Return the key's entry in the summary. Raise KeyError if the rows give it none."""
         last, wanted = self.last[key], self._wanted(key)
         if "none" in wanted:
             raise KeyError(key)
@@ -65,7 +68,7 @@ class Digest:
         return definition_of(key, self.definitions.copy()) or []
 
 
-class _Tally:
+class _KeyNumbers:
     """A key's numbers. The newest is kept apart, since a call at its step may replace it."""
 
     def __init__(self) -> None:

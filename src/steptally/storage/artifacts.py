@@ -30,8 +30,8 @@ class Home(Protocol):
     def note_path(self, stream: Stream, path: str, step: int) -> None: ...
 
 
-class Artifact:
-    """It belongs to the step at which it was made. If there is no directory, nothing is saved."""
+class PlannedArtifact:
+    """One `put_artifact`: `save` makes the file, and `put` logs it at the step of the call."""
 
     def __init__(
         self, home: Home, stream: Stream, key: str, ext: str, label: Any, save_func: Any
@@ -49,7 +49,7 @@ class Artifact:
         self._name = self._numbered(1)
 
     def save(self) -> str | None:
-        """Return the path of the file that the user's function has made. It blocks."""
+        """Call the user's function, and return its path; or None, with no directory. Blocks."""
         if (directory := self._home.directory_of(self._stream)) is None:
             return None
         folder = directory / self._key

@@ -1,4 +1,4 @@
-"""One open of a run, as its caller knows it: what began it, and what ended it.
+"""An attempt is one open of a run. This is what its caller knows of its beginning and its end.
 
 Nothing is hooked. The ending is the exception that leaves the `with` block; else one that is being
 handled when the storage closes; else, at exit, what ended the program's outermost frame.
@@ -25,8 +25,8 @@ _EXIT_FILE_WAIT_S = 5.0
 _CHILD_FRAME = "BaseProcess._bootstrap"
 
 
-class Attempt:
-    """It is made on the thread that opens the storage."""
+class AttemptTracker:
+    """Works out how an attempt began and ended. Make it on the thread that opens the storage."""
 
     def __init__(self) -> None:
         self.id = os.urandom(8).hex()
@@ -59,7 +59,7 @@ class Attempt:
         }
 
     def end_by(self, error: BaseException | None) -> None:
-        """Only the first ending counts."""
+        """Note the exception that ended the attempt, if any. Only the first ending counts."""
         if error is None or (status := _status(error)) == "finished":
             self.end_as("finished")
         elif self._ending is None:  # On a thread, since a traceback is made by reading files.
@@ -69,9 +69,10 @@ class Attempt:
         self._ending = self._ending or done({"status": status, **details})
 
     def look_for_exception(self) -> None:
-        """One that was being handled at the open, as in a retry, is not this attempt's.
+        """End the attempt by the exception that is being handled now, if there is one.
 
-        Nor is the end of the data, in `except StopIteration: storage.close()`.
+        One that was being handled at the open, as in a retry, does not count. Nor does the end of
+        the data, in `except StopIteration: storage.close()`.
         """
         error = sys.exception()
         is_usual = isinstance(error, StopIteration | StopAsyncIteration | None)
@@ -79,7 +80,7 @@ class Attempt:
             self.end_by(error)
 
     def ending(self, open_exit_file: Callable[[str], int]) -> Promise[Ending]:
-        """`open_exit_file` blocks, and returns a descriptor to give the process's exit code to."""
+        """Promise the ending. `open_exit_file` blocks, and gives a descriptor for the exit code."""
         self.look_for_exception()
         if self._ending is None and self._frame is not None:
             self._end_as_the_program(self._frame, open_exit_file)
@@ -104,7 +105,7 @@ class Attempt:
 
 
 def _identity(error: BaseException | None) -> tuple[int, int] | None:
-    """Holding the exception itself would keep its frames' tensors alive."""
+    """Identify an exception without holding it, which would keep its frames' tensors alive."""
     return None if error is None else (id(error), id(error.__traceback__))
 
 
@@ -124,7 +125,7 @@ def _status(error: BaseException | None) -> str:
 
 
 def _describe(status: str, error: BaseException, traceback: TracebackType | None) -> Ending:
-    """A group is named for the first of its exceptions that gave it its status."""
+    """Return the masked ending. A group is named for the first member that has its status."""
     from steptally.util.masking import mask_message
 
     cause, message, text = error, "", ""
@@ -159,7 +160,7 @@ def _has_raised(frame: FrameType) -> bool:
 
 
 def _leave_exit_code(descriptor: int) -> None:
-    """Python forgets a SystemExit before it runs atexit. glibc knows the code, and can write it."""
+    """Have glibc write the exit code there. Python forgets a SystemExit before it runs atexit."""
     import ctypes
 
     libc = ctypes.CDLL(None)

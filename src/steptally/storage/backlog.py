@@ -25,6 +25,8 @@ class QueueStuckError(QueueFullError, WriteError):
 
 
 class Overload:
+    """Applies `on_full` to a row that finds its queue full, and counts the dropped rows."""
+
     def __init__(self, queue_name: str, max_bytes: int, on_full: OnFull) -> None:
         self.dropped = 0
         self._full = f"{queue_name} is full, at max_pending_bytes={max_bytes:,}"
@@ -32,7 +34,7 @@ class Overload:
         self._has_warned = False
 
     def should_wait(self, failure: BaseException | None) -> bool:
-        """Return False to drop the row, or refuse it. `failure` is why the last wait ended."""
+        """Return True to wait or False to drop, or raise. `failure` is why a wait has ended."""
         if self._on_full == "raise":
             raise QueueFullError(f"{self._full}. This row was not logged. {_REMEDY}")
         waits = self._on_full == "wait"

@@ -21,7 +21,7 @@ _DEFAULT_KEYS = 6
 
 
 class Console:
-    """`written` is kept up to date with the writer's word on each stream's latest values."""
+    """Prints the line. `written` has each stream's latest values, as the writer reports them."""
 
     def __init__(
         self, root: Stream, written: Mapping[str, dict[str, Any]], settings: Settings
@@ -78,7 +78,7 @@ class Console:
 def _latest_values(
     written: Mapping[str, dict[str, Any]], last_row: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Return each key's latest value: the writer's word for each stream, then the newest row."""
+    """Return each key's latest value: from the writer's reports, or from the newest row."""
     latest = dict(written)
     values = latest.pop("", {}) | flatten(last_row or {})
     for name, of_stream in latest.items():

@@ -65,14 +65,14 @@ class DeviceRow(Snapshot):
         return len(packed) + sum(sizes)
 
     def wait(self) -> Row:
-        """Return a row that `freeze_row` can read. That too may block."""
+        """Wait for the copies from CUDA, and return the row. Reading its values may block too."""
         for event in self._copied:
             event.synchronize()
         return self._row
 
 
 def _most_bytes(array: Any) -> int:
-    """bfloat16 and float8 become float32, so no element counts for less than one of those."""
+    """Return the room for an array, at 4 bytes an element or more: bfloat16 becomes float32."""
     item_bytes = max(getattr(getattr(array, "dtype", None), "itemsize", 8), 4)
     return (
         _REFERENCE_BYTES + 9 * len(getattr(array, "shape", ())) + element_count(array) * item_bytes
@@ -112,7 +112,7 @@ class Arrivals:
                     arrival.settle()
                 else:
                     self._jobs.put(
-                        partial(arrival.fulfil, partial(self._arrive, stream, row, place))
+                        partial(arrival.fulfil, partial(self._fill_place, stream, row, place))
                     )
         return arrival
 
@@ -148,7 +148,7 @@ class Arrivals:
                 job()
                 del job  # It holds the device's memory.
 
-    def _arrive(self, stream: Stream, row: DeviceRow, place: Reservation) -> None:
+    def _fill_place(self, stream: Stream, row: DeviceRow, place: Reservation) -> None:
         def fill(values: Row) -> None:
             if self._is_ended:
                 raise StorageClosedError("The storage was closed, so this row was not logged.")

@@ -19,7 +19,7 @@ from steptally.storage import process  # noqa: F401  It registers the close at e
 from steptally.storage import settings as checks
 from steptally.storage.aggregates import PLAIN, Options, check_options
 from steptally.storage.aggregates.timer import Timer
-from steptally.storage.opener import Opening
+from steptally.storage.opener import Opener
 from steptally.storage.resume.marks import Mark, check_mark
 from steptally.storage.settings import OnFull, Settings
 from steptally.storage.values import check_key, check_step, recipes
@@ -47,6 +47,8 @@ _NOT_OPEN = "This storage is not open, so nothing was logged. Use `async with`, 
 
 
 class _Entered(NamedTuple):
+    """A storage whose `with` block the present task is in."""
+
     storage: "EventStorage"
     run: "OpenRun"
     stream: "Stream"
@@ -57,7 +59,11 @@ _top_level: dict["EventStorage", "OpenRun"] = {}
 
 
 class EventStorage:
-    """Logs rows to a run directory, and leaves the writing to another process."""
+    """Logs rows to a run directory, and leaves the writing to another process.
+
+    The constructor only checks its arguments. Open the storage with `with`, `async with` or
+    `open()`. Each of its streams is an `EventStorage` too, which shares its checkpoints and close.
+    """
 
     output_dir: Path | None
 
@@ -118,8 +124,8 @@ class EventStorage:
         self.output_dir = None if given_dir is None else Path(given_dir)
         self._settings = settings
         self._given_dir = given_dir
-        self._opening: Opening | None = None
-        # From the open on, also once closed.
+        self._opener: Opener | None = None
+        # The open sets this, and a close leaves it.
         self._run_and_stream: tuple[OpenRun, Stream] | None = None
         self._stream_storages: dict[str, EventStorage] = {}  # By directory, for the whole run.
         self._prefix: ContextVar[str] = ContextVar("steptally_scope", default="")
@@ -151,6 +157,10 @@ class EventStorage:
         return self._run_and_stream is not None and self._run_and_stream[0].is_open
 
     @property
+    def _is_root(self) -> bool:
+        return self._run_and_stream is not None and self._own_stream is self._open_run.root
+
+    @property
     def writable(self) -> bool:
         """Whether rows logged now will reach files."""
         return self._is_open and self._open_run.writes
@@ -170,7 +180,7 @@ class EventStorage:
             "shard= of its own."
         )
 
-    # Life.
+    # Opening and closing.
 
     def open(self) -> Self:
         """Open the run, blocking until it is ready. Opening an open storage does nothing."""
@@ -212,7 +222,7 @@ class EventStorage:
     @contextmanager
     def _leaving(self, users_error: BaseException | None) -> Iterator[None]:
         _entered.set(tuple(entry for entry in _entered.get() if entry.storage is not self))
-        if self._run_and_stream and self._own_stream is self._open_run.root:
+        if self._is_root:
             self._open_run.attempt.end_by(users_error)
         try:
             yield
@@ -222,51 +232,51 @@ class EventStorage:
             warn(str(error))  # The user's own exception comes out unchanged.
 
     def _parent(self) -> _Entered | None:
+        """Return the storage to nest in: the innermost one, if our directory is a bare name."""
         name = self._given_dir or "."
         is_bare = name == os.path.basename(name) and name not in (".", "..", "~")
         return _innermost() if is_bare and self._settings.nested else None
 
     def _open_sync(self, parent: _Entered | None) -> Self:
-        if opening := self._opening_inside(parent):
+        if opener := self._opener_inside(parent):
             waiter = object()
             try:
-                self._finish_opening(opening.join(waiter).result(), parent)
+                self._finish_opening(opener.join(waiter).result(), parent)
             finally:
-                opening.leave(waiter, is_adopted=self._run_and_stream is not None)
+                opener.leave(waiter, is_adopted=self._run_and_stream is not None)
         return self
 
     async def _open_async(self, parent: _Entered | None) -> Self:
-        if opening := self._opening_inside(parent):
+        if opener := self._opener_inside(parent):
             waiter = object()
             try:
-                self._finish_opening(await wait(opening.join(waiter)), parent)
+                self._finish_opening(await wait(opener.join(waiter)), parent)
             finally:
-                opening.leave(waiter, is_adopted=self._run_and_stream is not None)
+                opener.leave(waiter, is_adopted=self._run_and_stream is not None)
         return self
 
-    def _opening_inside(self, parent: _Entered | None) -> Opening | None:
-        """Return the attempt to wait for, or None if the storage is open already."""
+    def _opener_inside(self, parent: _Entered | None) -> Opener | None:
+        """Return the opener to wait for, or None if the storage is open already."""
         if self._run_and_stream is not None:
             self._own_stream.check_open()
             return None
-        if self._opening is None or not self._opening.waiters:
+        if self._opener is None or not self._opener.waiters:
             directory = Path(self._given_dir) if self._given_dir else None
             settings, inside = self._settings, None
             if parent is not None:
                 parent.stream.full_key(self._given_dir or "")
                 directory = Path(f"{directory}_{parent.storage.iter}")
                 inside = parent.run, parent.stream
-                if settings.resume is None and parent.run.is_abandoned(
-                    parent.stream, directory.name
-                ):
+                is_abandoned = parent.run.is_abandoned(parent.stream, directory.name)
+                if is_abandoned and settings.resume is None:
                     settings = settings._replace(resume_step=0)
-            self._opening = Opening(settings, directory, inside)
+            self._opener = Opener(settings, directory, inside)
         elif parent is not None:
             raise StorageBusyError(
                 f"The nested storage {self._given_dir!r} is being entered by another task. Nothing "
                 "was changed; enter it once, outside those tasks, or give each its own."
             )
-        return self._opening
+        return self._opener
 
     def _finish_opening(self, run: "OpenRun", parent: _Entered | None) -> None:
         self.output_dir = run.directory
@@ -284,7 +294,7 @@ class EventStorage:
 
     def _start_closing(self) -> Promise[None]:
         if self._run_and_stream is None:
-            return self._opening.undone() if self._opening else done(None)
+            return self._opener.undone() if self._opener else done(None)
         run, stream = self._run_and_stream
         if stream is run.root:
             run.start_closing()
@@ -295,8 +305,7 @@ class EventStorage:
         return done(None)
 
     def _raise_close_error(self) -> None:
-        is_root = self._run_and_stream is not None and self._own_stream is self._open_run.root
-        if is_root and (error := self._open_run.take_close_error()):
+        if self._is_root and (error := self._open_run.take_close_error()):
             raise error
 
     # Rows.
@@ -304,11 +313,9 @@ class EventStorage:
     @property
     def iter(self) -> int:
         """The step of the next row. Setting it first writes the pending row, at the old step."""
-        return (
-            self._run_and_stream[1].appender.iter
-            if self._run_and_stream
-            else self._settings.start_iter or 0
-        )
+        if self._run_and_stream:
+            return self._run_and_stream[1].appender.iter
+        return self._settings.start_iter or 0
 
     @iter.setter
     def iter(self, step: int) -> None:

@@ -30,13 +30,13 @@ _REST_PER_CPU_SECOND = 50
 
 
 class Monitor:
-    """Logs a row each period, with the worst lag in it if there is a loop; and one for a block."""
+    """Logs a row each period with the event loop's worst lag, and one when the loop is blocked."""
 
     def __init__(
         self, schedule: Schedule | None, period_s: float, health: Stream, stats: Callable[[], Stats]
     ) -> None:
 
-        self._usage = Usage(period_s)
+        self._usage = ResourceUsage(period_s)
         self._schedule = schedule
         self._period_s = period_s
         self._health = health
@@ -128,14 +128,17 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _format_stack(frame: FrameType) -> str:
-    """As in a traceback, the innermost call last. The source is left out: it is on a disk."""
+    """Format a stack as a traceback does, but without the source, which is on a disk."""
     calls = [(each.f_code, each.f_lineno) for each in _outwards(frame)][:_MAX_FRAMES]
     lines = [f'File "{code.co_filename}", line {n}, in {code.co_name}' for code, n in calls]
     return "\n".join(as_text(line)[-_MAX_LINE_LENGTH:] for line in reversed(lines))
 
 
-class Usage:
-    """A driver can hang and a large memory is slow to count, so each has a thread of its own."""
+class ResourceUsage:
+    """What the program uses of the CPU and memory, and what the machine's GPUs are doing.
+
+    A driver can hang and a large memory is slow to count, so each has a thread of its own.
+    """
 
     def __init__(self, period_s: float) -> None:
         self._process: psutil.Process | None = None
@@ -202,7 +205,7 @@ def _share_of_memory(process: psutil.Process) -> int:
 
 
 def _read_gpus(nvml: Any) -> dict[str, int]:
-    """A GPU that is lost, or that does not tell its use, costs only its own keys."""
+    """Return each GPU's use and memory. One that does not answer loses only its own keys."""
     values, count = {}, 0
     with suppress(nvml.NVMLError):
         count = nvml.nvmlDeviceGetCount()

@@ -1,20 +1,16 @@
 """An open run: the streams that share one queue, one checkpoint and one close."""
 
 import copy
-import os
 import posixpath
 import re
-import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator, MutableMapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from steptally import core
 from steptally.core import records
-from steptally.core.protocol import RunOptions
 from steptally.errors import StorageClosedError
 from steptally.schema import journal
 from steptally.schema.layout import (
@@ -31,27 +27,23 @@ from steptally.schema.layout import (
 from steptally.schema.paths import check_relative_path
 from steptally.storage import process
 from steptally.storage.aggregates.timer import Spans
-from steptally.storage.artifacts import Artifact
-from steptally.storage.attempt import Attempt, Ending
+from steptally.storage.artifacts import PlannedArtifact
+from steptally.storage.attempt import AttemptTracker, Ending
 from steptally.storage.backlog import Overload, Stats
 from steptally.storage.client.claim import (
-    Look,
-    claim,
-    has_sat_out,
     refuse_another_runs_mark,
     refuse_late_rank,
+    was_idle,
 )
-from steptally.storage.client.launch import default_workers, import_path
-from steptally.storage.client.run_client import Session, reserve_memory
+from steptally.storage.client.run_client import RunClient, connect
 from steptally.storage.devices import Arrivals, wait_for_arrival
 from steptally.storage.ranks import is_a_later_ranks
-from steptally.storage.resume.marks import Mark, check_mark_fits, make_mark, pack_pending
+from steptally.storage.resume.marks import Mark, make_mark, pack_pending
 from steptally.storage.resume.start import Starts
 from steptally.storage.settings import DeclaredSink, Settings, check_sinks
 from steptally.storage.stream import Destination, Stamps, Stream
 from steptally.storage.values import rows
 from steptally.util.background import Promise, Schedule, done, in_background
-from steptally.util.liveness import name_this_process
 from steptally.util.notices import warn
 
 _CONFIG_NAME = re.compile(r"config(\.\d+)?\.json")
@@ -63,24 +55,29 @@ _INHERITED = (
 
 
 class OpenRun:
-    """The root and the streams of one open storage, and all that they have in common."""
+    """The root and the streams of one open storage, and all that they have in common.
+
+    It makes the streams, keeps the hidden ones (the journal, the summary and the config's changes),
+    takes checkpoints and closes. With no directory it has no client, and only counts rows.
+    """
 
     def __init__(
         self,
         settings: Settings,
         directory: Path | None,
-        attempt: Attempt,
+        attempt: AttemptTracker,
         loop: Schedule | None,
         check_wanted: Callable[[], None],
         *,
         is_departed: bool = False,
     ) -> None:
-        """It blocks. `check_wanted` may raise: the directory is then claimed, and unchanged.
+        """Open the run. Blocks; call it on a thread.
 
-        The shard of a rank that `is_departed` is opened only to be rewound.
+        `check_wanted` is called once the directory is claimed and before it changes, and may raise.
+        With `is_departed`, this is the shard of a rank that is gone, opened only to be rewound.
         """
         self.settings = settings
-        self.directory = directory  # As given.
+        self.directory = directory  # As the user spelled it.
         self.attempt = attempt
         self.closed: Promise[None] = Promise()
         self.spans: Spans | None = None
@@ -94,15 +91,15 @@ class OpenRun:
         self._is_inherited = self._is_close_reported = False
         self._may_lack_steps = is_departed
 
-        cap, session = settings.max_pending_bytes, None
+        cap, client = settings.max_pending_bytes, None
         found: dict[str, Any] = {}
         if directory is None:
             self._queue = core.Queue(None, cap, min(cap, MAX_ROW_BYTES), cap, None)
         else:
             path = directory.absolute()
-            session = _start_session(settings, path, attempt, self._look_at_record, check_wanted)
-            found, self._queue = session.open(*_declared(settings.sinks)), session.queue
-        self._session = session
+            client = connect(settings, path, attempt, self._check_directory, check_wanted)
+            found, self._queue = client.open(settings.sinks), client.queue
+        self._client = client
         self._overload = Overload(f"{directory}: the queue", cap, settings.on_full)
         self._id: str | None = found.get("id")
         self._taken_names = set(found.get("taken_names", ()))
@@ -113,13 +110,13 @@ class OpenRun:
             self.note(*note)
         if starts.warning:
             warn(f"{directory} {starts.warning}")
-        self.summary = Summary(found.get("summary", {}), partial(self._change, SUMMARY_STREAM))
+        self.summary = RunSummary(found.get("summary", {}), partial(self._change, SUMMARY_STREAM))
 
         process.runs[self] = None
-        if session:
-            session.closed.then(self._end_closing)
-            session.finished.then(lambda: process.runs.pop(self, None))
-            self._start_helpers(session, loop)
+        if client:
+            client.closed.then(self._end_closing)
+            client.finished.then(lambda: process.runs.pop(self, None))
+            self._start_helpers(client, loop)
 
     @property
     def is_open(self) -> bool:
@@ -127,7 +124,7 @@ class OpenRun:
 
     @property
     def writes(self) -> bool:
-        return self._session is not None
+        return self._client is not None
 
     # Streams.
 
@@ -143,18 +140,18 @@ class OpenRun:
         return stream
 
     def add_stream(self, name: str, sinks: tuple[DeclaredSink, ...], root: Stream | None) -> Stream:
-        """Several may share the directory `name`, if their files differ."""
+        """Add a stream in the directory `name`. Several may share one, if their files differ."""
         with self._guard:
             files = {(name, sink.name) for sink in sinks}
             if shared := files & self._files:
                 raise ValueError(f"{'/'.join(min(shared))} is already written by another sink")
             if (number := len(self._members)) >= MAX_STREAMS:
                 raise ValueError(f"a run has at most {MAX_STREAMS - 1:,} streams")
-            to = Destination(self._queue, self._overload, self._session, self.note)
+            to = Destination(self._queue, self._overload, self._client, self.note)
             stream = Stream(to, number, name, sinks, self._starts.of(name), root)
             self._members.append(stream)  # First: a number is never declared twice.
-            if self._session and number:
-                self._session.declare(number, name, *_declared(sinks))
+            if self._client and number:
+                self._client.declare(number, name, sinks)
             self._files |= files
             return stream
 
@@ -182,14 +179,16 @@ class OpenRun:
         return check_relative_path("/".join(parts), what)
 
     def directory_of(self, stream: Stream) -> Path | None:
-        """Return it as given, unless it or the working directory has moved. It blocks."""
-        if self._session is None or self.directory is None:
+        """Return its path as given, unless the run or the working directory has moved. Blocks."""
+        if self._client is None or self.directory is None:
             return None
-        found = self._session.claim.find(stream.name)
+        found = self._client.claim.find(stream.name)
         return (self.directory if found == self.directory.absolute() else found) / stream.name
 
-    def plan_artifact(self, stream: Stream, key: str, ext: str, label: Any, save: Any) -> Artifact:
-        return Artifact(self, stream, key, ext, label, save)
+    def plan_artifact(
+        self, stream: Stream, key: str, ext: str, label: Any, save: Any
+    ) -> PlannedArtifact:
+        return PlannedArtifact(self, stream, key, ext, label, save)
 
     def is_abandoned(self, stream: Stream, path: str) -> bool:
         """Say whether an artifact or a nested storage there is from after the resumed point."""
@@ -197,15 +196,15 @@ class OpenRun:
         return bool(has_rewound) and posixpath.join(stream.name, path) not in self.paths_in_use
 
     def note_path(self, stream: Stream, path: str, step: int) -> None:
-        """An artifact or a nested storage has been made below a stream, at that step of its own."""
+        """Note an artifact or a nested storage that was made below a stream, at that step."""
         self.paths_in_use[path := posixpath.join(stream.name, path)] = None
         self.note(journal.path_note(path), step if stream is self.root else None)
         self.sync_later(path)
 
     def sync_later(self, path: str) -> None:
         """Have the next durable flush cover a file that the writer did not write."""
-        if self._session:
-            self._session.note_artifact(path)
+        if self._client:
+            self._client.note_artifact(path)
 
     def alog(
         self, stream: Stream, values: Any, step: Any, root_step: Any
@@ -217,19 +216,19 @@ class OpenRun:
 
     def _change(self, name: str, change: Row) -> None:
         self.root.check_open()
-        stream = self._own_stream(name)
+        stream = self._hidden_stream(name)
         record = rows.pack(change, None, 1, stream.max_row_bytes)
         # A result comes after its step's `log`, so it stays at the counter, as `put` does.
         stream.write([record], Stamps(None, self.root.appender.iter))
 
     def note(self, note: journal.Note, root_step: int | None) -> None:
-        """A note follows an accepted row, so neither a full queue nor a close refuses it."""
-        if self._session and not self._is_inherited:
-            stream = self._own_stream(JOURNAL_STREAM)
+        """Add to the journal. A note follows an accepted row, so it is never refused."""
+        if self._client and not self._is_inherited:
+            stream = self._hidden_stream(JOURNAL_STREAM)
             record = records.pack(records.ROW, note, None, 1)
             stream.write([record], Stamps(None, root_step), "closing")
 
-    def _own_stream(self, name: str) -> Stream:
+    def _hidden_stream(self, name: str) -> Stream:
         if name not in self._named:
             with self._guard:
                 if name not in self._named:
@@ -243,42 +242,45 @@ class OpenRun:
         return self._arrivals.wait()
 
     def stats(self) -> Stats:
-        written, written_rows = self._session.written() if self._session else (0, 0)
+        written, written_rows = self._client.written() if self._client else (0, 0)
         accepted, accepted_rows = self._queue.accepted()
         accepted_rows -= self._arrivals.failures
         return Stats(accepted_rows, written_rows, self._overload.dropped, accepted - written)
 
     def flush(self, durable: bool, loop: Any = None) -> Promise[Any]:
-        """After a close that failed, this waits for the rows that it left."""
+        """Promise that the rows so far are written, even those that a failed close has left."""
         if self._is_inherited:
             raise StorageClosedError(_INHERITED)
-        if self._session is None or self._session.finished.is_done:
+        if self._client is None or self._client.finished.is_done:
             return done(None)
-        return self._session.flush(durable, loop)
+        return self._client.flush(durable, loop)
 
     def room(self) -> Promise[Any] | None:
         """Return what to wait for if the backlog is high."""
         self.root.check_open()
         high = _HIGH_BACKLOG * self.settings.max_pending_bytes
-        if self._session and self._session.backlog_bytes() > high:
-            return self._session.flush_backlog()
+        if self._client and self._client.backlog_bytes() > high:
+            return self._client.flush_backlog()
         return None
 
     def start_checkpoint(self) -> tuple[Callable[[Any], Mark], Promise[Any]]:
-        """Return how to make the mark from the promised places. None for those means: try again."""
+        """Return a function that makes the mark, and a promise of the files' places to give it.
+
+        If the promise gives None, the checkpoint must be started again.
+        """
         outcome = "stale"
         while outcome == "stale":
             (position, _), state = self._queue.accepted(), self._snapshot()
             outcome = self._queue.mark(position)
         self.root.check_open()
-        session, pending = self._session, state["pending"]
-        if outcome == "full" and session:
-            raise session.write_error(f"{self.directory}: no room in the queue for a mark")
+        client, pending = self._client, state["pending"]
+        if outcome == "full" and client:
+            raise client.write_error(f"{self.directory}: no room in the queue for a mark")
         arrivals, state["pending"] = self.arrivals(), ""
 
         def ask() -> Promise[Any]:
             return (
-                session.checkpoint(position + records.HEAD.size) if session else done({"files": {}})
+                client.checkpoint(position + records.HEAD.size) if client else done({"files": {}})
             )
 
         def ask_when_ready() -> Any:
@@ -293,7 +295,7 @@ class OpenRun:
     # Ending.
 
     def start_closing(self) -> None:
-        """Every step can be repeated, so an interrupted close is finished by the next one."""
+        """Begin what `closed` promises. Every step can be repeated after an interrupt."""
         try:
             self._close()
         except BaseException:
@@ -307,13 +309,13 @@ class OpenRun:
         return error
 
     def leave_to_parent(self) -> None:
-        """In a forked child. A run that writes nothing can go on accepting rows there."""
+        """In a forked child, refuse further rows, unless the run writes nothing anyway."""
         self._guard = threading.RLock()  # Another thread may have held these at the fork.
         self._arrivals = Arrivals(self.settings.stall_timeout)
         self.summary.lock = threading.RLock()
         for stream in self._members:
             stream.aggregates.lock = threading.RLock()
-        if self._session:
+        if self._client:
             self._is_inherited = True
             self._queue.refuse(_INHERITED)
             self.closed = done(None)
@@ -336,24 +338,24 @@ class OpenRun:
             if stream.appender.pending:
                 stream.write_pending("closing")
         ending: Promise[Ending] = done({})
-        if self._session:
-            ending = self.attempt.ending(self._session.claim.open_exit_file)
-        self._arrivals.end(lambda: ending.then(partial(self._close_session, ending)))
+        if self._client:
+            ending = self.attempt.ending(self._client.claim.open_exit_file)
+        self._arrivals.end(lambda: ending.then(partial(self._close_client, ending)))
 
-    def _close_session(self, ending: Promise[Ending]) -> None:
-        if self._session:
-            self._session.close(self._snapshot()["totals"], ending.result())
+    def _close_client(self, ending: Promise[Ending]) -> None:
+        if self._client:
+            self._client.close(self._snapshot()["totals"], ending.result())
         else:
             process.runs.pop(self, None)
             self.closed.settle()
 
     def _end_closing(self) -> None:
-        assert self._session
+        assert self._client
         for stop in self._stop_helpers:
             stop()
         if dropped := self._overload.dropped:
-            warn(f"{self._session.directory}: {dropped:,} rows were dropped from a full queue.")
-        self.closed.settle(error=self._session.closed.error)
+            warn(f"{self._client.directory}: {dropped:,} rows were dropped from a full queue.")
+        self.closed.settle(error=self._client.closed.error)
 
     def _snapshot(self) -> dict[str, Any]:
         """Return the caller's part of a mark, with what is pending still unpacked."""
@@ -381,17 +383,17 @@ class OpenRun:
             "pending": pending,
         }
 
-    def _look_at_record(self, directory: Any) -> None:
-        """The directory is still as the last open left it."""
+    def _check_directory(self, directory: Any) -> None:
+        """Refuse a directory that is not ours to write. It is as the last attempt left it."""
         shard, rank = self.settings.shard, self.settings.rank
         if self.settings.mark:
             refuse_another_runs_mark(directory, self.settings.mark)
         if shard is None and rank and (rank.job_size or 1) > 1:
             refuse_late_rank(directory, rank)
         if is_a_later_ranks(shard) and self.settings.resume_step:
-            self._may_lack_steps |= has_sat_out(directory)
+            self._may_lack_steps |= was_idle(directory)
 
-    def _start_helpers(self, session: Session, loop: Schedule | None) -> None:
+    def _start_helpers(self, client: RunClient, loop: Schedule | None) -> None:
         settings = self.settings
         if settings.monitor:
             from steptally.storage.monitor import Monitor  # It loads psutil.
@@ -399,62 +401,18 @@ class OpenRun:
             health = self.stream(self.root, HEALTH_STREAM, None)
             self._stop_helpers.append(Monitor(loop, settings.flush_period, health, self.stats).stop)
         if settings.trace:
-            self.spans = Spans(self._own_stream(TRACE_STREAM).appender.log, self._overload)
+            self.spans = Spans(self._hidden_stream(TRACE_STREAM).appender.log, self._overload)
         if settings.console:
             from steptally.storage.console import Console  # It loads the sinks.
 
-            self._stop_helpers.append(Console(self.root, session.latest, settings).finish)
+            self._stop_helpers.append(Console(self.root, client.latest, settings).finish)
 
 
-def _start_session(
-    settings: Settings,
-    directory: Path,
-    attempt: Attempt,
-    look: Look,
-    check_wanted: Callable[[], None],
-) -> Session:
-    if settings.mark:
-        check_mark_fits(settings.mark, settings.shard, directory)
-    base = sys.modules.get("steptally.formats.sink")
-    sink_classes: list[str] = base.imported_classes() if base else []
-    has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
-    options = RunOptions(
-        path=os.fsencode(directory),
-        kind="run" if settings.shard is None else "shard",
-        flush_period_s=settings.flush_period,
-        stall_timeout_s=settings.stall_timeout,
-        workers=default_workers() if settings.workers is None else settings.workers,
-        config=settings.config,
-        resume=settings.resume,
-        sink_classes=sink_classes,
-        import_path=[os.fsencode(entry) for entry in import_path() if has_own_sinks],
-        want_latest=bool(settings.console),
-        attempt=attempt.beginning(settings.rank, provenance=settings.provenance),
-        process=name_this_process(),
-        working_directory=_working_directory() if settings.provenance else None,
-    )
-    held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
-    try:
-        check_wanted()
-        memory = reserve_memory(cap, for_a_process=settings.writer == "process")
-        return Session(options, held, memory, cap, process.link(on_thread=memory.fd is None))
-    except BaseException:
-        held.close()
-        raise
+class RunSummary(MutableMapping[str, Any]):
+    """A run's final results. Each change is a row, so it is flushed, kept and rewound as rows are.
 
-
-def _working_directory() -> bytes | None:
-    with suppress(OSError):  # It may have been deleted.
-        return os.getcwdb()
-    return None
-
-
-def _declared(sinks: tuple[DeclaredSink, ...]) -> tuple[list[tuple[str, bytes | str]], bool]:
-    return [(sink.name, sink.source) for sink in sinks], any(sink.is_custom for sink in sinks)
-
-
-class Summary(MutableMapping[str, Any]):
-    """It gives out copies, since a change inside a value would never reach the run."""
+    It gives out copies, since a change inside a value would never reach the run.
+    """
 
     def __init__(self, earlier: Row, write: Callable[[Row], None]) -> None:
         self.lock = threading.RLock()  # So that the rows are in the order of the changes.

@@ -1,7 +1,7 @@
-"""One try at opening a run. It has a thread, since it imports modules and waits for a disk.
+"""Opening a run on a thread, since that imports modules and waits for a disk.
 
 Nothing can stop that thread. If all who wait for it are cancelled or interrupted, it closes what it
-has opened, and an attempt that finds the directory busy meanwhile waits for that.
+has opened. A later open that finds the directory busy meanwhile waits for that.
 """
 
 import _thread
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from steptally.errors import StorageBusyError, StorageClosedError
 from steptally.storage import process
-from steptally.storage.attempt import Attempt
+from steptally.storage.attempt import AttemptTracker
 from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background, running_loop
 
@@ -23,8 +23,11 @@ _ABANDONED = "The open was abandoned."
 _abandoned: set[Promise[None]] = set()
 
 
-class Opening:
-    """`directory` is as given, or a name below the stream that the storage is `inside`."""
+class Opener:
+    """Opens one run, for any number of waiters.
+
+    `directory` is the user's path or, for a nested storage, a name below the stream it is `inside`.
+    """
 
     def __init__(
         self, settings: Settings, directory: Path | None, inside: "tuple[OpenRun, Stream] | None"
@@ -34,18 +37,19 @@ class Opening:
         self._directory = directory
         self._inside = inside
         self._loop = running_loop()
-        self._attempt = Attempt()
+        self._attempt = AttemptTracker()
         self._ticket = _thread.allocate_lock()  # Whoever takes it settles `_opened`.
         self._opened: Promise[OpenRun] = Promise()
         self._undone: Promise[None] = Promise()
 
     def join(self, waiter: object) -> "Promise[OpenRun]":
-        """Whatever happens here or afterwards, `leave` must follow."""
+        """Promise the open run. Whatever happens here or afterwards, `leave` must follow."""
         self.waiters.add(waiter)
         in_background(self._open_once)
         return self._opened
 
     def leave(self, waiter: object, *, is_adopted: bool) -> None:
+        """Stop waiting. If no waiter is left and no storage has the run, close it again."""
         self.waiters.discard(waiter)
         if not (self.waiters or is_adopted):
             _abandoned.add(self._undone)
@@ -54,7 +58,7 @@ class Opening:
                 self._opened.settle(error=StorageClosedError(_ABANDONED))
 
     def undone(self) -> Promise[None]:
-        """If the attempt was abandoned, promise that the directory is free again."""
+        """If the open was abandoned, promise that the directory is free again."""
         return self._undone if self._undone in _abandoned else done(None)
 
     def _open_once(self) -> None:

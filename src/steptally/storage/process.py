@@ -1,4 +1,4 @@
-"""What a process has one of: its open runs, its writers, and what exit and fork must do to them."""
+"""The open runs and the writers of this process, and what happens to them at an exit or a fork."""
 
 import atexit
 import os
@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Protocol
 
-from steptally.storage.attempt import Attempt
+from steptally.storage.attempt import AttemptTracker
 from steptally.util import descriptors  # noqa: F401  Its guards must be in place before any open.
 from steptally.util.background import Promise
 from steptally.util.notices import warn
@@ -15,16 +15,18 @@ if TYPE_CHECKING:
     from steptally.storage.client.link import Link
 
 
-class OpenRun(Protocol):
+class _Closable(Protocol):
+    """What an exit or a fork needs from an `OpenRun`."""
+
     closed: Promise[None]
-    attempt: Attempt
+    attempt: AttemptTracker
 
     def start_closing(self) -> None: ...
     def take_close_error(self) -> BaseException | None: ...
     def leave_to_parent(self) -> None: ...
 
 
-runs: dict[OpenRun, None] = {}  # Until their last row is written.
+runs: dict[_Closable, None] = {}  # Each stays until its last row is written.
 
 _links: dict[bool, "Link"] = {}
 _links_guard = threading.Lock()
@@ -55,7 +57,7 @@ def close_everything() -> None:
 
 
 def _close_when_this_child_ends() -> None:
-    """A forked multiprocessing child skips atexit, but not its own finalizers."""
+    """Close in a finalizer of multiprocessing, since a child that it forked skips atexit."""
     util = sys.modules.get("multiprocessing.util")
     if util and sys.modules["multiprocessing"].parent_process():
         if util.is_exiting():
@@ -65,7 +67,7 @@ def _close_when_this_child_ends() -> None:
 
 
 def _close_after_other_threads() -> None:
-    """Before Python 3.13, those finalizers run while threads that may still log are alive."""
+    """Wait for threads that may still log. Before Python 3.13, finalizers run before they end."""
 
     def others() -> list[threading.Thread]:
         alive = [thread for thread in threading.enumerate() if thread.is_alive()]

@@ -58,7 +58,7 @@ def find_rank() -> Rank | None:
 
 
 def _lightnings_rank() -> Rank | None:
-    """Its launcher gives the rank on the node, and need not say how many ranks a node has."""
+    """Lightning gives the rank on the node, and need not say how many ranks a node has."""
     if not (_is_set("LOCAL_RANK") and (size := _size("WORLD_SIZE"))):
         return None
     node = _number("NODE_RANK") if _is_set("NODE_RANK") else 0

@@ -28,6 +28,8 @@ class DeclaredSink(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """`EventStorage`'s checked arguments. `resume=` is in `mark`, `resume_step` or `goes_on`."""
+
     start_iter: int | None
     flush_period: float
     sinks: tuple[DeclaredSink, ...]

@@ -21,23 +21,24 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from steptally import core
 from steptally.core import records, reserved
-from steptally.core.records import HEAD, Record
+from steptally.core.records import HEAD, Pending, Record
 from steptally.errors import StorageClosedError
 from steptally.formats.events.proto import read_steps
 from steptally.schema.journal import Note, unfinished_note
 from steptally.schema.layout import BUILT_IN_SINKS, MAX_STEP, Row
 from steptally.storage.aggregates import check_options
-from steptally.storage.aggregates.sums import Aggregates, Pending
+from steptally.storage.aggregates.sums import Aggregates
 from steptally.storage.backlog import Overload
-from steptally.storage.client.run_client import Session
+from steptally.storage.client.run_client import RunClient
 from steptally.storage.resume.start import Start
 from steptally.storage.settings import DeclaredSink
 from steptally.storage.values import RowTooLargeError, check_key, check_step, rows
-from steptally.storage.values.log_batch import Batch
+from steptally.storage.values.log_batch import ColumnRows
 from steptally.storage.values.recipes import Recipe
 from steptally.util.background import running_loop
 
-# What a full queue means for rows that are not the user's call: a close's, and the monitor's.
+# At a full queue, a usual row follows `on_full`, a closing one may use the spare room, and an
+# optional one is left out.
 Urgency = Literal["usual", "closing", "optional"]
 Plan = tuple[list[Record], Pending | None]  # Records, and the pending values that they hold.
 
@@ -47,7 +48,7 @@ class Destination(NamedTuple):
 
     queue: core.Queue
     overload: Overload
-    session: Session | None  # None if nothing is written, and then the queue is never full.
+    client: RunClient | None  # None if nothing is written, and then the queue is never full.
     note: Callable[[Note, int | None], None]  # Adds to the journal, at that step of the root.
 
 
@@ -63,9 +64,9 @@ NOW = Stamps()
 
 @dataclass
 class Reservation:
-    """The place in the queue of one row of `alog`. `Stream.reserve` fills in the defaults."""
+    """The place in the queue of one row of `alog`. `Stream.reserve` sets the last three fields."""
 
-    most_bytes: Callable[[Row], int]  # Of the row, with these pending values in it.
+    most_bytes: Callable[[Row], int]  # The room for the row, with these pending values in it.
     step: int | None
     joining: Row = field(default_factory=dict)
     head: records.Head | None = None
@@ -73,6 +74,12 @@ class Reservation:
 
 
 class Stream:
+    """Turns the calls on one stream into records, and appends them to the run's queue.
+
+    Its `appender`, from the core, holds the counter and the pending row. This class decides which
+    pending values join which row, and what happens when the queue is full.
+    """
+
     def __init__(
         self,
         to: Destination,
@@ -94,7 +101,7 @@ class Stream:
         self.max_row_bytes = to.queue.max_row_bytes
         self._to = to
         self._root = root
-        self._last_filled: tuple[bytes, bytes] | None = None  # The last row, while `alog` has it.
+        self._last_filled: tuple[bytes, bytes] | None = None  # The last row, if `alog` reserved it.
 
     @property
     def open_step(self) -> int:
@@ -152,17 +159,17 @@ class Stream:
         try:
             self._join(step, take, Stamps(now, root_step))
         finally:
-            if self.appender.reserved_end != end_before or (place.head and not self._to.session):
+            if self.appender.reserved_end != end_before or (place.head and not self._to.client):
                 place.end = self.appender.reserved_end
 
     def fill(self, place: Reservation, values: Row) -> None:
         """Give a reserved place its row. With no values, the writer passes it over."""
         assert place.head and place.end is not None
         record = rows.pack(values, None, 0, place.head.size - HEAD.size) if values else None
-        if session := self._to.session:
-            with session.memory.queue_area() as area:
+        if client := self._to.client:
+            with client.memory.queue_area() as area:
                 reserved.fill(area, place.end - place.head.size, record)
-            session.wake()  # The writer may be waiting at that place.
+            client.wake()  # The writer may be waiting at that place.
         if record and (kept := rows.keep([record])):
             head = place.head._replace(size=record.size, map_size=len(record.parts[0]))
             self._last_filled = HEAD.pack(*head), kept
@@ -196,22 +203,19 @@ class Stream:
     ) -> None:
         self.check_open()
         stamps = Stamps(None, self._check_root_step(root_step))
-        batch = Batch(columns, steps, self.prefix(), self.max_row_bytes)
-        if not (count := batch.count):
+        given = ColumnRows(columns, steps, self.prefix(), self.max_row_bytes)
+        if not (count := given.count):
             return None
-        if not self.appender.pending:
-            return self.write(batch.pack(0, count), stamps)
-        if batch.steps is None:
-            return self._write_pending(
-                lambda put, sums: batch.pack_from(0, put | sums), None, stamps
-            )
-        if (joins := batch.first_from(self.appender.iter)) == count:
-            return self.write(batch.pack(0, count), stamps)
+        if not self.appender.pending or (joins := given.first_from(self.appender.iter)) == count:
+            return self.write(given.pack(0, count), stamps)
 
         def arrange(put: Row, sums: Row) -> list[Record]:
-            return [*batch.pack(0, joins), *self._own_row(put), *batch.pack_from(joins, sums)]
+            if given.steps is None:
+                return given.pack_from(0, put | sums)
+            return [*given.pack(0, joins), *self._own_row(put), *given.pack_from(joins, sums)]
 
-        return self._write_pending(arrange, batch.steps[joins], stamps)
+        step = None if given.steps is None else given.steps[joins]
+        return self._write_pending(arrange, step, stamps)
 
     def observe(
         self,
@@ -275,11 +279,11 @@ class Stream:
             return self._own_row(put | sums, 1) or [records.no_record(None, 1)]
 
         self._write_pending(arrange)
-        if flush and (session := self._to.session):
+        if flush and (client := self._to.client):
             if running_loop():
-                session.wake()
+                client.wake()
             else:
-                session.flush(durable=False).result()
+                client.flush(durable=False).result()
 
     def move_to(self, step: int) -> None:
         """Set the counter. That step is open, even if a `log` has ended it before."""
@@ -293,6 +297,7 @@ class Stream:
     def write(self, new: list[Record], stamps: Stamps = NOW, urgency: Urgency = "usual") -> None:
         """Append records, and leave the pending row as it is."""
         at_time, root_step = stamps
+        # Try without the lock and the plan first, which would add a third to the cost of a call.
         if self.appender.append(new, rows.keep(new), None, at_time, False, root_step) != "accepted":
             self._append(lambda: (new, None), stamps, urgency)
 
@@ -363,7 +368,7 @@ class Stream:
         sums_step: int | None = None,
     ) -> None:
         """Plan and append until the records are in, or dropped, or refused."""
-        appender, overload, session = self.appender, self._to.overload, self._to.session
+        appender, overload, client = self.appender, self._to.overload, self._to.client
         is_closing, is_dropping, failure = urgency == "closing", False, None
 
         def try_once() -> tuple[str, list[Record]]:
@@ -383,12 +388,12 @@ class Stream:
             outcome, planned = self.aggregates.locked(try_once)
             if outcome == "stale":
                 continue
-            if outcome != "full" or session is None or urgency == "optional":
+            if outcome != "full" or client is None or urgency == "optional":
                 break
-            session.wake()
+            client.wake()
             # A close waits only once the spare room is gone too, and is never refused.
             if (failure is None) if is_closing else overload.should_wait(failure):
-                failure = session.wait_for_room(sum([record.size for record in planned]))
+                failure = client.wait_for_room(sum([record.size for record in planned]))
             else:
                 is_dropping = True
         if outcome == "accepted":
@@ -399,7 +404,7 @@ class Stream:
     def _carry_over(
         self, taken: Pending, step: int, stamps: Stamps, *, is_dropped: bool = False
     ) -> None:
-        """The sums have been written at `step`. Their notes are rewound when that row is."""
+        """Journal what outlasts the sums written at `step`, so that it is rewound with that row."""
         notes = self.aggregates.note_written(taken, self.name)
         for note in () if is_dropped else notes:
             self._to.note(note, stamps.root_step if self._root else step)

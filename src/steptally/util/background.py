@@ -17,8 +17,9 @@ awake_loop: ContextVar[object] = ContextVar("awake_loop", default=False)
 
 
 class Promise(Generic[T]):
-    """A result to come. Unlike a `Future` it has no lock, which a Ctrl-C could leave held, or a
-    signal handler wait for. Each waiter brings a gate of its own.
+    """A result to come. Unlike a `Future`, it has no lock, and each waiter blocks on its own.
+
+    A Ctrl-C could leave a shared lock held, and a signal handler could wait for it forever.
     """
 
     def __init__(self) -> None:
@@ -28,7 +29,7 @@ class Promise(Generic[T]):
         self._callbacks: dict[Callable[[], object], bool] = {}
 
     def settle(self, value: T | None = None, error: BaseException | None = None) -> None:
-        """Only the first call counts."""
+        """Give it its value or its error, and call its callbacks. Only the first call counts."""
         if not self.is_done:
             self._value, self.error, self.is_done = value, error, True
             for callback in list(self._callbacks):
@@ -91,7 +92,7 @@ def in_background(call: Callable[[], T]) -> Promise[T]:
 
 
 def asyncio_loop() -> Any:
-    """Return the one that is running in this thread, if any, without importing asyncio."""
+    """Return the loop that is running in this thread, if any, without importing asyncio."""
     get_loop = getattr(sys.modules.get("asyncio.events"), "_get_running_loop", None)
     return get_loop() if get_loop else None
 
@@ -107,7 +108,7 @@ def running_loop() -> Schedule | None:
 
 
 def current_task() -> tuple[str, object] | None:
-    """Return the task that this code runs in, after its name."""
+    """Return the name of the task that this code runs in, and the task."""
     if (loop := asyncio_loop()) and (task := sys.modules["asyncio"].current_task(loop)):
         return task.get_name(), task
     if trio := _running_trio():

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def name_this_process() -> list[Any] | None:
-    """A pid alone would not do: it is used again, and means another process on each machine."""
+    """Return the machine, the pid and the start time. A pid alone is reused, and is local."""
     with suppress(OSError):
         return [_machine(os.getpid()), os.getpid(), _state_and_start(os.getpid())[1]]
     return None

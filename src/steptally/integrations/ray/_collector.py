@@ -17,7 +17,7 @@ from steptally.integrations.ray._sender import Route, error_of
 from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.schema.paths import check_relative_path
 from steptally.storage import settings as checks
-from steptally.storage.attempt import Attempt
+from steptally.storage.attempt import AttemptTracker
 from steptally.storage.hosted import HostedStorage
 from steptally.storage.settings import OnFull
 from steptally.util.notices import warn
@@ -52,7 +52,7 @@ class Collector(SharedByCopies):
             raise RuntimeError("Call ray.init() before starting a Collector.")
         self._identity = uuid.uuid4().hex
         self._is_closed = False
-        self._attempt = Attempt()  # The run ends as this process does, and not as the actor.
+        self._attempt = AttemptTracker()  # The run ends as this process does, and not as the actor.
         this_node = ray.get_runtime_context().get_node_id()
         defaults = {
             "num_cpus": 0,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from steptally.integrations._lenient import as_key
-from steptally.schema.digest import STATISTICS, Digest
+from steptally.schema.digest import STATISTICS, SummaryDigest
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import definition_of
 from steptally.storage.values import items_now
@@ -23,7 +23,7 @@ class Metrics:
     """It goes on with the definitions in the run's record."""
 
     def __init__(self, record: Row) -> None:
-        self.digest = Digest(dict(record.get("summaries", {})))
+        self.digest = SummaryDigest(dict(record.get("summaries", {})))
         self.lacks_rows = False  # Whether the digest must be fed from the files before it is used.
         self._defined: dict[str, Metric] = {}
         self._matched: set[str] = set()  # The keys that have been matched to the definitions.

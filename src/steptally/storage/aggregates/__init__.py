@@ -17,6 +17,8 @@ _MAX_WINDOW = 1_000_000
 
 
 class Options(NamedTuple):
+    """What `observe` or `timer` is asked for beyond the mean, the extremes and the count."""
+
     std: bool = False
     quantiles: tuple[float, ...] = ()
     window: int | None = None
@@ -73,7 +75,7 @@ class Moments(NamedTuple):
 
 
 def combine(fields: list[float]) -> Moments:
-    """`fields` has those of one `Moments` after another."""
+    """Join several `Moments`, whose fields come one after another in a flat list."""
     weighted_sum, weight, lows = sum(fields[0::4]), sum(fields[1::4]), fields[2::4]
     if math.isnan(weighted_sum) and any(map(math.isnan, lows)):  # `min` may pass one over.
         return Moments(weighted_sum, weight, math.nan, math.nan)

@@ -80,7 +80,7 @@ def counted_parts(values: Array, weights: Weights) -> Iterator[tuple[Array, Weig
 
 
 def moments_of(values: Array, weights: Weights) -> Moments:
-    """The sums go from the first value to the last, as the core's do."""
+    """Sum from the first value to the last, as the core does, so that both round alike."""
     with np.errstate(all="ignore"):
         if isinstance(weights, np.ndarray):
             weighted_sum = np.multiply(values, weights, dtype=float).cumsum()[-1]

@@ -61,7 +61,7 @@ class Detailed:
         self.tally = self.tally.add(values, weights)
 
     def statistics(self, window: bytes) -> Row:
-        """`window` has what the earlier steps have left in it."""
+        """Return this step's statistics. `window` has the values from earlier steps."""
         self._empty_inbox()
         return self.tally.statistics(window)
 
@@ -70,7 +70,7 @@ class Detailed:
         return self.tally.last_values().T.tobytes()
 
     def save(self) -> Row:
-        """The inbox stays apart, since adding it now would round the sums otherwise."""
+        """Return its state for a mark. Emptying the inbox now would change the rounding."""
         return {"inbox": self.inbox.copy(), "options": [*self.options], "tally": self.tally.save()}
 
     def _empty_inbox(self) -> None:

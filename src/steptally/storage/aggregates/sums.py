@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from steptally.core.records import Pending
 from steptally.schema import journal
 from steptally.schema.layout import Row
 from steptally.storage.aggregates import PLAIN, Options, quantile_name
@@ -23,15 +24,16 @@ from steptally.storage.values import check_key, check_number, items_now
 
 T = TypeVar("T")
 
-# The pending row. Under the key None it has the step's `_Sums`, so that they leave with it.
-Pending = dict[Any, Any]
 Observed = Plain | Detailed
 
 _PARTIAL = "/partial"  # Where steps are missing, a key is counted under this suffix.
 
 
 class _Sums(dict[str, list[float]]):
-    """As a dict, it has the open inboxes: those that the core may add to, without the lock."""
+    """One step's aggregates. They wait in the pending row under the key None, and leave with it.
+
+    As a dict, it has the open inboxes: those that the core may add to, without the lock.
+    """
 
     def __init__(self) -> None:
         self.observed: dict[str, Observed] = {}
@@ -39,7 +41,11 @@ class _Sums(dict[str, list[float]]):
 
 
 class Aggregates:
-    """`hold` adds to `pending`, or raises. `has_jsonl` says that the rows keep the totals."""
+    """Keeps what a stream has observed and counted, and turns it into a step's values.
+
+    Totals and windows outlast a step, and it makes the journal's notes for them. `hold` adds to
+    `pending`, or raises. With `has_jsonl`, a reopen finds the totals in the rows, without notes.
+    """
 
     def __init__(
         self, start: Start, pending: Pending, hold: Callable[[Pending], None], *, has_jsonl: bool
@@ -151,7 +157,7 @@ class Aggregates:
         return saved if any(saved.values()) else {}
 
     def restore(self, saved: Row) -> None:
-        """Undo `save`. The totals have the counts already, and a rate covers this open alone."""
+        """Undo `save`. The totals have the counts already, and a rate covers one attempt."""
         sums = _Sums()
         sums.observed = {key: restored(each) for key, each in saved["observed"].items()}
         sums.counted = dict.fromkeys(saved["counted"], 0)
@@ -194,7 +200,7 @@ class Aggregates:
                 yield journal.emptied_note(stream, key)
 
     def _note_totals(self, sums: _Sums, stream: str) -> Iterator[journal.Note]:
-        """A reopen trusts the journal over the rows, so a key that is there once stays there."""
+        """Note the totals that need it. A reopen prefers the journal, so it must not go stale."""
         for key in list(sums.counted):
             if not self._has_jsonl or key in self._journaled_totals:
                 yield journal.total_note(stream, key, self.totals[key])

@@ -1,4 +1,4 @@
-"""`std`, `quantiles` and `window`.
+"""The statistics that `std=`, `quantiles=` and `window=` ask for.
 
 Nothing here changes in place, so a call that fails or is interrupted costs no earlier value.
 """
@@ -81,7 +81,7 @@ def _between(low: float, high: float, share: float) -> float:
 
 
 class Spread(NamedTuple):
-    """Measured from the first value, so that a large mean costs no digits."""
+    """A running variance. It is measured from the first value, so a large mean costs no digits."""
 
     origin: float = 0.0
     weight: float = 0.0
@@ -106,7 +106,7 @@ class Tally(NamedTuple):
     moments: Moments = Moments(0, 0, math.inf, -math.inf)
     spread: Spread = Spread()
     sketch: Sketch = Sketch()
-    # Each has a row of values, and one of their weights. Only once `recent` is long is it joined.
+    # Each has a row of values and a row of weights. `recent` joins `window` once it is long.
     window: Floats = np.empty((2, 0))
     recent: Floats = np.empty((2, 0))
 
@@ -143,7 +143,7 @@ class Tally(NamedTuple):
         return Tally(options, combine([*moments, *moments_of(values, weights)]), spread, sketch)
 
     def statistics(self, earlier: bytes = b"") -> Row:
-        """`earlier` has the window's values from before this step, each followed by its weight."""
+        """Return them by name. `earlier` has the window's older values, each with its weight."""
         if self.options.window:
             pairs = np.frombuffer(earlier).reshape(-1, 2).T
             values = self._replace(window=np.hstack([pairs, self.window])).last_values()

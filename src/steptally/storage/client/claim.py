@@ -17,12 +17,12 @@ from steptally.storage.ranks import Rank
 from steptally.util.background import in_background
 from steptally.util.notices import warn
 
-# It sees the directory before anything in it has changed, and may raise to refuse it.
+# A function that sees the directory before anything in it has changed, and may raise to refuse it.
 Look = Callable[[HeldPath], None]
 
 
 class Claim:
-    """The directory itself, which each writer is handed, and its owner's lock. Methods block."""
+    """Holds the open directory, which each writer is handed, and its lock. Its methods block."""
 
     def __init__(self, directory: Path, look: Look) -> None:
         self.run_id: str | None = None  # Once a writer has opened the run.
@@ -63,7 +63,7 @@ class Claim:
         return path
 
     def open_exit_file(self, attempt_id: str) -> int:
-        """Return a descriptor, which outlasts the claim."""
+        """Return a descriptor of the file for the process's exit code. It outlasts the claim."""
         with (self.anchor.top / EXIT_CODE.format(attempt_id)).open(create=True) as file:
             return os.dup(file.fileno())
 
@@ -123,7 +123,7 @@ def claim(directory: Path, look: Look, timeout_s: float) -> Claim:
 
 
 def refuse_another_runs_mark(top: HeldPath, mark: Mapping[str, Any]) -> None:
-    """A directory without a run takes any mark: the machine that had the rows may be gone."""
+    """Refuse it, unless there is no run here: the machine that had the rows may be gone."""
     if manifest := read_manifest(top):
         fits = mark["run"] in (manifest.id, manifest.continues)
     else:
@@ -156,8 +156,8 @@ def last_logging_rank(directory: Readable) -> Rank | None:
     return None
 
 
-def has_sat_out(directory: Readable) -> bool:
-    """Say whether no row was logged here at the last open, as when the job had fewer ranks."""
+def was_idle(directory: Readable) -> bool:
+    """Say whether the last attempt logged no row here, as when the job had fewer ranks."""
     logging, idle = _split_attempts(directory)
     return bool(idle) or not logging
 

@@ -73,6 +73,8 @@ class Express:
 
 
 class _Connected:
+    """The two sockets to a writer: one for the link's threads, and the express one."""
+
     def __init__(self) -> None:
         self.connection, theirs = socket.socketpair()
         express, their_express = socket.socketpair()
@@ -126,7 +128,7 @@ class ProcessWriter(_Connected):
         send(self.connection, message[sent:])
 
     def end(self) -> str:
-        """Wait for the writer to end, and return its last words."""
+        """Wait for the writer to end, and return its exit status and last error line."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_WAIT_S)
         last_line = ""

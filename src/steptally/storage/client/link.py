@@ -68,14 +68,20 @@ class _Request:
 class _Run:
     client: Client
     is_open: bool = False
-    closing: Any = None
+    closing: Any = None  # The arguments of its CLOSE, once that has been sent.
     known_to: Writer | None = None
     answered_by: Writer | None = None
-    written_at_start: int = 0
+    written_at_start: int = 0  # Its position when the present writer was told of it.
     fruitless_restarts: int = 0
 
 
 class Link:
+    """Sends the requests of every open run to one writer, and settles them with its answers.
+
+    If the writer dies, the link starts another, tells it of each open run, and repeats the
+    requests that have no answer yet. A run that makes no progress over many restarts is given up.
+    """
+
     def __init__(self, *, on_thread: bool) -> None:
         self._on_thread = on_thread
         self._writer: Writer | None = None
@@ -87,7 +93,7 @@ class Link:
         self._wakes_due: set[int] = set()
         self._failed_starts = 0
         self._started_at = 0.0
-        self._is_ending = self._has_spoken = False
+        self._is_ending = self._has_started = False
         # Both start now: at exit, when a dead writer may need restarting, no thread can.
         for name, target in (("send", self._do_chores), ("listen", self._listen)):
             threading.Thread(target=target, name=f"steptally-{name}", daemon=True).start()
@@ -104,7 +110,7 @@ class Link:
     def request(
         self, run: int, verb: str, arguments: dict[str, Any], answer: Promise[Any], loop: Any = None
     ) -> Promise[Any]:
-        """`loop` is the running asyncio loop, if one of its tasks will await the answer."""
+        """Send a request without blocking. `loop` is the asyncio loop that awaits it, if any."""
         number = next(self._numbers)
         try:
             request = self._requests[number] = _Request(run, verb, arguments, answer)
@@ -116,7 +122,7 @@ class Link:
         return answer
 
     def _send_at_once(self, number: int, request: _Request, loop: Any) -> bool:
-        """If the sending thread sends it too, no harm is done."""
+        """Try the express socket. If the sending thread sends it too, no harm is done."""
         run = self._runs.get(request.run)
         writer = run.answered_by if run else None
         if writer is None or writer is not self._writer:  # It could overtake the run's OPEN.
@@ -129,7 +135,7 @@ class Link:
         )
 
     def wake(self, run: int) -> None:
-        """Sent at once if it can be: while its caller logs on, a thread waits for the GIL."""
+        """Wake the writer, from this thread if possible: another would wait for the GIL."""
         writer = self._writer
         if writer and writer.express.try_send(protocol.pack_wake(run)):
             return
@@ -147,7 +153,7 @@ class Link:
                 writer.end()
 
     def leave_to_parent(self) -> None:
-        """In a forked child: an open socket would hide the parent's death from its writer."""
+        """In a forked child, close the sockets, or they would hide the parent's death."""
         for run in self._runs.values():
             run.client.leave_to_parent()
         if self._writer:
@@ -232,17 +238,17 @@ class Link:
 
     def _replace_writer(self, had_started: bool) -> None:
         writer, self._writer = self._writer, None
-        last_words = writer.end() if writer else ""
+        cause_of_death = writer.end() if writer else ""
         if not self._runs:
             return
         self._failed_starts = 0 if had_started else self._failed_starts + 1
         if self._failed_starts >= _MAX_FAILED_STARTS and not self._on_thread:
-            self._fall_back(last_words)
+            self._fall_back(cause_of_death)
         runs = dict(self._runs)
         self._count_restart(runs)
         for number, run in runs.items():
             if run.fruitless_restarts > _MAX_FRUITLESS_RESTARTS:
-                self._give_up(number, f"the writer keeps dying ({last_words})")
+                self._give_up(number, f"the writer keeps dying ({cause_of_death})")
         if any(run.fruitless_restarts <= _MAX_FRUITLESS_RESTARTS for run in runs.values()):
             self._start_writer()
 
@@ -279,7 +285,7 @@ class Link:
                 self._watch_for_stalls()
                 continue
             self._listen_to(writer)
-            had_started, self._has_spoken = self._has_spoken, False
+            had_started, self._has_started = self._has_started, False
             if self._is_ending:
                 return
             self._chores.put(partial(self._replace_writer, had_started))
@@ -295,7 +301,7 @@ class Link:
                         break
                     received += data
                     for message in protocol.take_messages(received):
-                        self._has_spoken = True
+                        self._has_started = True
                         self._handle(writer, *message)
                 if time.monotonic() - watched_at >= _WATCH_S:
                     watched_at = time.monotonic()
@@ -340,15 +346,14 @@ class Link:
             if (run := self._runs.get(request.run)) is None:
                 continue
             written, activity = run.client.progress()
-            progress = min(written, request.arguments["position"]), activity, self._has_spoken
+            progress = min(written, request.arguments["position"]), activity, self._has_started
             if progress != request.progress:
                 request.progress, request.progress_at = progress, now
             options, stalled_s = run.client.options, now - request.progress_at
             stall = f"{os.fsdecode(options.path)}: nothing has been written for {stalled_s:.0f} s"
             # Starting Python on a busy machine is no stall of the disk.
-            if stalled_s >= max(
-                options.stall_timeout_s, 0 if self._has_spoken else _START_TIMEOUT_S
-            ):
+            start_s = 0 if self._has_started else _START_TIMEOUT_S
+            if stalled_s >= max(options.stall_timeout_s, start_s):
                 self._fail(number, errors.WriteError.__name__, f"{stall} (see stall_timeout=)")
             elif stalled_s >= _STALL_WARNING_S and not request.has_warned:
                 for other in list(self._requests.values()):

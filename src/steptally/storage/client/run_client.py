@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,16 @@ from steptally.core.memory import ACTIVITY, WRITTEN_BYTES, WRITTEN_ROWS, SharedM
 from steptally.core.protocol import RunOptions
 from steptally.errors import WriteError
 from steptally.schema.layout import MAX_ROW_BYTES
-from steptally.storage.client.claim import Claim
-from steptally.storage.client.launch import import_path
+from steptally.storage import process
+from steptally.storage.attempt import AttemptTracker
+from steptally.storage.client.claim import Claim, Look, claim
+from steptally.storage.client.launch import default_workers, import_path
 from steptally.storage.client.link import Link, warn_of_thread_fallback
+from steptally.storage.resume.marks import check_mark_fits
+from steptally.storage.settings import DeclaredSink, Settings
 from steptally.util.background import Promise, done, in_background
+from steptally.util.liveness import name_this_process
 from steptally.util.notices import warn
-
-Sinks = Sequence[tuple[str, bytes | str]]  # Each a name, and a pickle or a built-in name.
 
 _WAKE_BYTES = 2 << 20
 _ROOM_POLL_S = 0.001
@@ -28,8 +31,12 @@ _FAILURE_WARNING_INTERVAL_S = 30.0
 _MAX_UNSYNCED_ARTIFACTS = 10_000
 
 
-class Session:
-    """It takes over `claim`, and releases it when it closes."""
+class RunClient:
+    """Makes one run's requests to the writer, and hears what the writer reports about it.
+
+    It owns the run's shared memory and queue, and the claim on its directory, which a close
+    releases. Each request returns a promise at once.
+    """
 
     def __init__(
         self,
@@ -43,8 +50,8 @@ class Session:
         self.options = options
         self.memory = memory
         self.latest: dict[str, dict[str, Any]] = {}
-        self.closed: Promise[None] = Promise()  # With an error, rows are still being retried.
-        self.finished: Promise[None] = Promise()
+        self.closed: Promise[None] = Promise()  # If it fails, the writer still retries the rows.
+        self.finished: Promise[None] = Promise()  # Every row is written, and the memory is freed.
         self.queue = core.Queue(
             memory.queue_area(),
             max_pending_bytes,
@@ -63,10 +70,10 @@ class Session:
         self._written_at_end: tuple[int, int] | None = None
         self._run = link.add(self)
 
-    def open(self, sinks: Sinks, has_custom: bool) -> dict[str, Any]:
-        """Have the writer open the run, and return what it found there. It blocks."""
+    def open(self, sinks: Sequence[DeclaredSink]) -> dict[str, Any]:
+        """Have the writer open the run, and return what it found there. Blocks."""
         try:
-            self.declare(0, "", sinks, has_custom)
+            self.declare(0, "", sinks)
             found: dict[str, Any] = self._request(protocol.OPEN).result()
         except BaseException:
             self.claim.release()  # Now, so that the caller can try again at once.
@@ -74,19 +81,14 @@ class Session:
             raise
         return found
 
-    def declare(
-        self,
-        number: int,
-        directory: str,
-        sinks: Sinks,
-        has_custom: bool,
-    ) -> None:
+    def declare(self, number: int, directory: str, sinks: Sequence[DeclaredSink]) -> None:
         """Announce a stream, before its first record. Calls must not overlap."""
+        has_custom = any(sink.is_custom for sink in sinks)
         paths = [*self._import_path, *filter(os.path.isabs, sys.path)] if has_custom else []
-        self.memory.declare((number, directory, sinks, paths))
+        self.memory.declare((number, directory, [(s.name, s.source) for s in sinks], paths))
 
     def note_artifact(self, name: str) -> None:
-        """`name` is its path in the run."""
+        """Have the next durable request fsync this file. `name` is its path in the run."""
         if len(self._artifacts) < _MAX_UNSYNCED_ARTIFACTS:
             self._artifacts[os.fsencode(name)] = object()
 
@@ -101,7 +103,7 @@ class Session:
         return self._request(protocol.CHECKPOINT, position=position)
 
     def close(self, totals: dict[str, dict[str, float]], ending: dict[str, Any]) -> None:
-        """Ask for what `closed` promises. Asking again does no harm."""
+        """Ask the writer to close the run, which settles `closed`. Asking again does no harm."""
         answer: Promise[Any] = Promise()
         answer.then(self.claim.release)
         answer.then(lambda: self.closed.settle(error=answer.error))
@@ -199,7 +201,51 @@ class Session:
                 self._artifacts.pop(path, None)
 
 
-def reserve_memory(max_pending_bytes: int, *, for_a_process: bool) -> SharedMemory:
+def connect(
+    settings: Settings,
+    directory: Path,
+    attempt: AttemptTracker,
+    look: Look,
+    check_wanted: Callable[[], None],
+) -> RunClient:
+    """Claim the directory and reserve the queue. The writer opens the run at `RunClient.open`."""
+    if settings.mark:
+        check_mark_fits(settings.mark, settings.shard, directory)
+    base = sys.modules.get("steptally.formats.sink")
+    sink_classes: list[str] = base.imported_classes() if base else []
+    has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
+    options = RunOptions(
+        path=os.fsencode(directory),
+        kind="run" if settings.shard is None else "shard",
+        flush_period_s=settings.flush_period,
+        stall_timeout_s=settings.stall_timeout,
+        workers=default_workers() if settings.workers is None else settings.workers,
+        config=settings.config,
+        resume=settings.resume,
+        sink_classes=sink_classes,
+        import_path=[os.fsencode(entry) for entry in import_path() if has_own_sinks],
+        want_latest=bool(settings.console),
+        attempt=attempt.beginning(settings.rank, provenance=settings.provenance),
+        process=name_this_process(),
+        working_directory=_working_directory() if settings.provenance else None,
+    )
+    held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
+    try:
+        check_wanted()
+        memory = _reserve_memory(cap, for_a_process=settings.writer == "process")
+        return RunClient(options, held, memory, cap, process.link(on_thread=memory.fd is None))
+    except BaseException:
+        held.close()
+        raise
+
+
+def _working_directory() -> bytes | None:
+    with suppress(OSError):  # It may have been deleted.
+        return os.getcwdb()
+    return None
+
+
+def _reserve_memory(max_pending_bytes: int, *, for_a_process: bool) -> SharedMemory:
     if for_a_process and sys.platform != "win32":
         try:
             return SharedMemory.create(max_pending_bytes, between_processes=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from steptally.errors import SteptallyError
 from steptally.schema.attempts import read_attempts
 from steptally.schema.manifest import read_manifest
-from steptally.storage.attempt import Attempt
+from steptally.storage.attempt import AttemptTracker
 from steptally.storage.client.claim import last_logging_rank
 from steptally.storage.open_run import OpenRun
 from steptally.storage.resume.marks import next_step_of
@@ -14,13 +14,10 @@ from steptally.util.notices import warn
 
 
 def rewind_departed(settings: Settings, own_shard: Path) -> None:
-    """It blocks. No rank of this job has these shards, so it waits for none."""
+    """On the first rank, rewind the shards that no rank of this job has. Blocks."""
     step = next_step_of(settings.mark) if settings.mark else settings.resume_step
-    if (
-        step is None
-        or (rank := settings.rank) is None
-        or not settings.shard == rank.shard == "rank0"
-    ):
+    rank = settings.rank
+    if step is None or rank is None or not settings.shard == rank.shard == "rank0":
         return
     for shard in sorted(own_shard.parent.iterdir()):
         try:
@@ -35,15 +32,15 @@ def rewind_idle(settings: Settings, directory: Path, step: int) -> None:
     quiet = settings._replace(
         config=None, console=False, monitor=False, trace=False, provenance=False, mark=None
     )._replace(resume_step=step, rank=None)
-    run = OpenRun(quiet, directory, Attempt(), None, lambda: None, is_departed=True)
+    run = OpenRun(quiet, directory, AttemptTracker(), None, lambda: None, is_departed=True)
     run.start_closing()
     run.closed.result()
 
 
 def _needs_opening(shard: Path, step: int) -> bool:
-    """A shard that left before an earlier checkpoint need not be opened at each resume.
+    """Say whether the shard may have rows from `step` on, or has ended badly.
 
-    One that ended badly is, or the run would keep its status for good.
+    One that ended badly needs a new attempt, or the run would keep its status for good.
     """
     if (manifest := read_manifest(shard)) is None:
         return False

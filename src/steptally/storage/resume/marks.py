@@ -1,5 +1,6 @@
 """A mark: the JSON value that `checkpoint()` returns and `resume=` takes."""
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ _NOT_A_MARK = "resume= must be a step, True, or a mark exactly as checkpoint() r
 
 
 def make_mark(state: Mapping[str, Any], places: Mapping[str, Any]) -> Mark:
-    """`state` is the caller's part, and `places` the writer's. The stream "" is the root."""
+    """Join the caller's `state` and the writer's `places`. The stream "" is the root."""
     return {
         "steptally": FORMAT_VERSION,
         "run": state["run"],
@@ -51,7 +52,7 @@ def check_mark(given: Mapping[str, Any]) -> Mark:
 
 
 def check_mark_fits(mark: Mark, shard: str | None, directory: object) -> None:
-    """A new shard would take any mark, and then count the other shard's totals again."""
+    """Refuse another shard's mark: a new shard would take it, and count its totals again."""
     if mark["run"] is None:
         source = "a storage that wrote nothing"
     elif shard and mark["shard"] not in (None, shard):
@@ -65,11 +66,10 @@ def check_mark_fits(mark: Mark, shard: str | None, directory: object) -> None:
 
 
 def pack_pending(pending: PendingByStream) -> str:
-    """Not as JSON, which has no NaN. The compression also gives it a checksum."""
+    """Return text for a mark. JSON has no NaN, so it is msgpack, which zlib gives a checksum."""
     if not pending:
         return ""
     import base64
-    import zlib
 
     import ormsgpack
 
@@ -81,7 +81,6 @@ def unpack_pending(mark: Mapping[str, Any] | None) -> PendingByStream:
     if mark is None or mark["pending"] == "":
         return {}
     import base64
-    import zlib
 
     import ormsgpack
 

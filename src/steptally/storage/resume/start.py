@@ -10,6 +10,8 @@ from steptally.storage.settings import Settings
 
 
 class Start(NamedTuple):
+    """The counter and the aggregates with which one stream begins an attempt."""
+
     step: int = 0
     has_ended: bool = False  # Whether a `log` has ended that step.
     totals: Mapping[str, float] = {}
@@ -19,7 +21,7 @@ class Start(NamedTuple):
 
 
 class Starts:
-    """It also stands in for the streams that this open has not asked for, in its marks."""
+    """Every stream's start. A mark takes from here the streams that this attempt has not opened."""
 
     def __init__(self, settings: Settings, found: dict[str, Any], *, may_lack_steps: bool) -> None:
         """`found` is the writer's answer to the open. It is empty if nothing is written."""
@@ -64,6 +66,7 @@ class Starts:
         )
 
     def _reopen_unfinished_steps(self) -> None:
+        """Go back to a step that has only the sums which a close wrote, so it is not skipped."""
         for stream, step in self._replayed["unfinished"].items():
             if self.counters.get(stream) == step + 1:
                 self.counters[stream] = step

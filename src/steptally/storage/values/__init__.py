@@ -95,7 +95,7 @@ def as_numpy(value: Any) -> Any:
 
 
 def items_now(mapping: Mapping[Any, Any]) -> Items:
-    """Copy a dict first: listing its items allocates, and so can run a finalizer that grows it."""
+    """List its items. A dict is copied first, since listing can run a finalizer that grows it."""
     has_dicts_items = getattr(type(mapping), "items", None) is dict.items
     return list((dict(mapping) if has_dicts_items else mapping).items())
 
@@ -110,7 +110,7 @@ class Snapshot:
     def __init__(self, max_bytes: int, *, copy_arrays: bool = False) -> None:
         self._max_bytes = max_bytes
         self._copy_arrays = copy_arrays
-        self.size = 0  # Never more than the packed size.
+        self.size = 0  # The bytes taken so far, and never more than the packed size.
         # A container that appears many times is walked once, so the size limit is met quickly.
         self._seen: dict[tuple[int, int], tuple[Any, Any, int]] = {}
 

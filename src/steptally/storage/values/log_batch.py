@@ -13,14 +13,16 @@ from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
 from steptally.schema.layout import MAX_STEP, STEP, Row
 from steptally.storage.values import as_numpy, check_key, check_step, is_numeric, items_now, rows
 
-# What one record may come to as rows. The writer takes whole records, and its memory is bounded.
+# The most bytes that one record's rows may come to. The writer holds a whole record in memory.
 _RECORD_BYTES = 512 << 10
 _CODES_BY_KIND = {"f": "d", "i": "q", "u": "Q", "b": "?"}
 _CODES_BY_TYPE = {float: "d", int: "q"}
 _NUMBER_BYTES = 8
 
 
-class Batch:
+class ColumnRows:
+    """The rows that one `log_batch` was given as columns, ready to be packed as records."""
+
     def __init__(self, columns: Mapping[str, Any], steps: Any, prefix: str, max_bytes: int) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(
@@ -39,7 +41,9 @@ class Batch:
 
     def first_from(self, lowest: int) -> int:
         """Return the index of the first row at that step or past it, or else the count."""
-        return next((at for at, step in enumerate(self.steps or ()) if step >= lowest), self.count)
+        if self.steps is None:  # They start at the counter.
+            return 0
+        return next((at for at, step in enumerate(self.steps) if step >= lowest), self.count)
 
     def pack_from(self, start: int, values: Row) -> list[Record]:
         """Return the records of the rows from `start` on, with `values` in the first."""
@@ -86,7 +90,7 @@ class Batch:
 
 
 def _check_column(name: str, column: Any) -> Any:
-    """Return a sequence or a numpy array."""
+    """Return the column as a sequence or a numpy array."""
     if _is_plain_array(column) and column.ndim:
         return column
     if isinstance(column, Sequence) and not isinstance(column, str | bytes | bytearray):
@@ -120,7 +124,7 @@ def _with_gaps(column: Any) -> list[Any] | None:
 
 
 def _is_plain_array(column: Any) -> bool:
-    """A subclass may hide values, as a masked array does."""
+    """Say whether it is exactly an ndarray. A subclass, such as a masked array, may hide values."""
     return "numpy" in sys.modules and type(column) is sys.modules["numpy"].ndarray
 
 

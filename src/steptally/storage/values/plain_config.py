@@ -64,6 +64,8 @@ def fields_of(config: Any) -> Fields:
 
 
 class _Config(Tolerant):
+    """Copies a config. It opens objects of any class, and outlines what is too large."""
+
     max_elements = 1 << 20  # Of an array. A larger one is not even fetched from its device.
     max_characters = 1 << 16  # Of an object's text.
 

@@ -57,7 +57,7 @@ def video(key: str, frames: Any, fps: Any, layout: str | None) -> Recipe:
 
 
 def animation(key: str, array: Any, axes: str, fps: Any) -> Recipe:
-    """For pixels that are checked already."""
+    """Return the recipe of a video whose pixels are checked already."""
     if not 0 < (rate := fps if type(fps) is int else check_number(fps, f"{key}: fps")) < 1 << 63:
         raise ValueError(f"{key!r}: fps must be above 0, not {fps!r}")
     if not _has_pillow():
@@ -128,7 +128,7 @@ def in_memory_order(array: Any, axes: str) -> tuple[Any, str]:
 
 @cache
 def _has_pillow() -> bool:
-    """Looking reads the disk."""
+    """The answer is cached, since looking reads the disk."""
     from importlib.util import find_spec
 
     return find_spec("PIL") is not None
@@ -201,7 +201,7 @@ def _is_picture(value: Any) -> bool:
 
 
 def _draw(picture: Any) -> Any:
-    """Take a PIL image or a figure. A figure cannot be copied, so the caller has to draw it."""
+    """Return the pixels of a PIL image or a figure. A figure cannot be copied to draw later."""
     if hasattr(picture, "getbands"):
         if picture.mode in _PIL_MODES or picture.mode.startswith("I"):
             return picture

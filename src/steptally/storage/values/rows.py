@@ -23,7 +23,7 @@ _scalar_types_shown: set[type] = set()
 
 
 def freeze_row(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
-    """Return full keys and plain values. Arrays are not copied: the append does that."""
+    """Return the row with full keys and plain values. Only the append copies its arrays."""
     if not isinstance(values, Mapping):
         raise TypeError(
             f"log() takes a mapping of keys to values, not {type(values).__name__}; "
@@ -37,7 +37,7 @@ def freeze_row(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
 
 
 def freeze_each(values: Mapping[str, Any], prefix: str, max_bytes: int) -> Row:
-    """Like `freeze_row`, with copies that can wait, and that each fit in a row of their own."""
+    """Like `freeze_row`, for pending values: arrays are copied, and each value must fit a row."""
     row = {}
     for key, value in items_now(values):
         key = check_key(key, prefix)
@@ -60,7 +60,7 @@ def pack(
 
 
 def check_total(new: list[Record], max_bytes: int) -> list[Record]:
-    """Records that go in together have the limit of one."""
+    """Refuse records that are appended together, if in all they pass the limit of one row."""
     if sum([record.size for record in new]) - HEAD.size > max_bytes:
         raise batch_too_large(max_bytes)
     return new
@@ -74,7 +74,7 @@ def batch_too_large(max_bytes: int) -> RowTooLargeError:
 
 
 def dropped(new: list[Record]) -> list[Record]:
-    """Return what moves the counter as these records would."""
+    """Return empty records that move the counter as these would."""
     return [records.no_record(record.step, record.advance) for record in new]
 
 

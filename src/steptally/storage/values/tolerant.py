@@ -11,7 +11,7 @@ from steptally.storage.values import Items, LimitError, Snapshot, as_text
 
 
 class Tolerant(Snapshot):
-    """Refuses only what is past a limit. Any other key or value that it cannot take is text."""
+    """A `Snapshot` that refuses only what is past a limit, and takes other odd things as text."""
 
     def __init__(self, max_bytes: int) -> None:
         super().__init__(max_bytes)
@@ -76,7 +76,7 @@ def as_file_name(name: object) -> str:
 
 
 def as_folder_name(name: str) -> str:
-    """Readers pass over a hidden folder, and `s3:/` would be taken for a URL."""
+    """Like `as_file_name`, but never hidden from readers, nor like the `s3:/` of a URL."""
     return as_file_name(f"{name}/" if name.startswith(".") or name.endswith(":") else name)
 
 

@@ -36,7 +36,7 @@ def remember_secrets(given: Any, masked: Any) -> None:
 
 def mask_known(value: Any) -> Any:
     """Return a copy of plain data without the remembered secrets, or those of the environment."""
-    variables = ((level, os.environ.get(name, "")) for name, level in _telling(tuple(os.environ)))
+    variables = ((level, os.environ.get(name, "")) for name, level in _suspects(tuple(os.environ)))
     secrets = (*_last_seen.copy(), *(text for level, text in variables if is_secret(level, text)))
     return _without(_longest_first(secrets), value)
 
@@ -72,14 +72,14 @@ def _taken_out(given: Any, masked: Any) -> Iterator[str]:
 
 
 @lru_cache(maxsize=1)
-def _telling(names: tuple[str, ...]) -> list[tuple[str, int]]:
+def _suspects(names: tuple[str, ...]) -> list[tuple[str, int]]:
     """Return the variables that may hold a secret, with their levels. `PWD` is a directory."""
     return [(name, level) for name in names if name != "PWD" and (level := level_of(name))]
 
 
 @lru_cache(maxsize=1)
 def _longest_first(secrets: tuple[str, ...]) -> list[str]:
-    """One secret may be part of another."""
+    """Return every spelling, the longest first, since one secret may be part of another."""
     spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
     return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
 
