@@ -7,7 +7,7 @@ from typing import Any, BinaryIO, NamedTuple
 from steptally.schema.layout import CONFIG, EXTRA, STEP, Row
 from steptally.schema.paths import check_file_name
 
-BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # See `core/scanning.py`.
+BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # See `core/twin.py`.
 
 # Where a file is continued, the rows that the other tool wrote have one of these instead.
 STEP_KEYS = (STEP, "training_iteration", "iteration", "step")

@@ -1,5 +1,5 @@
 /* One stream's counter, pending row and last row, and the append for records that Python packed. */
-#include "queue.h"
+#include "caller.h"
 
 #define MAX_ITEM_BYTES 8
 

@@ -1,6 +1,6 @@
 /* An array of numbers to JSON. Most of that needs no GIL, so the writer's threads share the work,
  * and the text, which is several times the array, need not come back from a worker. */
-#include "core.h"
+#include "writer.h"
 
 #define GROUP 64
 

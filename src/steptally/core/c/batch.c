@@ -1,5 +1,5 @@
 /* Walking the heads of the records that the writer takes from the queue. */
-#include "core.h"
+#include "writer.h"
 
 static bool read_head(const char *data, size_t size, Head *head)
 {

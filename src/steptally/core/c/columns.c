@@ -1,5 +1,5 @@
-/* `log_batch` for arrays of numbers. Its records are those of storage/values/log_batch.py: runs of columns,
- * and then the last row by itself, for `get_last`. */
+/* `log_batch` for arrays of numbers. Its records are those of storage/values/log_batch.py: runs of
+ * columns, and then the last row by itself, for `get_last`. */
 #include "shortcuts.h"
 
 #define RECORD_BYTES ((size_t)512 << 10) /* What one record may come to as rows. */

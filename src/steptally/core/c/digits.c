@@ -4,7 +4,7 @@
  * so whatever needs one is left to it. For the rest, which is much of a writer's work, 128 bits
  * hold all the arithmetic exactly, and no float object need be made.
  */
-#include "core.h"
+#include "writer.h"
 
 #include <math.h>
 
@@ -29,7 +29,8 @@ typedef struct {
     int before_point;
 } Decimal;
 
-/* The choices are arithmetic, since a branch on a float's last digits is a coin toss. */
+/* Find the shortest decimal inside the float's rounding interval, in exact fixed-point arithmetic.
+ * It has no branches, since one on a float's last digits could not be predicted. */
 static inline Decimal shortest(uint64_t bits)
 {
     uint64_t mantissa = (bits & (((uint64_t)1 << 52) - 1)) | (uint64_t)1 << 52;

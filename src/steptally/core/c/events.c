@@ -1,5 +1,5 @@
-/* Cells to framed Event messages, byte for byte as formats/events/sink.py and formats/events/framing.py do. */
-#include "scan.h"
+/* Cells to framed Event messages, byte for byte as the sinks in formats/events/ write them. */
+#include "writer.h"
 
 #define CASTAGNOLI 0x82F63B78u
 #define WALL_TIME_TAG "\x09"

@@ -1,5 +1,7 @@
 /* The module, and the few helpers that every file uses. */
-#include "scan.h"
+#include "caller.h"
+#include "reader.h"
+#include "writer.h"
 
 PyTypeObject *QueueType, *AppenderType, *RowsType;
 

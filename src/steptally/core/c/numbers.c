@@ -1,5 +1,5 @@
 /* Numbers as numpy holds them, in its scalars and its arrays. */
-#include "core.h"
+#include "common.h"
 
 #include <math.h>
 

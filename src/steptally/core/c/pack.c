@@ -1,6 +1,6 @@
 /* Python values to msgpack. Only exact types are taken, so no Python code runs meanwhile, and a
- * dict cannot change while it is read. Whatever is odd or wrong is left to storage/values.py. */
-#include "core.h"
+ * dict cannot change while it is read. Whatever is odd or wrong is left to storage/values/. */
+#include "caller.h"
 
 #define MAX_KEY_BYTES 1024 /* The limit is in characters, so Python judges a longer one. */
 #define MAX_TOKEN_BYTES 9

@@ -1,5 +1,5 @@
 /* Records to cells. Nothing in the bytes is trusted here, so the encoders can trust the cells. */
-#include "core.h"
+#include "writer.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* The caller's end of the queue. ../blocks.py explains the layout. */
-#include "queue.h"
+#include "caller.h"
 
 #include <sys/mman.h>
 #include <sys/socket.h>

@@ -1,5 +1,5 @@
-/* ParsedRows: a run of one stream's plain rows. ../parsed.py describes its methods. */
-#include "core.h"
+/* ParsedRows: a run of one stream's plain rows. ../records.py describes its methods. */
+#include "writer.h"
 
 Rows *rows_new(PyObject *data, int stream)
 {

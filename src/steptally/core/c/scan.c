@@ -2,7 +2,7 @@
  *
  * Nothing in the bytes is trusted. A scan stops at the first record that is not whole, or not as
  * steptally writes its rows, and the sink's own `scan` goes on from there. */
-#include "scan.h"
+#include "reader.h"
 
 #define FRAME_HEADER_BYTES 12
 #define FRAME_FOOTER_BYTES 4

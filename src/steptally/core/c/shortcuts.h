@@ -1,6 +1,6 @@
 /* What the shortcuts share. A shortcut either does all that storage/stream.py would, or
  * changes nothing and passes the call on to it: so does every error, and a full queue. */
-#include "queue.h"
+#include "caller.h"
 
 #pragma GCC visibility push(hidden)
 

@@ -1,6 +1,6 @@
 /* Text to UTF-8, and on to JSON. A rollout is mostly ASCII that needs no escape, so each of these
  * passes over a stretch of that at once, and takes the rest a character at a time. */
-#include "core.h"
+#include "common.h"
 
 #if defined(__SSE2__) && !defined(STEPTALLY_PORTABLE)
 #define HAS_SSE2

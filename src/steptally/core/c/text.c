@@ -1,5 +1,5 @@
-/* Cells to JSON lines and CSV, byte for byte as formats/jsonl/sink.py and formats/csv/sink.py write them. */
-#include "core.h"
+/* Cells to JSON lines and CSV, byte for byte as the two sinks in formats/ write them. */
+#include "writer.h"
 
 #define LIKELY_CELL_BYTES 40
 

@@ -2,7 +2,7 @@
  *
  * A block ends in a line feed, at which every scan stops, so only a read of a word checks a bound.
  */
-#include "core.h"
+#include "reader.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -69,7 +69,8 @@ static bool scan_string(Scan *scan, Text *inside)
     return true;
 }
 
-/* The quotient has ten bits to spare, so with the remainder in its last it rounds correctly. */
+/* Return digits / 10**decimals, by exact integer division by 5**decimals. The quotient has ten bits
+ * to spare, and its last is a sticky bit for the remainder, so it rounds correctly. */
 static double divide_exactly(uint64_t digits, int decimals)
 {
     static uint64_t fives[MAX_FIVES + 1], inverses[MAX_FIVES + 1];
@@ -88,7 +89,7 @@ static double divide_exactly(uint64_t digits, int decimals)
     return (double)(int64_t)quotient * scale.real;
 }
 
-/* Append a fraction's digits to `digits`, eight at a time while it can. Return where they end. */
+/* Append a fraction's digits to `digits`, eight at a time in one word (SWAR). Return their end. */
 static inline const char *scan_fraction(const char *at, const char *end, uint64_t *digits)
 {
     const uint64_t each = 0x0101010101010101;

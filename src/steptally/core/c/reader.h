@@ -1,15 +1,12 @@
-/* Finding the steps and the totals in a block of a log file. ../scanning.py is the twin. */
-#include "core.h"
+/* The reader's side: scan.c finds a log file's steps and totals, and transpose.c its columns. */
+#include "common.h"
 
 #pragma GCC visibility push(hidden)
 
-/* scan.c */
 PyObject *scan_jsonl(PyObject *module, PyObject *arguments);
 PyObject *scan_csv(PyObject *module, PyObject *arguments);
 PyObject *scan_events(PyObject *module, PyObject *arguments);
 PyObject *last_counts(PyObject *module, PyObject *block);
-
-/* events.c */
-uint32_t masked_crc(const void *data, size_t size);
+PyObject *transpose(PyObject *module, PyObject *arguments);
 
 #pragma GCC visibility pop
