@@ -52,7 +52,7 @@ test-sanitized: sanitized
 	$(SANITIZED) $(BIN)/pytest $(TWO_CORES) tests/core tests/storage/test_rows.py tests/storage/test_batches.py
 
 fuzz: sanitized
-	$(SANITIZED) $(BIN)/python tests/fuzzing.py $(or $(ROUNDS),1000000) $(SEED)
+	cd tests && $(SANITIZED) $(abspath $(BIN))/python -m support.fuzzing $(or $(ROUNDS),1000000) $(SEED)
 
 test-oldest: $(OLDEST)/.has-test
 	$(OLDEST)/bin/pytest $(TWO_CORES) $(CORE_TESTS)
@@ -82,7 +82,7 @@ test-integrations: $(HEAVY)/.has-tools $(MINDINSIGHT)/.has-tools
 test-crashes: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m simulation $(or $(FAULTS),101000) $(SEED)
 	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest $(TWO_CORES) tests/faults/test_crash_rounds.py
-	$(BIN)/python tests/crash_rounds.py $(or $(ROUNDS),1000)
+	cd tests && $(abspath $(BIN))/python -m support.crash_rounds $(or $(ROUNDS),1000)
 
 # A copy of the package, with the code that stands in for x86's instructions elsewhere.
 sanitized: $(VENV)/.has-test

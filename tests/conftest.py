@@ -8,8 +8,8 @@ from steptally import SteptallyWarning
 from steptally.storage import process
 from steptally.storage.client import launch
 
-from faulty_disk import FaultyDisk
 from support import Script
+from support.faulty_disk import FaultyDisk
 
 settings.register_profile(
     "seeded",

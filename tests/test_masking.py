@@ -3,9 +3,18 @@
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from secrets_and_settings import HEX, LOG_LINES, RANDOM_VALUES, SETTINGS, TEXTS, TOKENS, fake
 
 from steptally.util.masking import mask_argv, mask_config, mask_message, mask_text, remember_secrets
+
+from support.secrets_and_settings import (
+    HEX,
+    LOG_LINES,
+    RANDOM_VALUES,
+    SETTINGS,
+    TEXTS,
+    TOKENS,
+    fake,
+)
 
 SECRET_NAMES = """
     api_key apiKey APIKey apikey API_KEY x-api-key tracker_api_key OPENAI_API_KEY api_keys api_key2

@@ -14,8 +14,8 @@ import pytest
 import steptally
 from steptally import EventStorage, sinks
 
-from cores import compiled
 from support import TESTS, json_rows
+from support.cores import compiled
 
 ROOT = TESTS.parent
 # Each layer may import those that it names, and whatever they may import.

@@ -6,7 +6,7 @@ from steptally import EventStorage, open_run, read_stats
 from steptally.errors import ResumeError
 from steptally.integrations._lease import Lease
 
-from user_sinks import Steps
+from support.user_sinks import Steps
 
 
 def train(directory, steps, *, resumes=False, **options):

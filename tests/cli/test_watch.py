@@ -18,7 +18,7 @@ from steptally.analysis.live import WatchedPoints
 from steptally.analysis.series import read_series
 
 from support import kill, writer_of
-from terminal import Terminal
+from support.terminal import Terminal
 
 BRAILLE = "[\u2801-\u28ff]"
 

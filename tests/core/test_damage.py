@@ -6,9 +6,8 @@ from steptally.core import blocks, records
 from steptally.core.consumer import Consumer
 from steptally.core.memory import SharedMemory
 
-import fuzzing
-import random_rows
-from cores import CORES, NoShortcuts, compiled, needs_compiled, use_core
+from support import fuzzing, random_rows
+from support.cores import CORES, NoShortcuts, compiled, needs_compiled, use_core
 
 
 @needs_compiled

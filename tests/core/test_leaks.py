@@ -11,16 +11,15 @@ import pytest
 
 from steptally import EventStorage
 
-import random_rows
-from cores import compiled, needs_compiled
-from support import TESTS
+from support import TESTS, random_rows
+from support.cores import compiled, needs_compiled
 
 pytestmark = needs_compiled
 
 
 @pytest.mark.slow
 def test_no_call_keeps_a_reference_or_memory():
-    growth = json.loads(subprocess.check_output([sys.executable, TESTS / "leaks.py"]))
+    growth = json.loads(subprocess.check_output([sys.executable, "-m", "support.leaks"], cwd=TESTS))
     # The cache of checked keys may gain or lose one. A leak would add 300.
     assert max(map(abs, growth["references"])) <= 1, growth
     assert max(map(abs, growth["singletons"])) < 150, growth

@@ -12,8 +12,8 @@ import pytest
 from steptally import EventStorage, open_run
 from steptally.core import records, twin
 
-from cores import CORES, compiled, needs_compiled, open_streams
 from support import descendants, wait_until
+from support.cores import CORES, compiled, needs_compiled, open_streams
 
 ODD = '\0\x1f"\\\n\x7f\x80é\xff\u0100\u07ff\u0800\u8000答\ud7ff\ue000\uffff\U00010000\U0010ffff'
 

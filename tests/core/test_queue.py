@@ -11,7 +11,7 @@ from steptally.core.consumer import Consumer
 from steptally.core.memory import WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory
 from steptally.schema.layout import MAX_STEP
 
-from cores import CORES, NoShortcuts
+from support.cores import CORES, NoShortcuts
 
 
 class Model:

@@ -8,8 +8,8 @@ from steptally import core
 from steptally.formats.jsonl.sink import totals_in
 from steptally.sinks import Jsonl
 
-import scanning
-from cores import compiled, needs_compiled
+from support import scanning
+from support.cores import compiled, needs_compiled
 
 
 @needs_compiled

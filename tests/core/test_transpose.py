@@ -13,7 +13,7 @@ from steptally.core import twin
 from steptally.formats import text
 from steptally.formats.jsonl.transposed import transpose
 
-from cores import compiled, needs_compiled
+from support.cores import compiled, needs_compiled
 
 pytestmark = needs_compiled
 

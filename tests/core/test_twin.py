@@ -19,9 +19,8 @@ from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 from steptally.storage.values import recipes
 from steptally.writer import decoding, encoding
 
-import random_rows
-from cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
-from support import TESTS, timeless_files
+from support import TESTS, random_rows, timeless_files
+from support.cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
 
 
 class Odd(csv.excel):
@@ -156,7 +155,8 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
 def test_a_whole_run_has_the_same_files(script, tmp_path):
     code = """
         import random, sys
-        import random_rows, steptally
+        import steptally
+        from support import random_rows
 
         chance = random.Random(0)
         with steptally.EventStorage(sys.argv[1], flush_period=0.002) as storage:

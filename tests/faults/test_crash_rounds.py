@@ -13,8 +13,8 @@ import pytest
 from steptally import EventStorage, WriteError
 from steptally.storage.client import launch
 
-from crash_rounds import run_round
 from support import counting, json_rows, series, series_by_format
+from support.crash_rounds import run_round
 
 EVERY = 1 if os.environ.get("STEPTALLY_TEST_EVERY_OPERATION") else 61
 

@@ -20,7 +20,7 @@ from support import (
     wait_until,
     writer_of,
 )
-from user_sinks import Steps
+from support.user_sinks import Steps
 
 LOGS_THEN_WAITS = """
     import ctypes, os, resource, sys

@@ -28,7 +28,7 @@ from support import (
     wait_until,
     writer_of,
 )
-from user_sinks import Rounding
+from support.user_sinks import Rounding
 
 
 def log(storage, count=1, **more):

@@ -18,7 +18,7 @@ from support import (
     wait_until,
     writer_of,
 )
-from user_sinks import Hangs, HangsWhenLoaded, Steps
+from support.user_sinks import Hangs, HangsWhenLoaded, Steps
 
 BESIDE_THE_SCRIPT = """
 from steptally.sinks import Sink

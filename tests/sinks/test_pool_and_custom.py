@@ -8,7 +8,7 @@ import pytest
 from steptally import EventStorage
 
 from support import descendants, json_rows, timeless_files, wait_until, writer_of
-from user_sinks import CallerOnly, Lines, WhoEncodes
+from support.user_sinks import CallerOnly, Lines, WhoEncodes
 
 
 def warm_pool(storage):

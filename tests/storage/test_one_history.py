@@ -56,7 +56,13 @@ def history(run):
 @pytest.mark.parametrize("first", range(0, SEEDS, 12))
 def test_any_program_killed_anywhere(tmp_path, by, first):
     seeds = range(first, first + 12)
-    command = [sys.executable, TESTS / "random_programs.py", by, str(first), str(seeds.stop)]
+    command = [
+        sys.executable,
+        TESTS / "support/random_programs.py",
+        by,
+        str(first),
+        str(seeds.stop),
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert int(done.stdout) >= len(seeds), "too few of the kills came before the end"

@@ -15,7 +15,7 @@ from steptally import EventStorage, open_run
 from steptally.errors import ResumeError
 
 from support import contents, counting, json_rows, series
-from user_sinks import Lines, Steps
+from support.user_sinks import Lines, Steps
 
 
 def log_both(storage, count, value):

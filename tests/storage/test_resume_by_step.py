@@ -16,7 +16,7 @@ from steptally.rundir.run import RunDirectory
 from steptally.sinks import Jsonl, Span, TensorBoard
 
 from support import contents, counting, json_rows, series, writer_of
-from user_sinks import Lines
+from support.user_sinks import Lines
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from steptally import EventStorage, StorageClosedError, open_run
 
 from support import events, has_ended, logged, wait_until, writer_of
-from user_sinks import Steps
+from support.user_sinks import Steps
 
 
 @pytest.mark.parametrize("sinks", [(), "tensorboard", ("jsonl", "csv")], ids=str)

@@ -1,4 +1,4 @@
-"""Reading a run with other people's readers, and running programs."""
+"""What the tests share. This module reads runs with other people's readers, and runs programs."""
 
 import csv
 import io
@@ -15,9 +15,8 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from tensorboard.compat.proto.event_pb2 import Event
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 PATIENCE_S = 60
 
 csv.field_size_limit(1 << 30)
@@ -91,6 +90,9 @@ def payloads(path):
 
 
 def events(directory):
+    # Not at the top: a writer imports this package for the sinks in `user_sinks`.
+    from tensorboard.compat.proto.event_pb2 import Event
+
     files = sorted(directory.glob("*tfevents*"))
     return [Event.FromString(payload) for path in files for payload in payloads(path)]
 

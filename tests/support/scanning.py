@@ -10,7 +10,7 @@ from steptally.formats.events.framing import frame, whole_payloads
 from steptally.formats.events.sink import EventSink
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 
-from cores import compiled
+from support.cores import compiled
 
 
 class AllQuoted(csv.unix_dialect):

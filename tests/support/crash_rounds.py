@@ -1,4 +1,4 @@
-"""Seeded crash rounds. For a long run: python tests/crash_rounds.py ROUNDS [FIRST_SEED]
+"""Seeded crash rounds. By themselves, in tests/: python -m support.crash_rounds ROUNDS [FIRST_SEED]
 
 In each round a real program logs numbered rows while its processes are killed and its disk fails.
 Then the run is opened again, and every format must hold each promised row once, in order.
@@ -19,7 +19,6 @@ from pathlib import Path
 
 from steptally import EventStorage
 
-from faulty_disk import FaultyDisk
 from support import (
     Script,
     counting,
@@ -33,6 +32,7 @@ from support import (
     wait_until,
     writer_of,
 )
+from support.faulty_disk import FaultyDisk
 
 PROGRAM = """
     import json, mmap, os, random, resource, select, sys

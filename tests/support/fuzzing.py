@@ -18,9 +18,8 @@ from steptally.storage.values import rows
 from steptally.storage.values.log_batch import ColumnRows
 from steptally.writer import encoding
 
-import random_rows
-import scanning
-from cores import NoShortcuts, compiled
+from support import random_rows, scanning
+from support.cores import NoShortcuts, compiled
 
 SINKS = [Jsonl(), Csv(), TensorBoard()]
 TYPE_BYTES = [0x81, 0x8F, 0x91, 0x9F, 0xBF, 0xC0, 0xC1, 0xCB, 0xCF, 0xD9, 0xDB, 0xDD, 0xDF, 0xFF]

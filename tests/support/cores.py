@@ -11,7 +11,7 @@ from steptally.storage.resume.start import Start
 from steptally.storage.stream import Destination, Stream
 from steptally.storage.values import rows
 
-import random_rows
+from support import random_rows
 
 compiled = None
 if importlib.util.find_spec("steptally.core._compiled"):

@@ -15,8 +15,8 @@ import pytest
 
 from steptally.core import records
 
-import fuzzing
-from cores import compiled, open_streams
+from support import fuzzing
+from support.cores import compiled, open_streams
 
 
 def measure_growth():
