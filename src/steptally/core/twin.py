@@ -155,18 +155,11 @@ class Calls(Protocol):
 
 
 class Appender:
-    """One stream's counter, pending row and last row, which change as its records go in.
-
-    Its attributes are the state that an append compares and changes, as the dict `_state`.
-    """
+    """One stream's counter, pending row and last row, which change as its records go in."""
 
     def __init__(
         self, queue: Queue, stream: int, step: int, root: "Appender | None", general: Calls
     ) -> None:
-        self.iter = step
-        self.next_step = step  # Past every step given to `log`. Streams' rows carry no lower one.
-        self.reserved_end = 0  # Where this stream's newest RESERVED record ends in the queue.
-        self.turn = 0  # How often pending values have been written.
         self.pending: Pending = {}
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
         self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
@@ -174,20 +167,47 @@ class Appender:
         self._queue = queue
         self._stream = stream
         self._root = root
-        self._last: tuple[bytes, bytes] | None = None
-        self._edit = object()  # A new one at each `hold`, so that an append notices it.
-        self._state = vars(self)  # Made now, so that a finalizer that logs cannot make it too.
+        self._state: dict[str, Any] = {"iter": step, "next_step": step, "turn": 0}
+        self._state |= {"reserved_end": 0, "last": None, "edit": None}
+
+    @property
+    def iter(self) -> int:
+        return int(self._state["iter"])
+
+    @iter.setter
+    def iter(self, step: int) -> None:
+        self._state["iter"] = step
+
+    @property
+    def next_step(self) -> int:
+        """One past the highest step that a `log` was given. Streams' rows carry no lower one."""
+        return int(self._state["next_step"])
+
+    @next_step.setter
+    def next_step(self, step: int) -> None:
+        self._state["next_step"] = step
+
+    @property
+    def reserved_end(self) -> int:
+        """The position in the queue at which this stream's newest RESERVED record ends."""
+        return int(self._state["reserved_end"])
+
+    @property
+    def turn(self) -> int:
+        """How often pending values have been written."""
+        return int(self._state["turn"])
 
     def last(self) -> tuple[bytes, bytes] | None:
         """Return the head of the last row, and what was kept of its body."""
-        return self._last
+        last: tuple[bytes, bytes] | None = self._state["last"]
+        return last
 
     def hold(self, values: Pending) -> Outcome:
         """Add to the pending row."""
         while (seen := self._queue.state.copy())["refusal"] is None:
             if self.iter >= MAX_STEP:
                 return "out of steps"
-            changes = [(self.pending.update, values), (setitem, self._state, "_edit", object())]
+            changes = [(self.pending.update, values), (setitem, self._state, "edit", object())]
             if atomically([(eq, self._queue.state, seen)], changes):
                 return "accepted"
         return "closed"
@@ -209,11 +229,10 @@ class Appender:
         """
         bodies = [[_as_bytes(part) for part in record.parts] for record in new]
         at_time = time() if at_time is None else at_time
-        queue, state = self._queue, self._state
-        rows = sum([record.rows for record in new])
+        queue, rows = self._queue, sum([record.rows for record in new])
         ended = [each.step + 1 for each in new if each.step is not None and each.advance == 0]
         while True:
-            queue_seen, seen = queue.state.copy(), state.copy()
+            queue_seen, seen = queue.state.copy(), self._state.copy()
             if queue_seen["refusal"] is not None and not closing:
                 return "closed"
             if taken and taken[:2] != (seen["turn"], seen["iter"]):
@@ -225,20 +244,20 @@ class Appender:
             if isinstance(changes, str):
                 return changes
 
-            changes.append((setitem, state, "iter", counter))
+            changes.append((setitem, self._state, "iter", counter))
             if ended:
-                changes.append((setitem, state, "next_step", max(seen["next_step"], *ended)))
+                changes.append((setitem, self._state, "next_step", max(seen["next_step"], *ended)))
             if new and new[-1].kind == records.RESERVED:
                 end = queue_seen["position"] + sum(map(len, parts))
-                changes.append((setitem, state, "reserved_end", end))
+                changes.append((setitem, self._state, "reserved_end", end))
             if kept is not None:
-                changes.append((setitem, state, "_last", (last_head, kept)))
+                changes.append((setitem, self._state, "last", (last_head, kept)))
             if taken:
                 pending, written = self.pending.copy(), taken[2]
                 newer = {k: v for k, v in pending.items() if written.get(k, written) is not v}
                 changes += [(self.pending.clear,), (self.pending.update, newer)]
-                changes.append((setitem, state, "turn", seen["turn"] + 1))
-            if atomically([(eq, queue.state, queue_seen), (eq, state, seen)], changes):
+                changes.append((setitem, self._state, "turn", seen["turn"] + 1))
+            if atomically([(eq, queue.state, queue_seen), (eq, self._state, seen)], changes):
                 queue.wake_if_due()
                 return "accepted"
 
