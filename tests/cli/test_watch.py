@@ -19,7 +19,7 @@ from steptally.analysis.series import read_series
 from steptally.reading.reader import open_reader
 
 from support import kill, writer_of
-from terminal import Terminal
+from support.terminal import Terminal
 
 BRAILLE = "[\u2801-\u28ff]"
 

@@ -16,12 +16,11 @@ import pytest
 import steptally
 from steptally.core import records, twin
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
-from steptally.storage import recipes
+from steptally.storage.values import recipes
 from steptally.writer import decoding, encoding
 
-import random_rows
-from cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
-from support import TESTS, timeless_files
+from support import TESTS, random_rows, timeless_files
+from support.cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
 
 
 class Odd(csv.excel):
@@ -60,8 +59,8 @@ def random_call(chance):
             lambda stream: stream.appender.observe("seen", 1.5),
             *[lambda stream: stream.appender.log_batch(columns, steps)] * 4,
             lambda stream: stream.appender.log_batch(columns, steps=steps),
-            lambda stream: stream.media.put("note", recipes.text("note", "text"), None),
-            lambda stream: stream.media.put("spread", recipes.histogram("", [1, 2, 2], 30), None),
+            lambda stream: stream.put_media("note", recipes.text("note", "text"), None),
+            lambda stream: stream.put_media("spread", recipes.histogram("", [1, 2, 2], 30), None),
         ]
     )
 
@@ -156,7 +155,8 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
 def test_a_whole_run_has_the_same_files(script, tmp_path):
     code = """
         import random, sys
-        import random_rows, steptally
+        import steptally
+        from support import random_rows
 
         chance = random.Random(0)
         with steptally.EventStorage(sys.argv[1], flush_period=0.002) as storage:

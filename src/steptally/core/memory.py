@@ -19,8 +19,8 @@ import ormsgpack
 
 from steptally.core import blocks
 from steptally.schema.layout import MAX_SINKS, MAX_STREAMS
+from steptally.util.descriptors import reserve_stdio
 from steptally.util.frames import frame, take_frames
-from steptally.util.stdio import reserve_stdio
 
 # Words. The caller writes the first, and the writer the rest.
 DECLARED_BYTES, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(4)
@@ -43,6 +43,8 @@ def fence() -> None:
 
 
 class SharedMemory:
+    """One process's mapping of that memory. The caller calls `create`, and the writer `attach`."""
+
     def __init__(self, size: int, fd: int | None) -> None:
         self.fd = fd
         self._map = mmap.mmap(-1 if fd is None else fd, size)

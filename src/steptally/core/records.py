@@ -15,13 +15,13 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 - RESERVED keeps a place for a row that a device is still computing: see `reserved.py`. The row
   that takes it may leave some bytes over.
 
-`c/core.h` has the same head, and the kinds that the C knows.
+`c/common.h` has the same head, and the kinds that the C knows.
 """
 
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import ormsgpack
 
@@ -35,6 +35,7 @@ DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
 
+Pending = dict[Any, Any]  # A stream's values that no row has taken yet.
 Convert = Callable[["Head", Any], Any]
 
 
@@ -154,3 +155,40 @@ def _unpack_columns(head: Head, body: memoryview) -> Iterator[tuple[Head, Row]]:
     steps = columns.pop(STEP, range(head.step, head.step + head.rows))
     for step, *values in zip(steps, *columns.values(), strict=True):
         yield head._replace(kind=ROW, step=step), dict(zip(columns, values, strict=True))
+
+
+class ParsedRows(Protocol):
+    """Consecutive plain rows of one stream, as `c/rows.c` holds them. Only the C makes these.
+
+    Its encoders give the same bytes as the sinks' own, and call back for a rare row or cell.
+    """
+
+    stream: int
+    highest_step: int
+    latest_time: float
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Return the rows as sinks take them."""
+
+    def first_nonfinite(self) -> list[dict[str, Any]]:
+        """Return the first row that has a NaN or an infinity, or no row."""
+
+    def flat_keys(self) -> list[str]:
+        """Return the keys, stamps included and nested ones joined, in the order they first came."""
+
+    def jsonl(self, encode_row: Callable[[dict[str, Any]], bytes], /) -> bytearray: ...
+
+    def csv(
+        self,
+        places: list[int],
+        width: int,
+        delimiter: bytes,
+        quote: bytes,
+        line_end: bytes,
+        encode_cell: Callable[[Any], bytes],
+        /,
+    ) -> bytearray:
+        """`places` has the column of each of `flat_keys`."""
+
+    def events(self, starts: list[bytes], /) -> bytearray:
+        """`starts` has, for each of `flat_keys`, its Summary.Value up to the float."""

@@ -1,14 +1,20 @@
-"""The core in plain Python. It defines what the C does, and stands in where there is none.
+"""The core in plain Python, which stands in where the C is not built.
+
+`Queue`, `Appender`, `measure`, `try_send` and `last_counts` do all that the C does, and define it.
+The functions at the end are fast paths that only the C has. Here they decline, as the C may too,
+and each names the Python that then does the work.
 
 Any thread or signal handler may append at any instant, so no lock will do: a handler would wait
 for the code that it interrupted, or walk into its half-made change. Instead an append is planned
 from a copy of the state, and made in one uninterruptible step if the state is still the same.
 """
 
+import re
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from itertools import chain, islice, starmap
+from io import BytesIO
+from itertools import chain, islice, pairwise, starmap
 from operator import call, eq, setitem
 from time import time
 from typing import Any, Literal, Protocol
@@ -16,11 +22,10 @@ from typing import Any, Literal, Protocol
 from steptally.core import blocks, records
 from steptally.core.blocks import ACCEPTED, BLOCK_BYTES, HOLDERS, RELEASED
 from steptally.core.memory import STORES_REORDER
-from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Record
+from steptally.core.records import HEAD, MIN_ROW_WEIGHT, Pending, Record
 from steptally.schema.layout import MAX_STEP
 
 Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
-Pending = dict[Any, Any]
 Call = tuple[Any, ...]  # A function written in C, and its arguments.
 
 _MAX_PLAIN_BYTES = 1 << 20
@@ -28,6 +33,12 @@ _MAX_BATCH_ROWS = 4096  # A wide CSV pads each of them.
 _fence = threading.Lock()
 # A release followed by an acquire keeps stores in order, as x86 does by itself.
 _FENCE: list[Call] = [(_fence.acquire,), (_fence.release,)] * 2 if STORES_REORDER else []
+
+# As packed int64: the rows' sizes, their steps, and their root steps if those were wanted.
+Scanned = tuple[bytes, bytes, bytes]
+
+_NO_ROWS = b"", b"", b""
+_COUNTER_SUFFIX = re.compile(rb'/(?:total|per_second)"')
 
 
 def atomically(conditions: Sequence[Call], changes: Sequence[Call]) -> bool:
@@ -282,10 +293,6 @@ def _as_bytes(part: Any) -> memoryview:
     return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
 
 
-def learn_scalar(sample: Any, kind: str) -> None:
-    """Show the C a numpy scalar, and its dtype's kind, so that it takes the next of that type."""
-
-
 def try_send(end: socket.socket, message: bytes, flags: int) -> bool:
     """Send on a socket that never blocks. The C keeps the GIL, which is slow to get back."""
     try:
@@ -317,15 +324,40 @@ def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:
     return size, rows, unusual, arrays, False
 
 
+def last_counts(lines: bytes, /) -> dict[bytes, int]:
+    """Return, for each key of `count()`, where the last whole JSON line that has it starts.
+
+    Such a line names the key twice in a row, with `/total` and with `/per_second`.
+    """
+    starts, start = {}, 0
+    for line in BytesIO(lines):
+        *before_suffixes, _ = _COUNTER_SUFFIX.split(line)
+        if before_suffixes and line.endswith(b"\n"):
+            names = [text.rpartition(b'"')[2] for text in before_suffixes]
+            starts.update({name: start for name, following in pairwise(names) if name == following})
+        start += len(line)
+    return starts
+
+
+# Fast paths that only the C has.
+
+
+def learn_scalar(sample: Any, kind: str) -> None:
+    """Show the C a numpy scalar, so that it takes the next of that type. Here, `Snapshot` does."""
+
+
 def split(data: bytes | memoryview) -> list[Any]:
-    """Return runs of records, in each stream's order. The C gives `ParsedRows` where it can."""
+    """Return the bytes, for `records.unpack`. The C gives runs of `ParsedRows` where it can.
+
+    Each stream's rows keep their order.
+    """
     return [bytes(data)]
 
 
 def array_as_json(array: Any) -> bytes | None:
-    """Return None: the array becomes lists. Where it can, the C gives the JSON of those at once.
+    """Return None, and the sink encodes `array.tolist()`. Where it can, the C gives that JSON.
 
-    Not by orjson's option for numpy: in 3.13 that overruns its buffer when the numbers are long.
+    orjson's option for numpy will not do: in 3.13 it overruns its buffer on long numbers.
     """
 
 
@@ -337,3 +369,27 @@ def transpose(
     A column is its key as JSON spells it, nested ones joined; the rows that have a value, as
     uint32; and a struct code with packed numbers, or "" with a list.
     """
+
+
+def scan_jsonl(wants_root: bool, block: bytes, /) -> Scanned:
+    """Take no row, and the sink's own `scan` reads them all. The other two scans do likewise.
+
+    The C takes a block's rows up to the first that is not whole, or not as steptally writes it.
+    """
+    return _NO_ROWS
+
+
+def scan_csv(
+    delimiter: bytes,
+    quote: bytes,
+    step_column: int,
+    root_column: int,
+    wants_root: bool,
+    block: bytes,
+    /,
+) -> Scanned:
+    return _NO_ROWS
+
+
+def scan_events(wants_root: bool, block: bytes, /) -> Scanned:
+    return _NO_ROWS

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from steptally.schema.layout import Row
-from steptally.storage import rows
-from steptally.storage.aggregates.moments import combine
-from steptally.storage.aggregates.options import PLAIN, Options
-from steptally.storage.values import check_number
+from steptally.storage.aggregates import PLAIN, Options, combine
+from steptally.storage.values import check_number, rows
 
 _INBOX_ITEMS = 2048  # As in core/c/observe.c, so that both cores round alike.
 
@@ -63,7 +61,7 @@ class Detailed:
         self.tally = self.tally.add(values, weights)
 
     def statistics(self, window: bytes) -> Row:
-        """`window` has what the earlier steps have left in it."""
+        """Return this step's statistics. `window` has the values from earlier steps."""
         self._empty_inbox()
         return self.tally.statistics(window)
 
@@ -72,7 +70,7 @@ class Detailed:
         return self.tally.last_values().T.tobytes()
 
     def save(self) -> Row:
-        """The inbox stays apart, since adding it now would round the sums otherwise."""
+        """Return its state for a mark. Emptying the inbox now would change the rounding."""
         return {"inbox": self.inbox.copy(), "options": [*self.options], "tally": self.tally.save()}
 
     def _empty_inbox(self) -> None:
