@@ -103,7 +103,7 @@ def test_it_vouches_for_no_line_that_is_not_json():
             data[at : at + chance.randrange(3)] = chance.choice(DAMAGE)
         if block := transpose(bytes(data), chance.choice([None, frozenset("z")])):
             times = [orjson.loads(each)["_time"] for each in data.splitlines()]
-            assert block.columns["_time"].as_list() == times
+            assert memoryview(block.columns["_time"].values).cast("d").tolist() == times
             taken += 1
     assert taken > 500
     assert transpose(b'{"a":' * 100_000 + b"\n", None) is None
