@@ -9,7 +9,7 @@ HEAVY := .venv-integrations
 MINDINSIGHT := .venv-mindinsight
 OLDEST := .venv-oldest
 NEWEST := .venv-newest
-CORE_TESTS := tests/core tests/storage tests/sinks tests/cli tests/faults/test_directories.py \
+CORE_TESTS := tests/core tests/storage tests/formats tests/cli tests/faults/test_directories.py \
 	tests/faults/test_simulation.py
 TORCH := torch==2.13.0
 # Its dependencies include the real wandb and an older Transformers. Its loggers need neither.
@@ -46,7 +46,7 @@ test-slow: $(VENV)/.has-test
 	$(BIN)/pytest $(TWO_CORES) -m slow
 
 test-twin: $(VENV)/.has-test
-	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest $(TWO_CORES) tests/storage tests/sinks tests/faults tests/adapters
+	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest $(TWO_CORES) tests/storage tests/formats tests/faults tests/adapters
 
 test-sanitized: sanitized
 	$(SANITIZED) $(BIN)/pytest $(TWO_CORES) tests/core tests/storage/test_rows.py tests/storage/test_batches.py

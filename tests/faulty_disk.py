@@ -43,7 +43,7 @@ class FaultyDisk:
 
 
 def install(control):
-    from steptally.rundir import disk
+    from steptally.util import disk
 
     disk.os = _FaultyOs(Path(control))
 

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from steptally import EventStorage, StorageBusyError, WriteError, open_run
-from steptally.rundir import disk as seam
-from steptally.rundir.files import csv as csv_file
+from steptally.formats.csv import file as csv_file
 from steptally.sinks import Csv, Span
+from steptally.util import disk as seam
 
 from support import (
     contents,

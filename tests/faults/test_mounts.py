@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from steptally import EventStorage, WriteError
-from steptally.rundir import disk
+from steptally.util import disk
 
 from support import counting, csv_rows, series
 

@@ -12,9 +12,9 @@ from pathlib import PurePath
 import pytest
 
 from steptally.rundir.directory import Directory
-from steptally.rundir.disk import HeldPath
 from steptally.rundir.live import LiveFile
 from steptally.rundir.unsynced import Unsynced
+from steptally.util.disk import HeldPath
 from steptally.writer.output import Output
 
 from simulation.judge import FORMATS, STREAMS

@@ -1,4 +1,4 @@
-"""An operating system in memory, with the calls that `steptally.rundir.disk` makes.
+"""An operating system in memory, with the calls that `steptally.util.disk` makes.
 
 It keeps two states: what programs see, and what a power loss would leave. A file's writes, and a
 directory's changes, pass from the first to the second only by an fsync, or by luck.

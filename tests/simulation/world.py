@@ -19,14 +19,15 @@ import numpy as np
 from steptally import WriteError, core
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
-from steptally.rundir import disk
-from steptally.rundir.files import csv, events
+from steptally.formats.csv import file as csv
+from steptally.formats.events import file as events
 from steptally.schema.attempts import new_attempt
 from steptally.storage import recipes
 from steptally.storage.client.claim import Claim
 from steptally.storage.overload import Overload
 from steptally.storage.start import Start
 from steptally.storage.stream import Destination, Stream
+from steptally.util import disk
 from steptally.writer import status, task, threads
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders

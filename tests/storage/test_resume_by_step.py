@@ -10,8 +10,8 @@ import pytest
 
 from steptally import COMPILED, EventStorage, open_run
 from steptally.errors import ResumeError
+from steptally.formats import file as base
 from steptally.rundir import by_step
-from steptally.rundir.files import base
 from steptally.rundir.run import RunDirectory
 from steptally.sinks import Jsonl, Span, TensorBoard
 

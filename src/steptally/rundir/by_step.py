@@ -13,8 +13,8 @@ from operator import le, sub
 from typing import Any
 
 from steptally.errors import ResumeError
+from steptally.formats.file import LogFile
 from steptally.rundir.directory import Directory
-from steptally.rundir.files.base import LogFile
 from steptally.rundir.files.survey import Ranges, Survey, highest
 from steptally.schema.layout import INTERNAL_STREAMS, MAX_STEP
 

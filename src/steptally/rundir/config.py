@@ -9,13 +9,13 @@ from typing import Any
 
 import orjson
 
+from steptally.formats.file import LogFile
 from steptally.formats.jsonl.changes import replay
 from steptally.formats.jsonl.sink import name_nonfinite, parse_line
 from steptally.formats.spelling import flatten, restore_nonfinite
-from steptally.rundir.disk import HeldPath
-from steptally.rundir.files.base import LogFile
 from steptally.schema.attempts import read_attempts
 from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR, Row
+from steptally.util.disk import HeldPath
 from steptally.util.masking import MASK, mask_config
 
 _MAX_CHANGES_SHOWN = 20

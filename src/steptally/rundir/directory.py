@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 
 from steptally.errors import StorageBusyError
 from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.file import LogFile
 from steptally.formats.sink import Sink
 from steptally.rundir.context import Context
-from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.files import file_class, log_file, sink_that_wrote
-from steptally.rundir.files.base import LogFile
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock, try_locks_of_its_run
 from steptally.rundir.media import media_files
 from steptally.rundir.unsynced import Unsynced
 from steptally.schema.layout import MANIFEST, PRIVATE_DIR, Kind
 from steptally.schema.manifest import Manifest, read_manifest
+from steptally.util.disk import Anchor, HeldPath
 
 T = TypeVar("T")
 

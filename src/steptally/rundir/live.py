@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steptally.errors import SteptallyError
+from steptally.formats.file import LogFile
 from steptally.formats.sink import Sink, Table
-from steptally.rundir.disk import File, bytes_between
-from steptally.rundir.files.base import LogFile
 from steptally.rundir.run import Reach, RunDirectory
+from steptally.util.disk import File, bytes_between
 
 _TAIL_BYTES = 16
 

@@ -15,9 +15,9 @@ import weakref
 from contextlib import suppress
 
 from steptally.errors import ReadError
-from steptally.rundir.disk import Anchor, File, HeldPath
 from steptally.schema.layout import PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
+from steptally.util.disk import Anchor, File, HeldPath
 from steptally.util.forks import no_fork
 
 OWNER_LOCK = f"{PRIVATE_DIR}/owner.lock"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from steptally.rundir.context import Context
-from steptally.rundir.disk import HeldPath
 from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR
+from steptally.util.disk import HeldPath
 
 
 def store(directory: HeldPath, name: str, content: bytes, context: Context) -> HeldPath:

@@ -13,15 +13,15 @@ from typing import Any
 
 import orjson
 
+from steptally.formats.file import LogFile
 from steptally.rundir.context import Context
 from steptally.rundir.directory import Directory
-from steptally.rundir.disk import HeldPath, bytes_between, read_range
-from steptally.rundir.files.base import LogFile
 from steptally.rundir.files.survey import Ranges
 from steptally.rundir.media import media_files
 from steptally.schema import journal
 from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
+from steptally.util.disk import HeldPath, bytes_between, read_range
 from steptally.util.json_text import lines_of
 
 _STAGING = f"{PRIVATE_DIR}/rewinding"

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 from steptally.errors import ReadError, ResumeError, SteptallyError
+from steptally.formats.file import Extent, LogFile, rows_are_gone
 from steptally.formats.jsonl.changes import replay
 from steptally.formats.sink import Sink
 from steptally.rundir import media
@@ -17,9 +18,7 @@ from steptally.rundir.by_step import StepCut
 from steptally.rundir.config import describe_conflict, retire_config, save_config
 from steptally.rundir.context import Context
 from steptally.rundir.directory import Directory
-from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.files import file_class
-from steptally.rundir.files.base import Extent, LogFile, rows_are_gone
 from steptally.rundir.rewind import FindAbandoned, finish_rewind, rewind
 from steptally.schema import journal
 from steptally.schema.layout import (
@@ -34,6 +33,7 @@ from steptally.schema.layout import (
 )
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.paths import check_relative_path
+from steptally.util.disk import Anchor, HeldPath
 from steptally.util.json_text import lines_of
 
 # For each directory and family of files: the newest one's path in the run, and how far it reaches.

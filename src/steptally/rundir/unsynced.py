@@ -3,7 +3,7 @@
 import threading
 
 from steptally.rundir.context import Context
-from steptally.rundir.disk import HeldPath
+from steptally.util.disk import HeldPath
 
 
 class Unsynced:

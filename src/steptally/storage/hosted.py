@@ -68,8 +68,8 @@ class HostedStorage(EventStorage):
     @staticmethod
     def is_in_use(directory: Path) -> bool:
         """Say whether a storage, in any process, has this run or shard open."""
-        from steptally.rundir.disk import Anchor
         from steptally.rundir.locks import OWNER_LOCK, Lock
+        from steptally.util.disk import Anchor
 
         try:
             with closing(Anchor.open(directory)) as anchor:

@@ -15,8 +15,8 @@ from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
 from steptally.core.protocol import RunOptions
 from steptally.errors import SteptallyError, WriteError
 from steptally.rundir.context import Context
-from steptally.rundir.disk import Anchor
 from steptally.rundir.run import RunDirectory
+from steptally.util.disk import Anchor
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import extend_import_path, load_sink

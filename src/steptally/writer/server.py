@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE, RunOptions
-from steptally.rundir.disk import Anchor
+from steptally.util.disk import Anchor
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
+from steptally.formats.csv.file import CsvFile
 from steptally.formats.csv.sink import Csv, csv_from_description
+from steptally.formats.events.file import EventFile
 from steptally.formats.events.mindspore import MindSpore
 from steptally.formats.events.sink import EventSink
 from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.file import LogFile
+from steptally.formats.jsonl.file import JsonlFile
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.formats.sink import Sink, Span
 from steptally.rundir.context import Context
-from steptally.rundir.disk import HeldPath
-from steptally.rundir.files.base import LogFile
-from steptally.rundir.files.csv import CsvFile
-from steptally.rundir.files.events import EventFile
-from steptally.rundir.files.jsonl import JsonlFile
 from steptally.schema.layout import Row
+from steptally.util.disk import HeldPath
 
 _BY_SINK: dict[type, type[LogFile[Any]]] = {
     Jsonl: JsonlFile,

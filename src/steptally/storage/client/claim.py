@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError, StorageBusyError, WriteError
-from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.locks import OWNER_LOCK, Lock, try_locks_of_its_run
 from steptally.schema.layout import BUILT_IN_SINKS, EXIT_CODE, PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
 from steptally.util.background import in_background
+from steptally.util.disk import Anchor, HeldPath
 from steptally.util.notices import warn
 
 # It sees the directory before anything in it has changed, and may raise to refuse it.

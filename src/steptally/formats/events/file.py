@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterable, Mapping
 
 from steptally.formats.events.sink import EventSink
-from steptally.rundir.disk import HeldPath
-from steptally.rundir.files.base import Extent, LogFile
+from steptally.formats.file import Extent, LogFile
 from steptally.rundir.files.survey import Ranges
 from steptally.schema.layout import Row
+from steptally.util.disk import HeldPath
 
 
 class EventFile(LogFile[EventSink]):

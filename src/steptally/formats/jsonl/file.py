@@ -1,7 +1,7 @@
 """A file of JSON lines."""
 
+from steptally.formats.file import SCAN_BYTES, LogFile
 from steptally.formats.jsonl.sink import Jsonl, parse_line, totals_in
-from steptally.rundir.files.base import SCAN_BYTES, LogFile
 from steptally.util.json_text import lines_of, read_line
 
 

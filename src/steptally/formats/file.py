@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 
 from steptally.formats.sink import Sink, Table, has_custom_scan
 from steptally.rundir.context import Context
-from steptally.rundir.disk import HeldPath, bytes_between
 from steptally.rundir.files.survey import Ranges, Records, Survey, as_records
 from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR, Row
+from steptally.util.disk import HeldPath, bytes_between
 from steptally.util.json_text import read_line
 
 S = TypeVar("S", bound=Sink)

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steptally import EventStorage, open_run, read_stats
+from steptally.formats.csv.file import CsvFile
 from steptally.formats.spelling import escape_formula, unescape_formula
 from steptally.rundir.context import Context
-from steptally.rundir.disk import Anchor
-from steptally.rundir.files.csv import CsvFile
 from steptally.sinks import Csv, Jsonl
+from steptally.util.disk import Anchor
 
 from support import TESTS, csv_rows, json_rows, series
 

@@ -16,12 +16,12 @@ from itertools import islice
 from typing import BinaryIO
 
 from steptally.formats.csv.sink import Csv
+from steptally.formats.file import Extent, LogFile
 from steptally.formats.jsonl.sink import parse_line
 from steptally.formats.sink import Table
 from steptally.rundir.context import Context
-from steptally.rundir.disk import CHUNK_BYTES, HeldPath
-from steptally.rundir.files.base import Extent, LogFile
 from steptally.schema.layout import EXTRA, MAX_COLUMNS, TIME, Row
+from steptally.util.disk import CHUNK_BYTES, HeldPath
 
 _REWRITES = 3  # With the last two, and the rows themselves, that is under ten times the file.
 _FREE_BYTES = 1 << 20
