@@ -13,10 +13,10 @@ import numpy as np
 import orjson
 
 from steptally.core import records, twin
+from steptally.formats.registry import encoder_for
 from steptally.sinks import Csv, Jsonl, TensorBoard
 from steptally.storage import rows
 from steptally.storage.batches import Batch
-from steptally.writer import encoding
 
 import random_rows
 import scanning
@@ -76,7 +76,7 @@ def decode_and_encode(data):
             for line in run.jsonl(lambda row: b"{}\n").splitlines():
                 orjson.loads(line)
             for sink in SINKS:
-                encoding._encode_parts(sink, [run], None)
+                encoder_for(sink).encode_natively([run], None)
             assert run.rows()
             assert len(run.first_nonfinite()) <= 1
 

@@ -8,6 +8,7 @@ from itertools import islice
 from steptally.core import scanning as twin
 from steptally.formats.events.framing import frame, whole_payloads
 from steptally.formats.events.sink import EventSink
+from steptally.formats.registry import file_class
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 
 from cores import compiled
@@ -57,7 +58,7 @@ def damage(chance, sink, body):
 
 def scanned_by_c(sink, header, body, in_stream):
     name = {Jsonl: "scan_jsonl", Csv: "scan_csv"}.get(type(sink), "scan_events")
-    arguments = sink._block_scanner(header, in_stream).args
+    arguments = file_class(sink)(None, sink, None).block_scanner(header, in_stream).args
     return [list(array("q", column)) for column in getattr(compiled, name)(*arguments, body)]
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from steptally import core
-from steptally.formats.jsonl.sink import totals_in
+from steptally.formats.jsonl.file import totals_in
 from steptally.sinks import Jsonl
 
 import scanning

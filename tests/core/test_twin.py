@@ -15,9 +15,10 @@ import pytest
 
 import steptally
 from steptally.core import records, twin
+from steptally.formats.registry import encoder_for
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 from steptally.storage import recipes
-from steptally.writer import decoding, encoding
+from steptally.writer import decoding
 
 import random_rows
 from cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
@@ -147,8 +148,8 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
         assert repr(parsed[number].rows) == repr(plain.rows)
         assert parsed[number].digest() == plain.digest()
         for sink in SINKS:
-            expected = encoding._encode_rows(sink, plain.rows, None)
-            assert encoding._encode_parts(sink, parsed[number].parts, None) == expected
+            expected = encoder_for(sink).encode(plain.rows, None)
+            assert encoder_for(sink).encode_natively(parsed[number].parts, None) == expected
 
 
 @pytest.mark.slow

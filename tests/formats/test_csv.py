@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from steptally import EventStorage, open_run, read_stats
 from steptally.formats.csv.file import CsvFile
+from steptally.formats.file import Context
 from steptally.formats.spelling import escape_formula, unescape_formula
-from steptally.rundir.context import Context
 from steptally.sinks import Csv, Jsonl
 from steptally.util.disk import Anchor
 
@@ -103,9 +103,10 @@ rows = st.lists(st.dictionaries(st.sampled_from(["a", "b", 'c"\n', "d"]), cells)
 @given(rows, rows, st.sampled_from(["excel", "excel-tab"]))
 def test_a_rewrite_gives_the_file_that_one_batch_would(tmp_path_factory, early, late, dialect):
     sink = Csv(dialect=dialect)
+    syntax = sink.csv_syntax
     early, late = ([{"iter": 0, **row} for row in part] for part in (early, late))
-    old, (_, table) = sink.encode(early), sink._encode_into(sink._empty_table(), early)
-    body, wider = sink._encode_into(table, late)
+    old, (_, table) = sink.encode(early), syntax.encode(syntax.empty_header, early)
+    body, wider = syntax.encode(table, late)
     if wider != table:
         folder = tmp_path_factory.mktemp("widened")
         (folder / "file").write_bytes(old)
@@ -113,7 +114,7 @@ def test_a_rewrite_gives_the_file_that_one_batch_would(tmp_path_factory, early, 
             Anchor(folder, None).top / "file", sink, Context(print, int, int, frozenset())
         )
         log.begin()
-        old = b"".join(log.widened(wider))
+        old = b"".join(log.rewritten(wider))
     assert old + body == sink.encode(early + late)
 
 

@@ -32,17 +32,17 @@ def write_jsonl(read: ReadRows, path: Path) -> int:
 
 def write_csv(read: ReadRows, path: Path) -> int:
     """Read twice, since the header needs every key and the rows may not fit in memory."""
-    count, sink = 0, Csv()
+    count, syntax = 0, Csv().csv_syntax
     keys: Row = {STEP: None, TIME: None}
     for row in read("Finding the columns"):
         count += 1
         if not row.keys() <= keys.keys():
             keys |= dict.fromkeys(row)
-    _, table = sink._encode_into(sink._empty_table(), [dict.fromkeys(keys, 0)])
+    _, table = syntax.encode(syntax.empty_header, [dict.fromkeys(keys, 0)])
     with path.open("xb") as file:
-        file.write(sink._header_cells(table.columns) + table.line_end)
+        file.write(syntax.header_line(table))
         for batch in _batches(islice(read("Writing"), count)):  # A live run has grown since.
-            body, needed = sink._encode_into(table, batch)
+            body, needed = syntax.encode(table, batch)
             if needed != table:
                 raise ValueError("the run gained a key while it was read; try again")
             file.write(body)
@@ -68,8 +68,8 @@ def write_events(read: ReadRows, directory: Path, sink: EventSink) -> int:
     events = filter(None, (_as_event(row, now, left_out) for row in read("Writing")))
     if first := next(events, None):
         directory.mkdir(parents=True, exist_ok=True)
-        with (directory / sink._next_file_name([], now)).open("xb") as file:
-            file.write(sink._preamble(first[TIME], None, None))
+        with (directory / sink.next_file_name([], now)).open("xb") as file:
+            file.write(sink.preamble(first[TIME], None, None))
             for batch in _batches(chain([first], events)):
                 file.write(sink.encode(batch))
                 count += len(batch)

@@ -1,23 +1,25 @@
-"""A log file of any sink. What a format does otherwise, its subclass overrides."""
+"""One sink's file on the disk: how it is begun, repaired, surveyed and rewound."""
 
+import pkgutil
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby, islice
+from operator import le
+from typing import Any, BinaryIO, Generic, NamedTuple
 
-from steptally.formats.sink import Sink, Table, has_custom_scan
-from steptally.rundir.context import Context
-from steptally.rundir.files.survey import Ranges, Records, Survey, as_records
+from steptally.formats.sink import FileState, S, Sink, Span, class_path
 from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR, Row
 from steptally.util.disk import HeldPath, bytes_between
 from steptally.util.json_text import read_line
 
-S = TypeVar("S", bound=Sink)
-
-# A place in a file, as a mark has it: the bytes of rows before it, the number of columns that
-# they had, and a fingerprint of the last of them, which tells this history from a later one.
+BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # Such as `core.scan_jsonl`.
+Ranges = list[tuple[int, int]]
+# A place in a file, as a mark has it: the bytes of rows before it, a number that is the format's
+# own, and a fingerprint of the last rows, which tells this history from a later one.
 Extent = Sequence[int]
 
 SCAN_BYTES = 256 << 10  # A block of this size stays in the processor's cache.
@@ -26,8 +28,85 @@ _FINGERPRINT_WINDOW = 16 << 10
 _FINGERPRINT_BYTES = 96
 
 
-class LogFile(Generic[S]):
-    # Whether later opens append to it. If not, each begins a file, and the manifest lists none.
+@dataclass(frozen=True)
+class Context:
+    """What the directories and files of one run share."""
+
+    warn: Callable[[str], None]
+    progress: Callable[[], None]  # Long work calls it, so that it is not taken for a stall.
+    moved_in: Callable[[], None]  # The run's directory was deleted, and has been made again.
+    # Only classes that the caller has are imported, whatever a manifest may name.
+    sink_classes: frozenset[str]
+
+
+class SpanBlock(NamedTuple):
+    """Consecutive spans, as columns. A column of steps is empty if they have none."""
+
+    sizes: Sequence[int]
+    steps: Sequence[int]
+    root_steps: Sequence[int]  # In the root's own files, this is `steps`.
+
+
+def _as_blocks(spans: Iterable[Span], in_stream: bool) -> Iterator[SpanBlock]:
+    for _, alike in groupby(spans, lambda span: (span.step is None, span.root_step is None)):
+        sizes, *columns = zip(*alike, strict=True)
+        steps, root_steps = (() if column[0] is None else column for column in columns)
+        yield SpanBlock(sizes, steps, root_steps if in_stream else steps)
+
+
+@dataclass
+class Survey:
+    """What one reading of a file shows: its whole records, and those that a step abandons."""
+
+    cut: int | None  # Rows from this step of the root on are abandoned.
+    size: int = 0  # Of the whole records.
+    abandoned: Ranges = field(default_factory=list)
+    # These describe the rows that are kept.
+    highest_step: int | None = None
+    highest_root_step: int | None = None
+    has_several_root_steps: bool = False
+
+    def add(self, block: SpanBlock) -> None:
+        last = max(block.root_steps, default=None)
+        if self.cut is None or last is None or last < self.cut:
+            self._keep(block, last)
+        elif min(block.root_steps) >= self.cut:
+            self._abandon(sum(block.sizes))
+        else:
+            end = 0
+            for _, alike in groupby(block.root_steps, partial(le, self.cut)):
+                start, end = end, end + len(list(alike))
+                self.add(SpanBlock(*(column[start:end] for column in block)))
+
+    def _keep(self, block: SpanBlock, last: int | None) -> None:
+        sizes, steps, root_steps = block
+        self.size += sum(sizes)
+        last_step = last if steps is root_steps else max(steps, default=None)
+        self.highest_step = highest([self.highest_step, last_step])
+        if last is not None:
+            if not self.has_several_root_steps:
+                differs = self.highest_root_step not in (None, last)
+                self.has_several_root_steps = differs or min(root_steps) != last
+            self.highest_root_step = highest([self.highest_root_step, last])
+
+    def _abandon(self, size: int) -> None:
+        joins = self.abandoned and self.abandoned[-1][1] == self.size
+        start = self.abandoned.pop()[0] if joins else self.size
+        self.size += size
+        self.abandoned.append((start, self.size))
+
+
+def highest(steps: Iterable[int | None]) -> int | None:
+    return max((step for step in steps if step is not None), default=None)
+
+
+class SinkFile(Generic[S]):
+    """The file of a user's own sink. A built-in format's subclass overrides what differs.
+
+    It holds no descriptor. `rundir/live.py` does the appending, and asks this class what to write.
+    """
+
+    # Whether later attempts append to it. If not, each begins a file, and the manifest lists none.
     is_continued = True
     # Whether the bytes of a failed write are cut off, or else only written over.
     may_shrink = True
@@ -35,8 +114,23 @@ class LogFile(Generic[S]):
     def __init__(self, path: HeldPath, sink: S, context: Context) -> None:
         self.path = path
         self.sink = sink
-        self.table: Table | None = None  # What rows must fit. `begin` reads it.
+        self.state: FileState = None  # `begin` reads it.
         self._context = context
+
+    # The manifest.
+
+    def manifest_entry(self) -> Row:
+        return {"format": "custom", "class": class_path(type(self.sink))}
+
+    @classmethod
+    def sink_from_entry(cls, name: str, entry: Row, known_classes: Collection[str]) -> Sink:
+        """Return a sink that can scan the file which has this entry."""
+        return _StoredSink(name, entry["class"] if entry["class"] in known_classes else None)
+
+    @classmethod
+    def is_in_family(cls, sink: S, name: str) -> bool:
+        """Say whether the sink wrote a file that the manifest does not list."""
+        return False
 
     # Writing.
 
@@ -58,19 +152,29 @@ class LogFile(Generic[S]):
         return self.sink.header()
 
     def begin(self) -> None:
-        """Learn from the file what its next rows must be like."""
+        """Read `state` from the file."""
 
-    def is_due_to_widen(self, size: int) -> bool:
-        """Say, with no I/O, whether `widened` has work that it put off."""
-        return False
+    # Changing the state. Only a format that has one needs these.
 
-    def header_for(self, table: Table) -> bytes:
-        """Return the bytes that give an empty file these columns."""
+    def can_reach(self, state: FileState) -> bool:
+        """Say, with no I/O, whether `rewritten` can make the file suit rows that need `state`."""
+        return True
+
+    def header_for(self, state: FileState) -> bytes:
+        """Return the bytes that give an empty file this state."""
         raise NotImplementedError
 
-    def widened(self, table: Table | None) -> Iterable[bytes] | None:
-        """Return new content, with the columns that were put off, or else room for `table`'s."""
+    def rewritten(self, state: FileState) -> Iterable[bytes] | None:
+        """Return new content, which has any postponed changes, or else comes closer to `state`."""
         return None
+
+    def is_due_to_rewrite(self, size: int) -> bool:
+        """Say, with no I/O, whether the file has grown enough to make its postponed changes."""
+        return False
+
+    @property
+    def may_have_postponed_changes(self) -> bool:
+        return False
 
     # Taking over.
 
@@ -130,20 +234,20 @@ class LogFile(Generic[S]):
 
     def survey(self, cut: int | None = None, *, in_stream: bool = False) -> Survey:
         found = Survey(cut)
-        for records in self.records(in_stream=in_stream):
-            found.add(records)
+        for block in self.span_blocks(in_stream=in_stream):
+            found.add(block)
         return found
 
-    def records(self, *, in_stream: bool) -> Iterator[Records]:
+    def span_blocks(self, *, in_stream: bool) -> Iterator[SpanBlock]:
         """Yield the whole records. The core reads what it can, and the sink's `scan` the rest."""
         with self.path.reader() as file:
             spans, count, offset, scan_block = self.sink.scan(file), 1, 0, None
             while taken := list(islice(spans, count)):
-                yield from as_records(taken, in_stream)
+                yield from _as_blocks(taken, in_stream)
                 self._context.progress()
-                if not offset and not has_custom_scan(self.sink):
+                if not offset and not _has_custom_scan(self.sink):
                     first_record = bytes_between(file, 0, taken[0].size)
-                    scan_block = self.sink._block_scanner(first_record, in_stream)
+                    scan_block = self.block_scanner(first_record, in_stream)
                 offset += sum(span.size for span in taken)
                 count = min(2 * count, _MOST_SPANS)  # Records that the core leaves come in numbers.
                 while scan_block:
@@ -153,8 +257,16 @@ class LogFile(Generic[S]):
                     offset = file.seek(offset + sum(sizes))
                     if not sizes:
                         break
-                    yield Records(sizes, steps, root_steps if in_stream else steps)
+                    yield SpanBlock(sizes, steps, root_steps if in_stream else steps)
                     self._context.progress()
+
+    def block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner | None:
+        """Return the core's quicker stand-in for `scan`, for a file that begins so."""
+        return None
+
+    def may_hide_rows(self) -> bool:
+        """Say whether it may have rows though it shows no step, as a user's own format may."""
+        return type(self) is SinkFile and self.path.size() > self.header_size()
 
     # Marks and rewinds.
 
@@ -186,17 +298,42 @@ class LogFile(Generic[S]):
         return self.path.name
 
     def media_named_in(self, copy: HeldPath) -> set[bytes]:
-        names: set[bytes] = set()
-        with copy.reader() as file:
+        blocks = self._blocks_of_lines(copy)
+        return {name for lines in blocks for name in MEDIA_FILE_NAME.findall(lines)}
+
+    def _blocks_of_lines(self, path: HeldPath) -> Iterator[bytes]:
+        with path.reader() as file:
             while lines := file.read(SCAN_BYTES) + read_line(file)[0]:
-                names.update(MEDIA_FILE_NAME.findall(lines))
+                yield lines
                 self._context.progress()
-        return names
 
     def _fingerprint(self, start: int, end: int, ignored: bytes = b"") -> int:
         with self.path.reader() as file:
             tail = bytes_between(file, max(start, end - _FINGERPRINT_WINDOW), end)
         return zlib.crc32(tail.translate(None, ignored)[-_FINGERPRINT_BYTES:])
+
+
+class _StoredSink(Sink):
+    """Stands for a user's sink, to scan a file that it wrote."""
+
+    def __init__(self, name: str, path: str | None) -> None:
+        super().__init__(name)
+        self._class_path = path
+
+    def encode(self, rows: Sequence[Row]) -> bytes:
+        raise NotImplementedError
+
+    def scan(self, file: BinaryIO) -> Iterator[Span]:  # type: ignore[override]
+        original: Any = Sink
+        with suppress(ImportError, AttributeError, ValueError):
+            original = pkgutil.resolve_name(self._class_path) if self._class_path else Sink
+        spans: Iterator[Span] = original.scan(file)
+        return spans
+
+
+def _has_custom_scan(sink: Sink) -> bool:
+    owner = next(cls for cls in type(sink).__mro__ if "scan" in vars(cls))
+    return not owner.__module__.startswith("steptally.")
 
 
 def rows_are_gone(path: HeldPath) -> ValueError:

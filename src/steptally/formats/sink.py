@@ -1,13 +1,25 @@
-"""The interface between the writer and a file format."""
+"""The two sides of encoding: a `Sink`, which users see, and its `Encoder`, which the writer calls.
+
+Neither does any I/O. `formats/file.py` has the part of a format that does.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, TypeVar
 
-from steptally.schema.layout import CONFIG, EXTRA, STEP, Row
+from steptally import core
+from steptally.formats.media.values import SerializedEvent
+from steptally.schema.layout import CONFIG, STEP, Row
 from steptally.schema.paths import check_file_name
 
-BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # See `core/scanning.py`.
+if TYPE_CHECKING:
+    from steptally.core.parsed import ParsedRows
+
+S = TypeVar("S", bound="Sink")
+
+# What a format must know of a file to encode more rows for it, or None if nothing. Other code only
+# passes it on, pickles it and compares it.
+FileState = Any
 
 # Where a file is continued, the rows that the other tool wrote have one of these instead.
 STEP_KEYS = (STEP, "training_iteration", "iteration", "step")
@@ -21,26 +33,11 @@ class Span(NamedTuple):
     root_step: int | None = None
 
 
-class Table(NamedTuple):
-    """What rows must fit to be appended to one file, in a format that has columns."""
-
-    columns: tuple[str, ...]
-    line_end: bytes
-
-    @property
-    def is_closed(self) -> bool:
-        """Whether new keys go into the last column, and get none of their own."""
-        return self.columns[-1:] == (EXTRA,)
-
-
 class Sink(ABC):
     """A file format: subclass it, and pass an instance in `sinks=`.
 
     The instance is pickled to the writer and its workers, so its class must be importable.
     """
-
-    _has_columns = False  # If so, it has `_table_with`.
-    _has_media_inside = False  # Else its rows name the files that images and tensors go to.
 
     def __init__(self, name: str) -> None:
         self.name = check_file_name(name, "a sink's file name")
@@ -66,36 +63,66 @@ class Sink(ABC):
         """
         raise NotImplementedError
 
-    def _block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner | None:
-        """Return the core's quicker stand-in for `scan`, for a file that begins so."""
-        return None
-
-    def _describe(self) -> dict[str, Any]:
-        """Return the file's entry in the manifest."""
-        return {"format": "custom", "class": class_path(type(self))}
-
-    def _encode_batch(self, rows: Sequence[Row], table: Table | None) -> tuple[bytes, Table | None]:
-        """Return the bytes that follow those of a file with `table`, and the table they need."""
-        return self.encode(rows), None
-
-    def _suits_the_core(self, table: Table | None) -> bool:
-        return True
-
-    def _joined(self, first: bytes, table: Table | None, rest: bytes, wider: Table | None) -> bytes:
-        """Join two batches, of which the later may have added columns."""
-        return first + rest
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
 
+class Encoder(Generic[S]):
+    """Turns a batch into the bytes that one file gains. This base serves a user's own format.
+
+    Each method takes the state of the file, and returns the state that its bytes need.
+    `is_built_in` is False for any subclass of our sinks, since that may have its own `encode`.
+    """
+
+    has_media_inside = False  # If not, its rows name the files that images and tensors go to.
+    takes_json_fragments = False  # Whether an array may come as JSON text, and not as a list.
+
+    def __init__(self, sink: S, *, is_built_in: bool) -> None:
+        self.sink = sink
+        self.is_built_in = is_built_in
+
+    def is_native(self, state: FileState) -> bool:
+        """Say whether the C can encode rows for such a file."""
+        return self.is_built_in and core.COMPILED
+
+    def own_rows(self, rows: list[Row]) -> list[Row]:
+        """Leave out the serialized events that are addressed to other sinks."""
+        name = self.sink.name
+        return [row for row in rows if type(row) is not SerializedEvent or row.sink == name]
+
+    def encode(self, rows: list[Row], state: FileState) -> tuple[bytes, FileState]:
+        if not (rows := self.own_rows(rows)):
+            return b"", state
+        data, state = self._encode(rows, state)
+        if not isinstance(data, bytes):
+            raise TypeError(f"encode() must return bytes, not {type(data).__name__}")
+        return data, state
+
+    def encode_natively(
+        self, segments: "list[ParsedRows | list[Row]]", state: FileState
+    ) -> tuple[bytes | bytearray, FileState] | None:
+        """Let the C encode the segments that it has parsed. None leaves all rows to `encode`."""
+        encoded = [
+            self.encode(rows, state)[0]
+            if isinstance(rows, list)
+            else self._encode_parsed(rows, state)
+            for rows in segments
+        ]
+        return encoded[0] if len(encoded) == 1 else b"".join(encoded), state
+
+    def join(self, first: bytes, state: FileState, rest: bytes, later: FileState) -> bytes:
+        """Join the bytes of two parts of a batch, so that all of them suit the `later` state."""
+        return first + rest
+
+    def _encode(self, rows: list[Row], state: FileState) -> tuple[bytes, FileState]:
+        return self.sink.encode(rows), None
+
+    def _encode_parsed(self, rows: "ParsedRows", state: FileState) -> bytearray:
+        raise NotImplementedError
+
+
 def is_custom(sink: Sink) -> bool:
     return not type(sink).__module__.startswith("steptally.")
-
-
-def has_custom_scan(sink: Sink) -> bool:
-    owner = next(cls for cls in type(sink).__mro__ if "scan" in vars(cls))
-    return not owner.__module__.startswith("steptally.")
 
 
 def class_path(cls: type) -> str:

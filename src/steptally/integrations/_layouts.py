@@ -7,9 +7,10 @@ import csv
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from steptally.formats.csv.sink import Csv, _json_text
+from steptally.formats.csv.sink import Csv
+from steptally.formats.csv.syntax import Header, json_text
 from steptally.formats.jsonl.sink import Jsonl, parse_line
-from steptally.formats.sink import Span, Table, whole_number
+from steptally.formats.sink import Span, whole_number
 from steptally.schema.layout import Row
 
 RECORD = "record"
@@ -20,7 +21,7 @@ class TuneJsonl(Jsonl):
     """NaN and infinities are spelled out, as Ray's readers expect."""
 
     def encode(self, rows: Sequence[Row]) -> bytes:
-        return b"".join([_json_text(row[RECORD]) + b"\n" for row in rows])
+        return b"".join([json_text(row[RECORD]) + b"\n" for row in rows])
 
     @classmethod
     def scan(cls, file: BinaryIO) -> Iterator[Span]:
@@ -34,7 +35,7 @@ class RecordCsv(Csv):
         # The tools' own readers would keep the escape as part of the text.
         super().__init__(name, dialect, escape_formulas=False)
 
-    def _encode_into(self, table: Table, rows: Sequence[Row]) -> tuple[bytes, Table]:
+    def _encode_into(self, table: Header, rows: Sequence[Row]) -> tuple[bytes, Header]:
         return super()._encode_into(table, [row[RECORD] for row in rows])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from steptally.formats.cursor import unreadable
-from steptally.formats.jsonl.changes import replay
+from steptally.formats.jsonl.sink import replay
 from steptally.reading.folders import Place
 from steptally.reading.foreign.wandb_state import read_wandb_summary
 from steptally.reading.status import run_directory

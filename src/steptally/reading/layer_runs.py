@@ -14,8 +14,7 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from steptally.formats.cursor import Cursor
-from steptally.formats.jsonl.changes import replay
-from steptally.formats.jsonl.sink import parse_line
+from steptally.formats.jsonl.sink import parse_line, replay
 from steptally.formats.records import SHARD, Points, Records, by_time, seconds
 from steptally.formats.steps import StepFinder
 from steptally.reading.changes import read_changes

@@ -13,9 +13,8 @@ from operator import le, sub
 from typing import Any
 
 from steptally.errors import ResumeError
-from steptally.formats.file import LogFile
+from steptally.formats.file import Ranges, SinkFile, Survey, highest
 from steptally.rundir.directory import Directory
-from steptally.rundir.files.survey import Ranges, Survey, highest
 from steptally.schema.layout import INTERNAL_STREAMS, MAX_STEP
 
 # The wait for a run's next row, such as an episode's end, may be longer than any so far.
@@ -54,10 +53,10 @@ class StepCut:
                 if log.end_on_whole_record(self._survey(log).size, foreign=False):
                     self._read(name, log)
 
-    def abandoned(self, log: LogFile[Any]) -> Ranges:
+    def abandoned(self, log: SinkFile[Any]) -> Ranges:
         return self._survey(log).abandoned
 
-    def highest_kept(self, log: LogFile[Any]) -> int | None:
+    def highest_kept(self, log: SinkFile[Any]) -> int | None:
         return self._survey(log).highest_step
 
     def missing_steps(self) -> list[int] | None:
@@ -89,7 +88,7 @@ class StepCut:
             return None
         return [reach + 1, self._step - 1]
 
-    def _read(self, name: str, log: LogFile[Any]) -> None:
+    def _read(self, name: str, log: SinkFile[Any]) -> None:
         try:
             self._surveys[log.path.relative] = log.survey(self._step, in_stream=bool(name))
         except NotImplementedError:
@@ -99,7 +98,7 @@ class StepCut:
                 "gave."
             ) from None
 
-    def _survey(self, log: LogFile[Any]) -> Survey:
+    def _survey(self, log: SinkFile[Any]) -> Survey:
         return self._surveys[log.path.relative]
 
     def _surveys_in(self, names: Iterable[str]) -> list[Survey]:
@@ -144,7 +143,7 @@ class StepCut:
         for name in self._user_names:
             in_stream = bool(name) and name not in by_own_steps
             for log in self._logs[name]:
-                yield from (records.root_steps for records in log.records(in_stream=in_stream))
+                yield from (block.root_steps for block in log.span_blocks(in_stream=in_stream))
 
 
 def _has_gap(blocks: Iterable[Sequence[int]], width: int) -> bool:

@@ -9,9 +9,8 @@ from typing import Any
 
 import orjson
 
-from steptally.formats.file import LogFile
-from steptally.formats.jsonl.changes import replay
-from steptally.formats.jsonl.sink import name_nonfinite, parse_line
+from steptally.formats.file import SinkFile
+from steptally.formats.jsonl.sink import name_nonfinite, parse_line, replay
 from steptally.formats.spelling import flatten, restore_nonfinite
 from steptally.schema.attempts import read_attempts
 from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR, Row
@@ -56,7 +55,7 @@ def config_checksum(config: Row) -> int:
     return zlib.crc32(_encode(config))
 
 
-def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[Any]]) -> None:
+def retire_config(directory: HeldPath, new: Row, event_files: Iterable[SinkFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
     old = (directory / CONFIG).read_bytes()
     if old == _encode(new) or not _is_recorded(directory, old):

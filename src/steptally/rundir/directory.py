@@ -14,15 +14,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from steptally.errors import StorageBusyError
-from steptally.formats.events.tensorboard import TensorBoard
-from steptally.formats.file import LogFile
+from steptally.formats.file import Context, SinkFile
+from steptally.formats.registry import file_class, make_sink, sink_that_wrote
 from steptally.formats.sink import Sink
-from steptally.rundir.context import Context
-from steptally.rundir.files import file_class, log_file, sink_that_wrote
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock, try_locks_of_its_run
 from steptally.rundir.media import media_files
 from steptally.rundir.unsynced import Unsynced
-from steptally.schema.layout import MANIFEST, PRIVATE_DIR, Kind
+from steptally.schema.layout import MANIFEST, PRIVATE_DIR, Kind, Row
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.util.disk import Anchor, HeldPath
 
@@ -153,8 +151,12 @@ class Directory:
     def expect(self, sinks: Sequence[Sink]) -> None:
         """Before `secure`: let an empty directory's first manifest be its last, to spare fsyncs."""
         if self.path.names() == [PRIVATE_DIR]:
-            files = {sink.name: sink._describe() for sink in sinks if file_class(sink).is_continued}
+            files = self._entries(sinks)
             self.manifest = replace(self.manifest, files=files, whole=self._whole_sinks())
+
+    def _entries(self, sinks: Sequence[Sink]) -> dict[str, Row]:
+        logs = [self.log(sink.name, sink) for sink in sinks]
+        return {log.sink.name: log.manifest_entry() for log in logs if log.is_continued}
 
     def list_streams(self, names: Iterable[str]) -> None:
         with self._guard:
@@ -163,10 +165,10 @@ class Directory:
     def adopt(self, sinks: Sequence[Sink]) -> None:
         """Enter the sinks' files in the manifest, taking over any that another tool wrote."""
         with self._guard:
-            known = self.manifest.files
-            named = [sink for sink in sinks if file_class(sink).is_continued]
+            known, entries = self.manifest.files, self._entries(sinks)
+            named = [sink for sink in sinks if sink.name in entries]
             for sink in named:
-                stored, wanted = known.get(sink.name), sink._describe()
+                stored, wanted = known.get(sink.name), entries[sink.name]
                 differs = stored and {**stored, "class": None} != {**wanted, "class": None}
                 if differs and self._has_bytes(sink.name):
                     raise ValueError(
@@ -179,7 +181,7 @@ class Directory:
                 log.check_foreign()
             for log in foreign:
                 self.note_step(log.repair(foreign=True))
-            self._change(files=known | {sink.name: sink._describe() for sink in named})
+            self._change(files=known | entries)
             self._sinks |= {sink.name: sink for sink in named}
 
     def record_in_use(self) -> None:
@@ -210,20 +212,18 @@ class Directory:
 
     # The logs.
 
-    def log(self, name: str, sink: Sink) -> LogFile[Any]:
-        return log_file(self.path / name, sink, self._context)
+    def log(self, name: str, sink: Sink) -> SinkFile[Any]:
+        return file_class(sink)(self.path / name, sink, self._context)
 
-    def logs(self) -> list[LogFile[Any]]:
+    def logs(self) -> list[SinkFile[Any]]:
         """Return every log file of ours that is there, in order."""
-        files, found = self.manifest.files, []
+        files, classes, found = self.manifest.files, self._context.sink_classes, []
         for name in self.path.names():
-            if sink := self._sinks.get(name) or sink_that_wrote(
-                name, files.get(name), self._context
-            ):
+            if sink := self._sinks.get(name) or sink_that_wrote(name, files.get(name), classes):
                 found.append(self.log(name, sink))
         return found
 
-    def inspect(self, highest_in: Callable[[LogFile[Any]], int | None] | None = None) -> None:
+    def inspect(self, highest_in: Callable[[SinkFile[Any]], int | None] | None = None) -> None:
         """Repair torn tails, and find the highest step and the running totals.
 
         `highest_in` stands in for the repair, where the logs have just been read and repaired.
@@ -242,15 +242,15 @@ class Directory:
             for log in self.foreign_event_logs():
                 self.note_step(log.repair(foreign=True))
 
-    def foreign_event_logs(self) -> list[LogFile[Any]]:
+    def foreign_event_logs(self) -> list[SinkFile[Any]]:
         others = set(self.path.names()) - {log.path.name for log in self.logs()}
         names = [name for name in others if "tfevents" in name and not (self.path / name).is_dir()]
-        return [self.log(name, TensorBoard()) for name in names]
+        return [self.log(name, make_sink("tensorboard")) for name in names]
 
     def note_whole(self, name: str, inode: int, size: int) -> None:
         self._whole[name] = inode, size
 
-    def is_whole(self, log: LogFile[Any]) -> bool:
+    def is_whole(self, log: SinkFile[Any]) -> bool:
         """Say whether it is known to end on a whole record, with no need to read it."""
         found = log.path.stat()
         return not found or self._whole.get(log.path.name) == (found.st_ino, found.st_size)
@@ -269,6 +269,6 @@ class Directory:
             raise ValueError(f"{path} is a directory. Move it away, or give the sink another name.")
         return path.size() > 0
 
-    def _stamps(self, logs: list[LogFile[Any]]) -> dict[str, list[int]]:
+    def _stamps(self, logs: list[SinkFile[Any]]) -> dict[str, list[int]]:
         stats = {log.path.name: log.path.stat() for log in logs}
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items() if stat}

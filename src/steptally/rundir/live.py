@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steptally.errors import SteptallyError
-from steptally.formats.file import LogFile
-from steptally.formats.sink import Sink, Table
+from steptally.formats.file import SinkFile
+from steptally.formats.sink import FileState, Sink
 from steptally.rundir.run import Reach, RunDirectory
 from steptally.util.disk import File, bytes_between
 
@@ -43,14 +43,14 @@ class LiveFile:
     ) -> None:
         self.place = earlier
         self.is_open = False
-        self.table: Table | None = None
+        self.state: FileState = None
         self._run = run
         self._directory_name = directory_name
         self._directory = run.directory(directory_name)
         self._directory.sink_names.add(sink.name)
         self._sink = sink
         self._note = note
-        self._log: LogFile[Any]
+        self._log: SinkFile[Any]
         if earlier:
             self._log = self._directory.log(earlier.name or sink.name, sink)
         self._file: File
@@ -69,8 +69,11 @@ class LiveFile:
         return not self._is_unsynced
 
     @property
-    def is_due_to_widen(self) -> bool:
-        return self._log.is_due_to_widen(self._size)
+    def is_due_to_rewrite(self) -> bool:
+        return self._log.is_due_to_rewrite(self._size)
+
+    def can_reach(self, state: FileState) -> bool:
+        return self._log.can_reach(state)
 
     def open(self) -> None:
         self._run.secure(self._directory_name)
@@ -79,7 +82,7 @@ class LiveFile:
         if not self._go_back():
             self._go_on_at_the_end()
         self._log.begin()
-        self.table, self.is_open = self._log.table, True
+        self.state, self.is_open = self._log.state, True
         if not self._size:
             is_first = not self._has_rows
             if preamble := self._run.preamble(self._directory_name, self._log, is_first=is_first):
@@ -98,14 +101,14 @@ class LiveFile:
         self.place = Place(self.place.name, self._size, self._inode, self._tail)
         self._note()
 
-    def widen(self, table: Table | None) -> None:
-        """Come closer to `table`. The file may make other room for its columns, so look again."""
-        if table and self.table is None:
-            self._append(self._log.header_for(table))
+    def approach(self, state: FileState) -> None:
+        """Change the file towards `state`. It may end in another, so the caller must look again."""
+        if state and self.state is None:
+            self._append(self._log.header_for(state))
             self.confirm()
             self._log.begin()
-            self.table = self._log.table
-        elif (content := self._log.widened(table)) is not None:
+            self.state = self._log.state
+        elif (content := self._log.rewritten(state)) is not None:
             self._check()
             mode = stat.S_IMODE(self._file.stat().st_mode)
             self.close()  # Windows cannot rename over an open file.
@@ -143,10 +146,10 @@ class LiveFile:
     def finish(self) -> None:
         """Do what was put off until the close. If that fails, a later open does it."""
         with suppress(OSError, SteptallyError):
-            if self.table and self.table.is_closed:
+            if self.state and self._log.may_have_postponed_changes:
                 if not self.is_open:
                     self.open()
-                self.widen(None)
+                self.approach(None)
         self.close()
 
     def abandon(self) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from steptally.rundir.context import Context
+from steptally.formats.file import Context
 from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR
 from steptally.util.disk import HeldPath
 

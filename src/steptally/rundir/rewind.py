@@ -13,10 +13,8 @@ from typing import Any
 
 import orjson
 
-from steptally.formats.file import LogFile
-from steptally.rundir.context import Context
+from steptally.formats.file import Context, Ranges, SinkFile
 from steptally.rundir.directory import Directory
-from steptally.rundir.files.survey import Ranges
 from steptally.rundir.media import media_files
 from steptally.schema import journal
 from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
@@ -29,7 +27,7 @@ _REWOUND = f"{PRIVATE_DIR}/rewound"
 _PROOF_BYTES = 256
 
 Plan = dict[str, Any]
-FindAbandoned = Callable[[LogFile[Any]], Ranges]
+FindAbandoned = Callable[[SinkFile[Any]], Ranges]
 
 
 def rewind(
@@ -142,7 +140,7 @@ def _plan_noted_files(root: HeldPath, abandoned_notes: HeldPath, plan: Plan) -> 
 
 
 def _stage(
-    root: HeldPath, log: LogFile[Any], ranges: Ranges, plan: Plan, context: Context
+    root: HeldPath, log: SinkFile[Any], ranges: Ranges, plan: Plan, context: Context
 ) -> HeldPath:
     """Copy the abandoned rows aside and plan their removal. Return the copy."""
     path, name = log.path, log.path.relative

@@ -10,15 +10,14 @@ from pathlib import PurePath
 from typing import Any
 
 from steptally.errors import ReadError, ResumeError, SteptallyError
-from steptally.formats.file import Extent, LogFile, rows_are_gone
-from steptally.formats.jsonl.changes import replay
+from steptally.formats.file import Context, Extent, SinkFile, rows_are_gone
+from steptally.formats.jsonl.sink import replay
+from steptally.formats.registry import file_class
 from steptally.formats.sink import Sink
 from steptally.rundir import media
 from steptally.rundir.by_step import StepCut
 from steptally.rundir.config import describe_conflict, retire_config, save_config
-from steptally.rundir.context import Context
 from steptally.rundir.directory import Directory
-from steptally.rundir.files import file_class
 from steptally.rundir.rewind import FindAbandoned, finish_rewind, rewind
 from steptally.schema import journal
 from steptally.schema.layout import (
@@ -154,7 +153,7 @@ class RunDirectory:
 
     def choose_file(
         self, name: str, sink: Sink, unfit: tuple[str, str] | None = None
-    ) -> LogFile[Any]:
+    ) -> SinkFile[Any]:
         """Return the file for a sink. `unfit` is a file that will not do, and the reason."""
         directory, cls = self.directories[name], file_class(sink)
         if not cls.is_continued:
@@ -177,7 +176,7 @@ class RunDirectory:
             log.repair(foreign=False)
         return log
 
-    def preamble(self, name: str, log: LogFile[Any], *, is_first: bool) -> bytes:
+    def preamble(self, name: str, log: SinkFile[Any], *, is_first: bool) -> bytes:
         restart_step = self.directories[name].restart_step if is_first else None
         return log.preamble(None if name else self._config, restart_step)
 
@@ -270,7 +269,8 @@ class RunDirectory:
     def _may_have_rows(self) -> bool:
         """A summary counts."""
         return any(
-            directory.highest_step is not None or any(map(_has_unknown_rows, directory.logs()))
+            directory.highest_step is not None
+            or any(log.may_hide_rows() for log in directory.logs())
             for name, directory in self.directories.items()
             if name == SUMMARY_STREAM or name not in INTERNAL_STREAMS
         )
@@ -288,11 +288,6 @@ class RunDirectory:
         top = self.root.path
         names = [name for name in top.names() if name not in self.directories]
         return [name for name in names if not (top / name).is_dir() or _is_other_run(top / name)]
-
-
-def _has_unknown_rows(log: LogFile[Any]) -> bool:
-    """A user's sink need not tell its steps."""
-    return type(log) is LogFile and log.path.size() > log.header_size()
 
 
 def _find_streams(directory: HeldPath) -> Iterator[str]:

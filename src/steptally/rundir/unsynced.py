@@ -2,7 +2,7 @@
 
 import threading
 
-from steptally.rundir.context import Context
+from steptally.formats.file import Context
 from steptally.util.disk import HeldPath
 
 

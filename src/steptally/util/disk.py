@@ -189,7 +189,8 @@ class HeldPath:
     def __init__(self, anchor: Anchor, relative: str) -> None:
         self.anchor = anchor
         self.relative = relative
-        self._target = relative if anchor.fd is not None else str(anchor.path / relative)
+        # What system calls are given, beside the anchor's descriptor.
+        self.os_name = relative if anchor.fd is not None else str(anchor.path / relative)
 
     def __truediv__(self, name: str) -> "HeldPath":
         return HeldPath(self.anchor, posixpath.normpath(f"{self.relative}/{name}"))
@@ -211,7 +212,7 @@ class HeldPath:
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result | None:
         """Return None if nothing is there."""
         try:
-            return os.stat(self._target, dir_fd=self.anchor.fd, follow_symlinks=follow_symlinks)
+            return os.stat(self.os_name, dir_fd=self.anchor.fd, follow_symlinks=follow_symlinks)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -237,12 +238,12 @@ class HeldPath:
     def names(self) -> list[str]:
         """Return what is in this directory, in order."""
         if self.anchor.fd is None:
-            return sorted(os.listdir(self._target))
-        with self._open(os.O_DIRECTORY) as directory:
+            return sorted(os.listdir(self.os_name))
+        with self.open_with(os.O_DIRECTORY) as directory:
             return sorted(os.listdir(directory.fileno()))
 
     def reader(self) -> BinaryIO:
-        return io.BufferedReader(self._open(os.O_RDONLY), 64 << 10)
+        return io.BufferedReader(self.open_with(os.O_RDONLY), 64 << 10)
 
     def read_bytes(self) -> bytes:
         with self.reader() as file:
@@ -251,18 +252,18 @@ class HeldPath:
     # Changing.
 
     def open(self, *, create: bool = False, mode: int = 0o666) -> File:
-        return self._open(os.O_RDWR | (os.O_CREAT if create else 0), mode)
+        return self.open_with(os.O_RDWR | (os.O_CREAT if create else 0), mode)
 
     def mkdir(self) -> None:
         """Make the directory and those above it, so that they outlast a power loss."""
         if self.relative != "." and not self.is_dir():
             self.parent.mkdir()
             try:
-                os.mkdir(self._target, dir_fd=self.anchor.fd)
+                os.mkdir(self.os_name, dir_fd=self.anchor.fd)
             except FileExistsError:
                 if not self.is_dir():
                     code = errno.ENOTDIR
-                    raise NotADirectoryError(code, os.strerror(code), self._target) from None
+                    raise NotADirectoryError(code, os.strerror(code), self.os_name) from None
             self.parent.sync()
 
     def write_whole(
@@ -290,7 +291,7 @@ class HeldPath:
             last_check()
 
         def fill_temporary(content: Iterable[bytes]) -> None:
-            with temporary._open(os.O_RDWR | os.O_CREAT | os.O_TRUNC, first_mode) as file:
+            with temporary.open_with(os.O_RDWR | os.O_CREAT | os.O_TRUNC, first_mode) as file:
                 fill(file, content)
 
         try:
@@ -300,12 +301,12 @@ class HeldPath:
             else:
                 with unnamed:
                     fill(unnamed, chunks)
-                    if not (is_in_place := self._link(unnamed)):
+                    if not (is_in_place := self.link(unnamed)):
                         temporary.unlink()
-                        if not temporary._link(unnamed):
+                        if not temporary.link(unnamed):
                             fill_temporary(read_range(unnamed, 0, unnamed.tell()))
             if not is_in_place:
-                temporary._replace(self)
+                temporary.replace(self)
         except BaseException:
             if isinstance(chunks, Generator):  # It may have a file open.
                 chunks.close()
@@ -322,25 +323,25 @@ class HeldPath:
         """Rename it, unless an earlier attempt already has."""
         if self.exists():
             target.parent.mkdir()
-            self._replace(target)
+            self.replace(target)
 
     def unlink(self) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(self._target, dir_fd=self.anchor.fd)
+            os.unlink(self.os_name, dir_fd=self.anchor.fd)
 
     def remove_tree(self) -> None:
         if not self.is_dir(follow_symlinks=False):
             return self.unlink()
         for name in self.names():
             (self / name).remove_tree()
-        return os.rmdir(self._target, dir_fd=self.anchor.fd)
+        return os.rmdir(self.os_name, dir_fd=self.anchor.fd)
 
     def sync(self, *, write_again: bool = False) -> None:
         """Fsync a file or a directory, if it is still there."""
         # Windows flushes only what is open for writing, and cannot open a directory.
         writes = (write_again or sys.platform == "win32") and not self.is_dir()
         try:
-            file = self._open(os.O_RDWR if writes else os.O_RDONLY)
+            file = self.open_with(os.O_RDWR if writes else os.O_RDONLY)
         except (FileNotFoundError, PermissionError):
             return
         with file:
@@ -358,37 +359,37 @@ class HeldPath:
                         self.sync(write_again=True)
                 raise
 
-    def _open(self, flags: int, mode: int = 0o666) -> File:
+    def open_with(self, flags: int, mode: int = 0o666) -> File:
         reserve_stdio()
-        return File(os.open(self._target, flags | _BINARY, mode, dir_fd=self.anchor.fd), str(self))
+        return File(os.open(self.os_name, flags | _BINARY, mode, dir_fd=self.anchor.fd), str(self))
 
     def _open_unnamed(self, mode: int) -> File | None:
         with suppress(OSError):  # Not every file system has them.
-            return self.parent._open(os.O_RDWR | _UNNAMED, mode) if _UNNAMED else None
+            return self.parent.open_with(os.O_RDWR | _UNNAMED, mode) if _UNNAMED else None
         return None
 
-    def _link(self, unnamed: File) -> bool:
+    def link(self, unnamed: File) -> bool:
         """Give it this name, unless that is taken or the mount has no hard links."""
         try:
-            os.link(f"{_DESCRIPTORS}/{unnamed.fileno()}", self._target, dst_dir_fd=self.anchor.fd)
+            os.link(f"{_DESCRIPTORS}/{unnamed.fileno()}", self.os_name, dst_dir_fd=self.anchor.fd)
         except OSError as error:
             if error.errno not in {errno.EEXIST, errno.EXDEV, errno.EMLINK, *_REFUSALS}:
                 raise
             return False
         return True
 
-    def _replace(self, target: "HeldPath") -> None:
+    def replace(self, target: "HeldPath") -> None:
         fd, deadline = self.anchor.fd, time.monotonic() + _READER_WAIT_S
         while True:
             try:
-                return os.replace(self._target, target._target, src_dir_fd=fd, dst_dir_fd=fd)
+                return os.replace(self.os_name, target.os_name, src_dir_fd=fd, dst_dir_fd=fd)
             except OSError as error:
                 if error.errno not in {errno.EXDEV, *_REFUSALS}:
                     raise
                 # Windows cannot replace a file while a reader has it open.
                 if sys.platform != "win32" or time.monotonic() > deadline:
                     cause = f"the file system refuses to rename, as a run must ({error.strerror})"
-                    raise OSError(error.errno, cause, target._target) from error
+                    raise OSError(error.errno, cause, target.os_name) from error
                 time.sleep(0.01)
 
 

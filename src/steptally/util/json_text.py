@@ -16,6 +16,14 @@ def loads(text: str | bytes) -> Any:
     return orjson.loads(text) if len(text) <= MAX_ORJSON_BYTES else json.loads(text)
 
 
+def parse_json(text: str | bytes) -> Any:
+    """Parse JSON as loggers write it, with bare NaN. Raise ValueError or RecursionError."""
+    try:
+        return loads(text)
+    except orjson.JSONDecodeError:
+        return json.loads(text)
+
+
 def read_line(file: BinaryIO) -> tuple[bytes, int]:
     """Return the next line, with any zero-filled hole in it shortened, and its size in the file."""
     parts = [file.readline(len(_ZEROS))]

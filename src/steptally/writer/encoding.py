@@ -6,28 +6,21 @@ A row that breaks an encoder is set aside for that sink alone, and stops nothing
 import pickle
 import sys
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
 from typing import Any, Literal
 
-from steptally import core
-from steptally.formats.csv.sink import Csv
-from steptally.formats.events.mindspore import MindSpore
-from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.jsonl.sink import Jsonl
-from steptally.formats.media.values import SerializedEvent
-from steptally.formats.registry import BY_NAME
-from steptally.formats.sink import Sink, Table, is_custom
+from steptally.formats.registry import encoder_for, make_sink
+from steptally.formats.sink import Encoder, FileState, Sink, is_custom
 from steptally.formats.spelling import flatten
 from steptally.schema.layout import PRIVATE_DIR, STEP, Row
-from steptally.writer.decoding import Decoded, Digest, Part, decode, decode_some
+from steptally.writer.decoding import Decoded, Digest, decode, decode_some
 from steptally.writer.media import Files, Usage
 
 OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
-_NATIVE = (Jsonl, Csv, TensorBoard, MindSpore) if core.COMPILED else ()
 _MAX_LATEST_VALUES = 4096
 
 
@@ -36,7 +29,7 @@ class Job:
     rows: int
     part: range
     sinks: dict[OutputKey, bytes | str]  # Outputs that are left out get no chunk.
-    tables: dict[OutputKey, Table]
+    states: dict[OutputKey, FileState]
     import_path: tuple[str, ...]
     want_latest: bool = False
     # Whose encoders not to call, because this part has killed the workers that tried.
@@ -45,7 +38,7 @@ class Job:
 
     def is_only_jsonl(self, stream: int) -> bool:
         if self._jsonl_streams is None:
-            others = {k[0] for k, sink in self.sinks.items() if type(load_sink(sink)) is not Jsonl}
+            others = {key[0] for key, sink in self.sinks.items() if not _takes_fragments(sink)}
             self._jsonl_streams = {key[0] for key in self.sinks} - others
         return stream in self._jsonl_streams
 
@@ -53,7 +46,7 @@ class Job:
 @dataclass(slots=True)
 class Chunk:
     data: bytes | bytearray
-    table: Table | None = None
+    state: FileState = None  # The state that the file must have to take `data`.
     files: Files = field(default_factory=dict)  # To be there before the rows that name them.
     complaint: str | None = None
 
@@ -76,14 +69,14 @@ def extend_import_path(entries: Sequence[str]) -> None:
 
 
 @lru_cache(maxsize=1024)
-def load_sink(source: bytes | str) -> Sink:
-    sink: Sink = BY_NAME[source]() if isinstance(source, str) else pickle.loads(source)
-    return sink
+def load_encoder(source: bytes | str) -> Encoder[Any]:
+    """Return the encoder for a sink that is given by its name, or as a pickle."""
+    return encoder_for(make_sink(source) if isinstance(source, str) else pickle.loads(source))
 
 
-def is_native(sink: Sink, table: Table | None) -> bool:
-    """Say whether the C can encode for this sink. A subclass may have its own `encode`."""
-    return type(sink) in _NATIVE and sink._suits_the_core(table)
+def _takes_fragments(source: bytes | str) -> bool:
+    encoder = load_encoder(source)
+    return encoder.is_built_in and encoder.takes_json_fragments
 
 
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
@@ -100,13 +93,13 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
             encoded.latest[stream] = _latest_values(decoded.rows)
     for key, source in job.sinks.items():
         if key[0] in streams:
-            sink = load_sink(source)
-            encoded.chunks[key] = _encode_for(sink, streams[key[0]], job.tables.get(key), job)
+            encoder = load_encoder(source)
+            encoded.chunks[key] = _encode_for(encoder, streams[key[0]], job.states.get(key), job)
     return encoded
 
 
 def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
-    """Put together two parts of a batch. `rest` was encoded for the tables that `first` left."""
+    """Put together two parts of a batch. `rest` was encoded for the states that `first` left."""
     for stream, digest in rest.digests.items():
         first.digests[stream] = first.digests.get(stream, digest).joined(digest)
         first.usages[stream] = first.usages.get(stream, Usage()) | rest.usages[stream]
@@ -114,81 +107,43 @@ def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
         first.latest[stream] = first.latest.get(stream, {}) | values
     for key, later in rest.chunks.items():
         chunk = first.chunks.setdefault(key, Chunk(b""))
-        sink = load_sink(job.sinks[key])
-        chunk.data = sink._joined(bytes(chunk.data), chunk.table, bytes(later.data), later.table)
-        chunk.table, chunk.complaint = (
-            later.table or chunk.table,
-            chunk.complaint or later.complaint,
-        )
+        encoder = load_encoder(job.sinks[key])
+        chunk.data = encoder.join(bytes(chunk.data), chunk.state, bytes(later.data), later.state)
+        chunk.state = later.state or chunk.state
+        chunk.complaint = chunk.complaint or later.complaint
         chunk.files |= later.files
     return first
 
 
-def _encode_for(sink: Sink, decoded: Decoded, table: Table | None, job: Job) -> Chunk:
-    chunk = Chunk(b"", table, {} if sink._has_media_inside else dict(decoded.files))
+def _encode_for(encoder: Encoder[Any], decoded: Decoded, state: FileState, job: Job) -> Chunk:
+    sink = encoder.sink
+    chunk = Chunk(b"", state, {} if encoder.has_media_inside else dict(decoded.files))
     if job.distrust == "all" or (job.distrust == "custom" and is_custom(sink)):
-        rows = _meant_for(sink, decoded.rows)
+        rows = encoder.own_rows(decoded.rows)
         chunk.files |= decoded.files
         _set_aside(chunk, sink, rows, "it kills the process that encodes it")
         return chunk
     try:
-        natively = is_native(sink, table) and _encode_parts(sink, decoded.parts, table)
-        chunk.data, chunk.table = natively or _encode_rows(sink, decoded.rows, table)
+        natively = encoder.is_native(state) and encoder.encode_natively(decoded.parts, state)
+        chunk.data, chunk.state = natively or encoder.encode(decoded.rows, state)
     except MemoryError:
         raise
     except Exception:
-        rows = _meant_for(sink, decoded.rows)
+        rows = encoder.own_rows(decoded.rows)
         good, bad, cause = [], [], ""
         for row in rows:
             try:
-                _encode_rows(sink, [row], table)
+                encoder.encode([row], state)
                 good.append(row)
             except Exception as error:
                 bad.append(row)
                 cause = cause or repr(error)
         try:
-            chunk.data, chunk.table = _encode_rows(sink, good, table)
+            chunk.data, chunk.state = encoder.encode(good, state)
         except Exception as error:
             bad, cause = rows, repr(error)
         _set_aside(chunk, sink, bad, cause)
     return chunk
-
-
-def _encode_parts(
-    sink: Any, parts: list[Part], table: Table | None
-) -> tuple[bytes | bytearray, Table | None] | None:
-    """Let the C encode the parts that it has parsed. Return None if a CSV's columns run out."""
-    if sink._has_columns:
-        try:
-            table = sink._table_with(table, chain.from_iterable(_flat_keys(sink, p) for p in parts))
-        except KeyError:
-            return None
-    encoded = []
-    for part in parts:
-        if isinstance(part, list):
-            encoded.append(_encode_rows(sink, part, table)[0])
-        else:
-            encoded.append(sink._encode_parsed(part, table))
-    return encoded[0] if len(encoded) == 1 else b"".join(encoded), table
-
-
-def _flat_keys(sink: Sink, part: Part) -> Iterable[str]:
-    if isinstance(part, list):
-        return chain.from_iterable(map(flatten, _meant_for(sink, part)))
-    return part.flat_keys()
-
-
-def _meant_for(sink: Sink, rows: list[Row]) -> list[Row]:
-    return [row for row in rows if type(row) is not SerializedEvent or row.sink == sink.name]
-
-
-def _encode_rows(sink: Sink, rows: list[Row], table: Table | None) -> tuple[bytes, Table | None]:
-    if not (rows := _meant_for(sink, rows)):
-        return b"", table
-    data, table = sink._encode_batch(rows, table)
-    if not isinstance(data, bytes):
-        raise TypeError(f"encode() must return bytes, not {type(data).__name__}")
-    return data, table
 
 
 def _set_aside(chunk: Chunk, sink: Sink, rows: list[Row], cause: str) -> None:

@@ -14,12 +14,12 @@ from steptally.core import protocol
 from steptally.core.memory import ACTIVITY, WRITTEN_ROWS, SharedMemory
 from steptally.core.protocol import RunOptions
 from steptally.errors import SteptallyError, WriteError
-from steptally.rundir.context import Context
+from steptally.formats.file import Context
 from steptally.rundir.run import RunDirectory
 from steptally.util.disk import Anchor
 from steptally.writer.allowance import Allowance
 from steptally.writer.encoders import Encoders
-from steptally.writer.encoding import extend_import_path, load_sink
+from steptally.writer.encoding import extend_import_path, load_encoder
 from steptally.writer.output import describe
 from steptally.writer.status import Status
 from steptally.writer.task import RunTask
@@ -68,7 +68,7 @@ class HostedRun:
     ) -> None:
         """With an `earlier_id`, it takes over that open run from a writer that died."""
         extend_import_path([os.fsdecode(entry) for entry in self._options.import_path])
-        load_sink.cache_clear()  # A notebook may have redefined a class under the same name.
+        load_encoder.cache_clear()  # A notebook may have redefined a class under the same name.
         refusal = None
         async with anyio.create_task_group() as self._tasks:
             self._task = RunTask(

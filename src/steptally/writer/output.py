@@ -18,13 +18,13 @@ from anyio.abc import TaskGroup
 
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
-from steptally.formats.sink import Sink, Table, is_custom
+from steptally.formats.sink import Encoder, FileState, is_custom
 from steptally.rundir.live import FileChangedError, LiveFile, Place
 from steptally.rundir.run import Reach, RunDirectory
-from steptally.schema.layout import MAX_COLUMNS, MAX_SINKS
+from steptally.schema.layout import MAX_SINKS
 from steptally.writer.allowance import Allowance
 from steptally.writer.bell import Bell
-from steptally.writer.encoding import Chunk, OutputKey, is_native
+from steptally.writer.encoding import Chunk, OutputKey
 from steptally.writer.threads import SharedTrips, in_thread
 
 _MAX_HELD_BYTES = 8 << 20
@@ -66,15 +66,18 @@ class _Wait(NamedTuple):
 
 
 class Output:
-    def __init__(self, host: Host, key: OutputKey, directory_name: str, sink: Sink) -> None:
+    def __init__(
+        self, host: Host, key: OutputKey, directory_name: str, encoder: Encoder[Any]
+    ) -> None:
+        sink = encoder.sink
         self.key = key
         self.failure: str | None = None
         self.is_custom = is_custom(sink)
-        self.is_native = is_native(sink, None)
+        self.is_native = encoder.is_native(None)
         self.is_slow_to_encode = False
-        self.table: Table | None = None
+        self.state: FileState = None
         self._host = host
-        self._sink = sink
+        self._encoder = encoder
         self._directory_name = directory_name
         self._slot = _FIRST_SLOT + key[0] * MAX_SINKS + key[1]
         self._backlog: deque[_Entry] = deque()
@@ -130,7 +133,7 @@ class Output:
     def open(self) -> None:
         """Make the file now, with the run, and not at its first row. It blocks."""
         self._file.open()
-        self._note_table()
+        self._note_state()
         if not self._stays_open:
             self._file.close()
 
@@ -201,7 +204,7 @@ class Output:
                 try:
                     if not self._file.is_open:
                         await in_thread(self._file.open)
-                        self._note_table()
+                        self._note_state()
                     await (
                         in_thread(self._file.sync)
                         if self._waits and self._is_due_to_sync()
@@ -222,21 +225,21 @@ class Output:
         written = [w for w in self._waits if not self.is_behind(w.position, durable=False)]
         return not self._file.is_synced and any(wait.durable for wait in written)
 
-    def _note_table(self) -> None:
-        self.table = self._file.table
-        self.is_native = is_native(self._sink, self.table)
+    def _note_state(self) -> None:
+        self.state = self._file.state
+        self.is_native = self._encoder.is_native(self.state)
 
     async def _append(self) -> None:
         """Write as much of the backlog as can go out together, or else prepare for that."""
         if not self._backlog:
             return
         first, file = self._backlog[0], self._file
-        if (chunk := first.chunk) is None or not (self._fits(chunk) or self._can_follow(chunk)):
+        if (chunk := first.chunk) is None or not (self._fits(chunk) or file.can_reach(chunk.state)):
             chunk = await self._host.encode_again(first.batch, self)
             self._hold(first, chunk)
-        if (self.table and file.is_due_to_widen) or not self._fits(chunk):
-            await in_thread(file.widen, chunk.table)
-            self._note_table()
+        if file.is_due_to_rewrite or not self._fits(chunk):
+            await in_thread(file.approach, chunk.state)
+            self._note_state()
             return
 
         parts, last = [], first
@@ -261,17 +264,7 @@ class Output:
             self._forget(self._backlog.popleft())
 
     def _fits(self, chunk: Chunk) -> bool:
-        return chunk.table is None or chunk.table == self.table or not chunk.data
-
-    def _can_follow(self, chunk: Chunk) -> bool:
-        """Say whether it would fit if the file had its further columns."""
-        ours, its = self.table, chunk.table
-        if ours is None or its is None:
-            return True
-        if its.is_closed and len(its.columns) <= MAX_COLUMNS:  # The file has since been opened.
-            return False
-        starts_alike = its.columns[: len(ours.columns)] == ours.columns
-        return starts_alike and its.line_end == ours.line_end and not ours.is_closed
+        return chunk.state is None or chunk.state == self.state or not chunk.data
 
     def _hold(self, entry: _Entry, chunk: Chunk) -> None:
         more = chunk.size - entry.size

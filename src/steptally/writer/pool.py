@@ -18,7 +18,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from steptally.formats.sink import is_custom
-from steptally.writer.encoding import Encoded, Job, encode, join, load_sink
+from steptally.writer.encoding import Encoded, Job, encode, join, load_encoder
 from steptally.writer.threads import in_thread
 from steptally.writer.worker import receive_encoded, receive_frame, send_frame
 
@@ -114,10 +114,12 @@ class Pool:
         if len(job.part) > 1:
             half = len(job.part) // 2
             first = await self.encode(replace(job, part=job.part[:half]), pieces, size)
-            tables = {key: chunk.table for key, chunk in first.chunks.items() if chunk.table}
-            rest = replace(job, part=job.part[half:], tables=job.tables | tables)
+            states = {key: chunk.state for key, chunk in first.chunks.items() if chunk.state}
+            rest = replace(job, part=job.part[half:], states=job.states | states)
             return join(job, first, await self.encode(rest, pieces, size))
-        if job.distrust is None and any(map(is_custom, map(load_sink, job.sinks.values()))):
+        if job.distrust is None and any(
+            is_custom(load_encoder(s).sink) for s in job.sinks.values()
+        ):
             return await self.encode(replace(job, distrust="custom"), pieces, size)
         return await in_thread(encode, replace(job, distrust="all"), pieces)
 

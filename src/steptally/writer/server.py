@@ -5,6 +5,7 @@ import gc
 import math
 import os
 import socket
+import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
@@ -55,6 +56,7 @@ class Server:
             line.setblocking(False)
         self._allowance = Allowance()
         self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
         self._ending = anyio.Event()
         async with anyio.create_task_group() as tasks:
             self.pool = Pool(tasks)
@@ -82,7 +84,7 @@ class Server:
                 return
             kind = protocol.REPLY
         message = protocol.pack_message(kind, run, request, content)
-        if asyncio._get_running_loop() is self._loop:
+        if threading.get_ident() == self._loop_thread:
             self._send_more(message)
         else:
             self._loop.call_soon_threadsafe(self._send_more, message)

@@ -5,7 +5,7 @@ import pickle
 from steptally.core.memory import DECLARED_BYTES
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.formats.sink import Sink
-from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_sink
+from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_encoder
 from steptally.writer.output import Host, Output
 from steptally.writer.threads import in_thread
 
@@ -34,10 +34,10 @@ class Streams:
             for index, (name, source) in enumerate(sinks):
                 key = (stream, index)
                 self._sources[key] = await in_thread(self._importable, name, source, not stream)
-                sink = load_sink(self._sources[key])
-                outputs.append(Output(self._host, key, directory_name, sink))
+                encoder = load_encoder(self._sources[key])
+                outputs.append(Output(self._host, key, directory_name, encoder))
                 if not stream:
-                    self.root_sinks.append(sink)
+                    self.root_sinks.append(encoder.sink)
             self.outputs[stream], self.directory_names[stream] = outputs, directory_name
             self.all_outputs = [*self.all_outputs, *outputs]
 
@@ -46,14 +46,14 @@ class Streams:
             rows,
             range(rows),
             {output.key: self._sources[output.key] for output in outputs},
-            {output.key: output.table for output in outputs if output.table},
+            {output.key: output.state for output in outputs if output.state},
             tuple(self._import_path),
             want_latest,
         )
 
     def _importable(self, name: str, source: bytes | str, is_root: bool) -> bytes | str:
         try:
-            load_sink(source)
+            load_encoder(source)
         except Exception as error:
             problem = (
                 f"The writer cannot load the sink for {name!r}: {error!r}. Define its class in a "

@@ -11,15 +11,16 @@ Giving them columns changes each row differently, so meanwhile a place is also a
 import csv
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import BinaryIO
 
+from steptally import core
 from steptally.formats.csv.sink import Csv
-from steptally.formats.file import Extent, LogFile
+from steptally.formats.csv.syntax import Header
+from steptally.formats.file import BlockScanner, Context, Extent, SinkFile
 from steptally.formats.jsonl.sink import parse_line
-from steptally.formats.sink import Table
-from steptally.rundir.context import Context
 from steptally.schema.layout import EXTRA, MAX_COLUMNS, TIME, Row
 from steptally.util.disk import CHUNK_BYTES, HeldPath
 
@@ -27,42 +28,78 @@ _REWRITES = 3  # With the last two, and the rows themselves, that is under ten t
 _FREE_BYTES = 1 << 20
 
 
-class CsvFile(LogFile[Csv]):
+class CsvFile(SinkFile[Csv]):
+    """Gives the file the columns that its rows need, and finds a mark's place again afterwards."""
+
+    state: Header | None
+
     def __init__(self, path: HeldPath, sink: Csv, context: Context) -> None:
         super().__init__(path, sink, context)
+        self._syntax = sink.csv_syntax
         self._rewritten_bytes = 0
-        self._holds_keys = False
+        self._holds_keys = False  # Whether `_extra` has keys that still wait for columns.
         self._counted = 0, 0, b""  # Up to an offset: the number of rows, and the last.
+
+    # The manifest.
+
+    def manifest_entry(self) -> Row:
+        return {
+            "format": "csv",
+            "delimiter": self._syntax.delimiter.decode(),
+            "quotechar": self._syntax.quote.decode(),
+            "escape_formulas": self._syntax.escape_formulas,
+        }
+
+    @classmethod
+    def sink_from_entry(cls, name: str, entry: Row, known_classes: Collection[str]) -> Csv:
+        class Stored(csv.excel):
+            delimiter = entry["delimiter"]
+            quotechar = entry["quotechar"]
+
+        return Csv(name, Stored, escape_formulas=entry["escape_formulas"])
 
     # Writing.
 
     def begin(self) -> None:
         with self.path.reader() as file:
-            _, self.table = self._read_header(file)
-        self._holds_keys, self._counted = _may_hold_keys(self.table), (0, 0, b"")
+            _, self.state = self._read_header(file)
+        self._holds_keys, self._counted = _may_hold_keys(self.state), (0, 0, b"")
 
-    def is_due_to_widen(self, size: int) -> bool:
+    def can_reach(self, state: Header | None) -> bool:
+        ours = self.state
+        if ours is None or state is None:
+            return True
+        if state.is_closed and len(state.columns) <= MAX_COLUMNS:
+            return False  # The keys in `_extra` have been given columns since.
+        starts_alike = state.columns[: len(ours.columns)] == ours.columns
+        return starts_alike and state.line_end == ours.line_end and not ours.is_closed
+
+    def header_for(self, state: Header) -> bytes:
+        return self._syntax.header_line(state)
+
+    def is_due_to_rewrite(self, size: int) -> bool:
         return self._holds_keys and self._can_afford(size)
 
-    def header_for(self, table: Table) -> bytes:
-        return self.sink._header_cells(table.columns) + table.line_end
+    @property
+    def may_have_postponed_changes(self) -> bool:
+        return self.state is not None and self.state.is_closed
 
-    def widened(self, table: Table | None) -> Iterable[bytes] | None:
-        if self.table is None:
+    def rewritten(self, state: Header | None) -> Iterable[bytes] | None:
+        if self.state is None:
             return None
         if self._holds_keys:
             keys = self._held_keys()
             self._holds_keys = keys is not None  # Else the column is some other tool's.
             return None if keys is None else self._count(self._with_held_keys(keys))
-        if table is None or not (new_columns := table.columns[len(self.table.columns) :]):
+        if state is None or not (new_columns := state.columns[len(self.state.columns) :]):
             return None
         if not self._can_afford(self.path.size()):
             new_columns = (EXTRA,)
         return self._count(self._with_columns(new_columns))
 
     def _can_afford(self, size: int) -> bool:
-        assert self.table
-        if TIME not in self.table.columns:  # Another tool's layout: its readers know no `_extra`.
+        assert self.state
+        if TIME not in self.state.columns:  # Another tool's layout: its readers know no `_extra`.
             return True
         return self._rewritten_bytes <= _REWRITES * size + _FREE_BYTES
 
@@ -73,26 +110,26 @@ class CsvFile(LogFile[Csv]):
             self._context.progress()
 
     def _with_columns(self, new_columns: tuple[str, ...]) -> Iterator[bytes]:
-        sink = self.sink
+        syntax = self._syntax
         with self.path.reader() as file:
-            names, line_end = _split_line_end(next(sink._records(file)))
-            yield names + sink._delimiter + sink._header_cells(new_columns) + line_end
+            names, line_end = _split_line_end(next(syntax.records(file)))
+            yield names + syntax.delimiter + syntax.header_cells(new_columns) + line_end
             # Narrow rows grow manyfold, so a block is only as many as stay small when padded.
             block_bytes = max(CHUNK_BYTES // len(new_columns), 4096)
             in_quotes = False
             while block := file.read(block_bytes) + file.readline():
-                yield sink._padded(block, len(new_columns), in_quotes=in_quotes)
-                in_quotes ^= block.count(sink._quote) % 2 == 1
+                yield syntax.padded(block, len(new_columns), in_quotes=in_quotes)
+                in_quotes ^= block.count(syntax.quote) % 2 == 1
 
     def _held_rows(self) -> Iterator[tuple[bytes, bytes, bytes]]:
         """Yield each record, the header first, as its other cells, its last, and its line end."""
         with self.path.reader() as file:
-            for record in self.sink._records(file):
+            for record in self._syntax.records(file):
                 cells, line_end = _split_line_end(record)
-                yield *self.sink._split_off_last(cells), line_end
+                yield *self._syntax.split_off_last(cells), line_end
 
     def _held_values(self, cell: bytes) -> Row | None:
-        quote = self.sink._quote
+        quote = self._syntax.quote
         if cell in (b"", quote * 2):
             return {}
         return parse_line(cell[1:-1].replace(quote * 2, quote)) if cell[:1] == quote else None
@@ -109,67 +146,75 @@ class CsvFile(LogFile[Csv]):
         return list(keys)
 
     def _with_held_keys(self, keys: list[str]) -> Iterator[bytes]:
-        assert self.table
-        sink, rows = self.sink, self._held_rows()
-        room = MAX_COLUMNS + 1 - len(self.table.columns)
+        assert self.state
+        syntax, rows = self._syntax, self._held_rows()
+        room = MAX_COLUMNS + 1 - len(self.state.columns)
         new_columns = (*keys[:room], EXTRA) if len(keys) > room else tuple(keys)
         names, _, line_end = next(rows)
-        yield sink._delimiter.join([names, *map(sink._header_cells, zip(new_columns))]) + line_end
+        yield syntax.delimiter.join([names, *map(syntax.header_cells, zip(new_columns))]) + line_end
         places = {key: place for place, key in enumerate(new_columns)}
-        padding = (sink._delimiter + sink._blank) * len(new_columns)
+        padding = (syntax.delimiter + syntax.blank) * len(new_columns)
         block = bytearray()
         for cells, cell, line_end in rows:
             values = self._held_values(cell)
-            block += cells + (sink._held_cells(values, places) if values else padding) + line_end
+            block += cells + (syntax.held_cells(values, places) if values else padding) + line_end
             if len(block) >= CHUNK_BYTES:
                 yield bytes(block)
                 block.clear()
         yield bytes(block)
 
-    def _read_header(self, file: BinaryIO) -> tuple[int, Table | None]:
-        header = next(self.sink._records(file), None)
-        return (len(header), self.sink._parse_header(header)) if header else (0, None)
+    def _read_header(self, file: BinaryIO) -> tuple[int, Header | None]:
+        first = next(self._syntax.records(file), None)
+        return (len(first), self._syntax.parse_header(first)) if first else (0, None)
 
     # Taking over.
 
     def _foreign_problem(self) -> str | None:
-        sink = self.sink
+        syntax = self._syntax
         with self.path.reader() as file:
             try:
-                size, table = self._read_header(file)
+                size, header = self._read_header(file)
             except (UnicodeDecodeError, csv.Error):
                 return "its header is not UTF-8 CSV"
-            if table is not None:
-                if len(table.columns) <= 1 and re.search(r"[,;\t|]|^$", "".join(table.columns)):
-                    return f"its header is not separated by {sink._delimiter.decode()!r}"
-                for number, record in enumerate(sink._records(file), start=1):
+            if header is not None:
+                if len(header.columns) <= 1 and re.search(r"[,;\t|]|^$", "".join(header.columns)):
+                    return f"its header is not separated by {syntax.delimiter.decode()!r}"
+                for number, record in enumerate(syntax.records(file), start=1):
                     size += len(record)
-                    if len(sink._split(record)) > len(table.columns):
+                    if len(syntax.split(record)) > len(header.columns):
                         return f"row {number} has more cells than the header"
             file.seek(size)
             return "it has a quote that is never closed" if b"\n" in file.read() else None
 
     def _missing_ending(self, tail: bytes, foreign: bool) -> bytes:
         """Our own rows all have their end, so a last number of ours may have lost digits."""
-        if not foreign or b"\0" in tail or tail.count(self.sink._quote) % 2:
+        if not foreign or b"\0" in tail or tail.count(self._syntax.quote) % 2:
             return b""
         with self.path.reader() as file:
-            _, table = self._read_header(file)
-        if table is not None and len(self.sink._split(tail)) != len(table.columns):
+            _, header = self._read_header(file)
+        if header is not None and len(self._syntax.split(tail)) != len(header.columns):
             return b""
-        return b"\n" if tail.endswith(b"\r") else (table or self.sink._empty_table()).line_end
+        return b"\n" if tail.endswith(b"\r") else (header or self._syntax.empty_header).line_end
+
+    def block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner | None:
+        syntax = self._syntax
+        step_at, root_at = syntax.step_columns(first_record)
+        if not step_at or (wants_root and not root_at):
+            return None
+        columns = step_at[0], root_at[0] if wants_root else 0
+        return partial(core.scan_csv, syntax.delimiter, syntax.quote, *columns, wants_root)
 
     # Marks and rewinds.
 
     def measure(self, size: int) -> Extent:
         with self.path.reader() as file:
-            header_size, table = self._read_header(file) if size else (0, None)
-            columns = len(table.columns) if table else 0
-            if not _may_hold_keys(table):
+            header_size, header = self._read_header(file) if size else (0, None)
+            columns = len(header.columns) if header else 0
+            if not _may_hold_keys(header):
                 return size - header_size, columns, self._body_fingerprint(header_size, size)
             offset, rows, last = self._counted
             offset = file.seek(max(offset, header_size))
-            records = self.sink._records(file)
+            records = self._syntax.records(file)
             while offset < size and (record := next(records, None)):
                 offset, rows, last = offset + len(record), rows + 1, record
         self._counted = offset, rows, last
@@ -180,16 +225,16 @@ class CsvFile(LogFile[Csv]):
         if not body_bytes and not columns:
             return 0
         with self.path.reader() as file:
-            header_size, table = self._read_header(file)
-            offset, records = header_size, self.sink._records(file)
+            header_size, header = self._read_header(file)
+            offset, records = header_size, self._syntax.records(file)
             if rows:
                 found, last = 0, b""
                 for last in islice(records, rows[0]):
                     offset, found = offset + len(last), found + 1
                 is_same = [found] == rows and self._row_fingerprint(last, columns) == fingerprint
                 return offset if is_same else None
-            added = (len(table.columns) if table else 0) - columns
-            padding = added * len(self.sink._delimiter + self.sink._blank)
+            added = (len(header.columns) if header else 0) - columns
+            padding = added * len(self._syntax.delimiter + self._syntax.blank)
             while added > 0 and body_bytes > 0 and (record := next(records, None)):
                 offset, body_bytes = offset + len(record), body_bytes - len(record) + padding
         if (
@@ -201,14 +246,14 @@ class CsvFile(LogFile[Csv]):
         return offset if self._body_fingerprint(header_size, offset) == fingerprint else None
 
     def _body_fingerprint(self, start: int, end: int) -> int:
-        return self._fingerprint(start, end, self.sink._delimiter + self.sink._blank)
+        return self._fingerprint(start, end, self._syntax.delimiter + self._syntax.blank)
 
     def _row_fingerprint(self, record: bytes, columns: int) -> int:
-        return zlib.crc32(b",".join(self.sink._split(_split_line_end(record)[0])[: columns - 1]))
+        return zlib.crc32(b",".join(self._syntax.split(_split_line_end(record)[0])[: columns - 1]))
 
 
-def _may_hold_keys(table: Table | None) -> bool:
-    return table is not None and table.is_closed and 1 < len(table.columns) <= MAX_COLUMNS
+def _may_hold_keys(header: Header | None) -> bool:
+    return header is not None and header.is_closed and 1 < len(header.columns) <= MAX_COLUMNS
 
 
 def _split_line_end(record: bytes) -> tuple[bytes, bytes]:

@@ -3,21 +3,26 @@
 import posixpath
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 
+from steptally import core
 from steptally.formats.events.sink import EventSink
-from steptally.formats.file import Extent, LogFile
-from steptally.rundir.files.survey import Ranges
+from steptally.formats.file import BlockScanner, Extent, Ranges, SinkFile
 from steptally.schema.layout import Row
 from steptally.util.disk import HeldPath
 
 
-class EventFile(LogFile[EventSink]):
+class EventFile(SinkFile[EventSink]):
     is_continued = False
     may_shrink = False  # A live TensorBoard never recovers from a cut.
 
     @classmethod
     def next_name(cls, sink: EventSink, taken: Iterable[str]) -> str:
-        return sink._next_file_name(taken, time.time())
+        return sink.next_file_name(taken, time.time())
+
+    @classmethod
+    def is_in_family(cls, sink: EventSink, name: str) -> bool:
+        return sink.wrote(name)
 
     @property
     def family(self) -> str:
@@ -25,10 +30,10 @@ class EventFile(LogFile[EventSink]):
 
     @property
     def mode(self) -> int:
-        return self.sink._file_mode
+        return self.sink.file_mode
 
     def preamble(self, config: Row | None, restart_step: int | None) -> bytes:
-        return self.sink._preamble(time.time(), config, restart_step)
+        return self.sink.preamble(time.time(), config, restart_step)
 
     def repair(self, *, foreign: bool) -> int | None:
         return self.survey().highest_step
@@ -36,10 +41,13 @@ class EventFile(LogFile[EventSink]):
     def end_on_whole_record(self, size: int, *, foreign: bool) -> bool:
         return False
 
+    def block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner:
+        return partial(core.scan_events, wants_root)
+
     def after_mark(self, marked: Mapping[str, Extent]) -> Ranges:
         here, own_name = posixpath.split(self.path.relative)
         for directory, name in map(posixpath.split, marked):
-            if directory == here and self.sink._wrote(name) and name > own_name:
+            if directory == here and self.sink.wrote(name) and name > own_name:
                 return []  # It was complete when the marked one began.
         return super().after_mark(marked)
 

@@ -17,8 +17,8 @@ class MindSpore(EventSink):
     """MindSpore summary files, which MindInsight reads."""
 
     _version = "MindSpore.Event:1"
-    _scalar_field = 3
-    _file_mode = 0o600
+    scalar_field = 3
+    file_mode = 0o600
     _file_prefix = "events.out.events.summary."
     _file_suffix = ".0.steptally_MS"
 

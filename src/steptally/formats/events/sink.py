@@ -5,11 +5,10 @@ import re
 import struct
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import add
 from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar
 
-from steptally import core
 from steptally.formats.events import proto
 from steptally.formats.events.framing import FOOTER, HEADER, frame, whole_payloads
 from steptally.formats.events.proto import (
@@ -21,7 +20,7 @@ from steptally.formats.events.proto import (
     read_steps,
 )
 from steptally.formats.media.values import Image, SerializedEvent, SplitRow
-from steptally.formats.sink import BlockScanner, Sink, Span
+from steptally.formats.sink import Encoder, Sink, Span
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
 if TYPE_CHECKING:
@@ -36,17 +35,16 @@ _STEP_TAG = proto.tag(STEP_FIELD, proto.VARINT)[0]
 
 
 class EventSink(Sink):
-    """Its `name` stands for a family of files: each open starts a new one."""
+    """The base of both event sinks. Its `name` stands for a family of files, one an attempt."""
 
-    _has_media_inside = True
     _version: ClassVar[str]
-    _scalar_field: ClassVar[int]
-    _file_mode: ClassVar[int] = 0o666
+    scalar_field: ClassVar[int]
+    file_mode: ClassVar[int] = 0o666
     _file_prefix: ClassVar[str]
     _file_suffix: ClassVar[str]
 
     def encode(self, rows: Sequence[Row]) -> bytes:
-        scalar_start = _scalar_starts(self._scalar_field).__getitem__
+        scalar_start = _scalar_starts(self.scalar_field).__getitem__
         records = []
         for row in rows:
             if type(row) is SerializedEvent:
@@ -65,12 +63,8 @@ class EventSink(Sink):
                 records.append(frame(start + _summary_start(len(summary)) + summary + end))
         return b"".join(records)
 
-    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytearray:
-        starts = _scalar_starts(self._scalar_field)
-        return rows.events([starts[key] for key in rows.flat_keys()])
-
     def _encode_mixed(self, values: Row, prefix: str = "") -> Iterator[bytes]:
-        scalar_starts = _scalar_starts(self._scalar_field)
+        scalar_starts = _scalar_starts(self.scalar_field)
         for key, value in values.items():
             if isinstance(value, int | float):
                 yield scalar_starts[prefix + key] + _float32(value)
@@ -83,18 +77,18 @@ class EventSink(Sink):
     def _encode_media(self, value: Any) -> bytes | None:
         """Return the fields of a Summary.Value other than its tag, or None to leave it out."""
 
-    def _preamble(self, time: float, config: Row | None, restart_step: int | None) -> bytes:
+    def preamble(self, time: float, config: Row | None, restart_step: int | None) -> bytes:
         """Return the records that begin a new file; `restart_step` is given after a rewind."""
         return event(time, proto.text(VERSION_FIELD, self._version))
 
-    def _next_file_name(self, taken: Iterable[str], time: float) -> str:
+    def next_file_name(self, taken: Iterable[str], time: float) -> str:
         """Return a name that sorts after every event file there, whoever wrote it."""
         stamped = re.compile(re.escape(self._file_prefix) + r"(\d{1,10})\b")
         stamps = [int(found[1]) for name in taken if (found := stamped.match(name))]
         stamp = max(int(time), max(stamps, default=0) + 1)
         return f"{self._file_prefix}{stamp:010d}{self._file_suffix}"
 
-    def _wrote(self, file_name: str) -> bool:
+    def wrote(self, file_name: str) -> bool:
         return file_name.startswith(self._file_prefix) and file_name.endswith(self._file_suffix)
 
     @classmethod
@@ -102,8 +96,13 @@ class EventSink(Sink):
         for payload in whole_payloads(file):
             yield Span(HEADER.size + len(payload) + FOOTER.size, *read_steps(payload))
 
-    def _block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner:
-        return partial(core.scan_events, wants_root)
+
+class EventEncoder(Encoder[EventSink]):
+    has_media_inside = True
+
+    def _encode_parsed(self, rows: "ParsedRows", state: None) -> bytearray:
+        starts = _scalar_starts(self.sink.scalar_field)
+        return rows.events([starts[key] for key in rows.flat_keys()])
 
 
 def event(time: float, *fields: bytes) -> bytes:

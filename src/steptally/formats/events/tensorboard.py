@@ -31,15 +31,15 @@ class TensorBoard(EventSink):
     """TensorBoard event files."""
 
     _version = "brain.Event:2"
-    _scalar_field = 2
+    scalar_field = 2
     _file_prefix = "events.out.tfevents."
     _file_suffix = ".steptally"
 
     def __init__(self) -> None:
         super().__init__("tensorboard")
 
-    def _preamble(self, time: float, config: Row | None, restart_step: int | None) -> bytes:
-        records = super()._preamble(time, config, restart_step)
+    def preamble(self, time: float, config: Row | None, restart_step: int | None) -> bytes:
+        records = super().preamble(time, config, restart_step)
         if restart_step is not None:
             # A running server forgets the steps from here on. It ignores the first such record.
             records += 2 * event(time, proto.integer(STEP_FIELD, restart_step), _SESSION_START)

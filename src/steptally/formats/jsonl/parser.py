@@ -1,7 +1,6 @@
 """Parse JSON lines, going on past damage."""
 
 import gc
-import json
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +13,7 @@ from steptally.formats.records import Records
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.text import BOM, Lines
 from steptally.schema.layout import NONFINITE, Row
-from steptally.util.json_text import MAX_ORJSON_BYTES, loads
+from steptally.util.json_text import MAX_ORJSON_BYTES, parse_json
 
 MAX_DEPTH = 128
 
@@ -22,14 +21,6 @@ MAX_DEPTH = 128
 _STRAY = f"{BOM}\u200b\u00a0\x0c\x1a\x1e\t, "
 # An object that opens a row, unlike a nested one, follows no colon, comma or bracket.
 _ROW_START = re.compile(rb'(?<![:,\[ ])(?=\{")')
-
-
-def parse_json(text: str) -> Any:
-    """Parse JSON as loggers write it, with bare NaN. Raise ValueError or RecursionError."""
-    try:
-        return loads(text)
-    except orjson.JSONDecodeError:
-        return json.loads(text)
 
 
 def parse_cell(text: str) -> Any:

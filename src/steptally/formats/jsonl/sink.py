@@ -1,18 +1,16 @@
 """Strict JSON, one row a line."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import orjson
 
-from steptally import core
-from steptally.formats.sink import STEP_KEYS, BlockScanner, Sink, Span, whole_number
-from steptally.formats.spelling import find_nonfinite
+from steptally.formats.sink import STEP_KEYS, Encoder, Sink, Span, whole_number
+from steptally.formats.spelling import find_nonfinite, restore_nonfinite
 from steptally.schema.layout import NONFINITE, ROOT_STEP, Row
-from steptally.util.json_text import read_line
+from steptally.util.json_text import parse_json, read_line
 
 if TYPE_CHECKING:
     from steptally.core.parsed import ParsedRows
@@ -39,9 +37,6 @@ class Jsonl(Sink):
             return encoded
         return b"".join([dumps(name_nonfinite(row)) for row in rows])
 
-    def _encode_parsed(self, rows: "ParsedRows", table: None) -> bytearray:
-        return rows.jsonl(lambda row: self.encode([row]))
-
     @classmethod
     def scan(cls, file: BinaryIO) -> Iterator[Span]:
         while True:
@@ -57,11 +52,12 @@ class Jsonl(Sink):
                 steps = (whole_number(row[key]) for key in STEP_KEYS if key in row)
                 yield Span(size, next(steps, None), whole_number(row.get(ROOT_STEP)))
 
-    def _block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner:
-        return partial(core.scan_jsonl, wants_root)
 
-    def _describe(self) -> dict[str, Any]:
-        return {"format": "jsonl"}
+class JsonlEncoder(Encoder[Jsonl]):
+    takes_json_fragments = True
+
+    def _encode_parsed(self, rows: "ParsedRows", state: None) -> bytearray:
+        return rows.jsonl(lambda row: self.sink.encode([row]))
 
 
 def name_nonfinite(row: Row) -> Row:
@@ -70,20 +66,22 @@ def name_nonfinite(row: Row) -> Row:
     return {**row, NONFINITE: spellings} if spellings else row
 
 
-def totals_in(lines: bytes) -> dict[str, float]:
-    """Return where each of `count()`'s running totals stands after these lines."""
-    found: dict[str, float] = {}
-    for start in sorted(set(core.last_counts(lines).values())):
-        row = parse_line(lines[start : lines.index(b"\n", start)]) or {}
-        counted = [key.removesuffix("/per_second") for key in row if key.endswith("/per_second")]
-        totals = {key: row.get(f"{key}/total") for key in counted}
-        found |= {key: n for key, n in totals.items() if isinstance(n, int | float)}
-    return found
-
-
 def parse_line(line: bytes) -> Row | None:
+    """Return the row, or None if the line is damaged or holds no object."""
     try:
-        row = None if b"\0" in line else json.loads(line)  # Not orjson: others write bare NaN.
+        row = None if b"\0" in line else parse_json(line)
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
+
+
+def replay(lines: Iterable[bytes]) -> Row:
+    """Rebuild a mapping from lines that each set keys or remove one. Skip any damaged line."""
+    values: Row = {}
+    for line in lines:
+        match restore_nonfinite(parse_line(line) or {}):
+            case {"set": dict(changed)}:
+                values |= changed
+            case {"remove": str(key)}:
+                values.pop(key, None)
+    return values

@@ -9,7 +9,8 @@ from typing import Any
 from steptally.errors import ReadError
 from steptally.formats.cursor import Cursor
 from steptally.formats.events.proto import BYTES, read_fields, read_varint, signed
-from steptally.formats.jsonl.parser import MAX_DEPTH, is_too_deep, parse_json
+from steptally.formats.jsonl.parser import MAX_DEPTH, is_too_deep
+from steptally.util.json_text import parse_json
 
 # The fields of a Record, of which it has one.
 HISTORY, SUMMARY, CONFIG, METRIC, RUN, EXIT = 2, 3, 5, 12, 17, 18
