@@ -3,10 +3,8 @@
 `make test-crashes` injects 100,000. To replay a seed: `python -m simulation 1 SEED`, in tests/.
 """
 
-import inspect
 import re
 import sys
-import textwrap
 from pathlib import PurePath
 
 import pytest
@@ -14,29 +12,122 @@ import pytest
 from steptally.rundir.directory import Directory
 from steptally.rundir.live import LiveFile
 from steptally.rundir.unsynced import Unsynced
-from steptally.util.disk import HeldPath
-from steptally.writer.output import Output
+from steptally.util.disk import File, HeldPath
 
 from simulation.judge import FORMATS, STREAMS
 from simulation.system import apply
 from simulation.world import WEIGHTS, World, simulate
 from support import TESTS
 
-WRITE = "await self._async_file.writelines(parts)"
-EARLY_ENTRY = "self.position = last.batch.end; self._write_ledger()"
-BUGS = {
-    "no fsync of a log": (LiveFile.sync, "self._file.sync()", "pass"),
-    "no fsync of a rewrite": (HeldPath.write_whole, "file.sync()", "pass"),
-    "no fsync of directories": (Unsynced.sync, "list(self._paths)", "()"),
-    "a ledger entry too early": (Output._append, WRITE, f"{EARLY_ENTRY}; {WRITE}"),
-    "no cut after a restart": (LiveFile._go_back, "file.cut(size)", "size = found.st_size"),
-    "no look at the manifest": (Directory._read_own_manifest, "!= self.manifest.id", "is None"),
-}
-RARE_BUGS = {
-    "a file not written again": (HeldPath.sync, "self.sync(write_again=True)", "pass"),
-    "a log not written again": (LiveFile.sync, "self._write_unsynced_again()  # At", "pass  #"),
-    "no fsync of the manifest's folder": (Directory._move_in, "home.sync()", "pass"),
-}
+
+class Planter:
+    """Plants bugs by wrapping methods, so that none depends on how a method's body is written."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+
+    def wrap(self, method, wrapper):
+        """`wrapper` gets the true method, and then its arguments."""
+        owner, name = method.__qualname__.split(".")
+        cls = getattr(sys.modules[method.__module__], owner)
+        self._monkeypatch.setattr(cls, name, lambda *args, **kw: wrapper(method, *args, **kw))
+
+    def skip(self, method, when):
+        self.wrap(method, lambda true, *args, **kw: None if when(*args) else true(*args, **kw))
+
+    def watch(self, method):
+        """Return a list that holds the arguments of each call of `method` while it runs."""
+        calls = []
+
+        def noting(true, *args, **kw):
+            calls.append(args)
+            try:
+                return true(*args, **kw)
+            finally:
+                calls.pop()
+
+        self.wrap(method, noting)
+        return calls
+
+
+def is_handling_a_failure(*_):
+    return isinstance(sys.exception(), OSError)
+
+
+def no_fsync_of_a_log(planter):
+    syncing = planter.watch(LiveFile.sync)
+    planter.skip(File.sync, when=lambda _: syncing)
+
+
+def no_fsync_of_a_rewrite(planter):
+    def write_whole(true, path, chunks, *, durable=True, **options):
+        true(path, chunks, durable=False, **options)
+        if durable:
+            path.parent.sync()
+
+    planter.wrap(HeldPath.write_whole, write_whole)
+
+
+def no_fsync_of_directories(planter):
+    planter.skip(Unsynced.sync, when=lambda _: True)
+
+
+def a_ledger_entry_too_early(planter):
+    def writelines(true, file, chunks):
+        output = file._note.__self__
+        output.position = output._backlog[0].batch.end
+        file._note()
+        true(file, chunks)
+
+    planter.wrap(LiveFile.writelines, writelines)
+
+
+def no_cut_after_a_restart(planter):
+    going_back, uncut_sizes = planter.watch(LiveFile._go_back), []
+
+    def cut(true, file, size):
+        return uncut_sizes.append(file.stat().st_size) if going_back else true(file, size)
+
+    def stand_at(true, file, size, **options):
+        true(file, uncut_sizes.pop() if uncut_sizes else size, **options)
+
+    planter.wrap(File.cut, cut)
+    planter.wrap(LiveFile._stand_at, stand_at)
+
+
+def no_look_at_the_manifest(planter):
+    def read(true, directory, home):
+        was_known, directory.is_known = directory.is_known, False
+        try:
+            return true(directory, home)
+        finally:
+            directory.is_known = was_known
+
+    planter.wrap(Directory._read_own_manifest, read)
+
+
+def a_file_not_written_again(planter):
+    planter.skip(HeldPath.sync, when=is_handling_a_failure)
+
+
+def a_log_not_written_again(planter):
+    planter.skip(LiveFile._write_unsynced_again, when=is_handling_a_failure)
+
+
+def no_fsync_of_the_manifests_folder(planter):
+    settling = planter.watch(Directory._move_in)
+    planter.skip(HeldPath.sync, when=lambda path: any(path is home for _, home in settling))
+
+
+BUGS = [
+    no_fsync_of_a_log,
+    no_fsync_of_a_rewrite,
+    no_fsync_of_directories,
+    a_ledger_entry_too_early,
+    no_cut_after_a_restart,
+    no_look_at_the_manifest,
+]
+RARE_BUGS = [a_file_not_written_again, a_log_not_written_again, no_fsync_of_the_manifests_folder]
 
 
 def test_every_kind_of_fault_keeps_the_promises():
@@ -53,7 +144,7 @@ def test_a_seed_always_tells_the_same_story():
 
 
 class FailingFsyncs(World):
-    """Checks after each job for what only a rare power loss, sessions later, would bring out."""
+    """Checks after each job for what only a rare power loss, attempts later, would bring out."""
 
     def __init__(self, seed):
         super().__init__(seed, 25)
@@ -109,31 +200,22 @@ def test_a_failed_fsync_leaves_nothing_for_a_later_power_loss():
 @pytest.mark.slow
 @pytest.mark.parametrize("bug", RARE_BUGS)
 def test_it_catches_the_rare(bug, monkeypatch):
-    plant(monkeypatch, *RARE_BUGS[bug])
+    bug(Planter(monkeypatch))
     assert len(risks_after_failed_fsyncs()) == 1
 
 
 @pytest.mark.parametrize("bug", BUGS)
 def test_it_catches(bug, monkeypatch):
-    plant(monkeypatch, *BUGS[bug])
+    bug(Planter(monkeypatch))
     with pytest.raises(AssertionError, match=r"Seed \d+ failed"):
         for seed in range(100):
             simulate(seed)
-
-
-def plant(monkeypatch, method, right, wrong):
-    source, module = textwrap.dedent(inspect.getsource(method)), sys.modules[method.__module__]
-    assert source.count(right) == 1
-    exec(source.replace(right, wrong), vars(module), made := {})
-    owner, name = method.__qualname__.split(".")
-    monkeypatch.setattr(getattr(module, owner), name, made[name])
 
 
 def test_only_the_seam_touches_the_disk():
     calls = re.compile(
         r"\b(os\.(?!fs|urandom|getppid|_exit|register)\w+\(|shutil|(?<![.\w])open\(\w)"
     )
-    for folder in ("rundir", "writer"):
-        for path in (TESTS.parent / "src/steptally" / folder).rglob("*.py"):
-            code = re.sub(r"def open\(", "", path.read_text())
-            assert path.name == "disk.py" or not calls.search(code), path
+    for pattern in ("rundir/*.py", "writer/*.py", "formats/**/file.py"):
+        for path in (TESTS.parent / "src/steptally").glob(pattern):
+            assert not calls.search(path.read_text().replace("def open(", "")), path
