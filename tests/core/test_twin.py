@@ -144,12 +144,12 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
     parsed = decoding.decode(data)
     use_core(twin, monkeypatch)
     for number, plain in decoding.decode(data).items():
-        assert any(not isinstance(part, list) for part in parsed[number].parts)
+        assert any(not isinstance(part, list) for part in parsed[number].segments)
         assert repr(parsed[number].rows) == repr(plain.rows)
         assert parsed[number].digest() == plain.digest()
         for sink in SINKS:
             expected = encoder_for(sink).encode(plain.rows, None)
-            assert encoder_for(sink).encode_natively(parsed[number].parts, None) == expected
+            assert encoder_for(sink).encode_natively(parsed[number].segments, None) == expected
 
 
 @pytest.mark.slow

@@ -9,9 +9,8 @@ from pathlib import PurePath
 
 import pytest
 
-from steptally.rundir.directory import Directory
+from steptally.rundir.directory import Directory, Unsynced
 from steptally.rundir.live import LiveFile
-from steptally.rundir.unsynced import Unsynced
 from steptally.util.disk import File, HeldPath
 
 from simulation.judge import FORMATS, STREAMS
@@ -88,11 +87,11 @@ def no_cut_after_a_restart(planter):
     def cut(true, file, size):
         return uncut_sizes.append(file.stat().st_size) if going_back else true(file, size)
 
-    def stand_at(true, file, size, **options):
+    def set_end(true, file, size, **options):
         true(file, uncut_sizes.pop() if uncut_sizes else size, **options)
 
     planter.wrap(File.cut, cut)
-    planter.wrap(LiveFile._stand_at, stand_at)
+    planter.wrap(LiveFile._set_end, set_end)
 
 
 def no_look_at_the_manifest(planter):
@@ -115,7 +114,7 @@ def a_log_not_written_again(planter):
 
 
 def no_fsync_of_the_manifests_folder(planter):
-    settling = planter.watch(Directory._move_in)
+    settling = planter.watch(Directory._settle_manifest)
     planter.skip(HeldPath.sync, when=lambda path: any(path is home for _, home in settling))
 
 

@@ -29,9 +29,9 @@ from steptally.storage.start import Start
 from steptally.storage.stream import Destination, Stream
 from steptally.util import disk
 from steptally.writer import status, task, threads
-from steptally.writer.allowance import Allowance
-from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request
+from steptally.writer.output import Allowance
+from steptally.writer.pool import Dispatcher
 
 from simulation.judge import FORMATS, STREAMS, Judge, read
 from simulation.meddling import Meddler
@@ -182,10 +182,10 @@ class World:
         anchor = disk.Anchor(self.claim.anchor.path, self.system.dup(self.claim.anchor.fd))
         self.system.process = "caller"
         self._hosted = HostedRun(self._memory, anchor, self._options, self._hear)
-        encoders = Encoders(None, 0, distrusts_sinks=False)
+        dispatcher = Dispatcher(None, 0, distrusts_sinks=False)
         allowance = Allowance(self.chance.choice([8, 1024]))
         self._life = asyncio.create_task(
-            self._hosted.live(0, earlier_id, encoders, allowance), name=name
+            self._hosted.live(0, earlier_id, dispatcher, allowance), name=name
         )
         self._life.add_done_callback(lambda _: self._news.set())
 

@@ -34,7 +34,7 @@ class Context:
 
     warn: Callable[[str], None]
     progress: Callable[[], None]  # Long work calls it, so that it is not taken for a stall.
-    moved_in: Callable[[], None]  # The run's directory was deleted, and has been made again.
+    on_remade: Callable[[], None]  # The run's directory was deleted, and has been made again.
     # Only classes that the caller has are imported, whatever a manifest may name.
     sink_classes: frozenset[str]
 

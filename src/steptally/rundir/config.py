@@ -12,8 +12,9 @@ import orjson
 from steptally.formats.file import SinkFile
 from steptally.formats.jsonl.sink import name_nonfinite, parse_line, replay
 from steptally.formats.spelling import flatten, restore_nonfinite
+from steptally.rundir import replaced_folders
 from steptally.schema.attempts import read_attempts
-from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, PRIVATE_DIR, Row
+from steptally.schema.layout import CHANGES_FILE, CONFIG, CONFIG_STREAM, Row
 from steptally.util.disk import HeldPath
 from steptally.util.masking import MASK, mask_config
 
@@ -40,9 +41,8 @@ def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -
 
 
 def describe_conflict(directory: HeldPath, config: Row) -> str:
-    """Return how `config` differs from the run's, or "" if it is that or the last open's."""
-    checksums = [attempt.get("config") for attempt in read_attempts(directory).values()]
-    latest = next(filter(None, reversed(checksums)), None)
+    """Say how `config` differs from the run's, or "" if it is that or the last attempt's."""
+    latest = next(filter(None, reversed(_checksums(directory))), None)
     if not (path := directory / CONFIG).exists() or config_checksum(config) == latest:
         return ""
     first, updates = _decode(path.read_bytes()), directory / CONFIG_STREAM / CHANGES_FILE
@@ -58,9 +58,9 @@ def config_checksum(config: Row) -> int:
 def retire_config(directory: HeldPath, new: Row, event_files: Iterable[SinkFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
     old = (directory / CONFIG).read_bytes()
-    if old == _encode(new) or not _is_recorded(directory, old):
+    if old == _encode(new) or zlib.crc32(old) not in _checksums(directory):
         return
-    folders = (directory / f"{PRIVATE_DIR}/replaced/{number:04d}" for number in count(1))
+    folders = (directory / folder for folder in replaced_folders())
     aside = next(folder for folder in folders if not (folder / CONFIG).exists())
     for events in event_files:
         events.path.move(aside / events.name_when_aside)
@@ -70,13 +70,12 @@ def retire_config(directory: HeldPath, new: Row, event_files: Iterable[SinkFile[
         (directory / name).move(aside / name)
 
 
-def _is_recorded(directory: HeldPath, content: bytes) -> bool:
-    checksums = [attempt.get("config") for attempt in read_attempts(directory).values()]
-    return zlib.crc32(content) in checksums
+def _checksums(directory: HeldPath) -> list[int | None]:
+    return [attempt.get("config") for attempt in read_attempts(directory).values()]
 
 
 def _decode(content: bytes) -> Row:
-    """Whatever wrote the file may have left secrets in it."""
+    """Parse a stored config and mask it, since whatever wrote it may have left secrets."""
     config: Row = mask_config(restore_nonfinite(parse_line(content) or {}))
     return config
 

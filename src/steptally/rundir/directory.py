@@ -1,4 +1,4 @@
-"""One directory of a run, its own or a stream's: who has it, its manifest, and which logs it has.
+"""One directory of a run: who owns it, its manifest, and which files it has.
 
 Nothing in it is changed before `secure` has shown that it is still this run's. The quick proof is
 that the writer's lock is the very file that was locked. Failing that, the manifest's id decides.
@@ -7,8 +7,8 @@ that the writer's lock is the very file that was locked. Failing that, the manif
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -18,43 +18,80 @@ from steptally.formats.file import Context, SinkFile
 from steptally.formats.registry import file_class, make_sink, sink_that_wrote
 from steptally.formats.sink import Sink
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock, try_locks_of_its_run
-from steptally.rundir.media import media_files
-from steptally.rundir.unsynced import Unsynced
-from steptally.schema.layout import MANIFEST, PRIVATE_DIR, Kind, Row
+from steptally.schema.layout import MANIFEST, MEDIA_FILE_NAME, PRIVATE_DIR, Kind, Row
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.util.disk import Anchor, HeldPath
 
 T = TypeVar("T")
 
 
+class Unsynced:
+    """The files and directory entries that the next durable flush must fsync."""
+
+    def __init__(self, directory: HeldPath, context: Context) -> None:
+        self._directory = directory
+        self._context = context
+        self._paths: dict[str, bool] = {}  # For each path, whether an fsync of it has failed.
+        self._syncing = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._paths and not self._syncing.locked()
+
+    def add(self, path: HeldPath, up_to: HeldPath | None = None) -> None:
+        """Note `path`, and the directories that lead to it. It does no I/O."""
+        last = (up_to or self._directory).relative
+        self._paths.setdefault(path.relative, False)
+        while path.relative not in (last, ".."):
+            path = path.parent
+            self._paths.setdefault(path.relative, False)
+
+    def sync(self) -> None:
+        with self._syncing:
+            for name in list(self._paths):
+                has_failed = self._paths.pop(name)
+                try:
+                    HeldPath(self._directory.anchor, name).sync(write_again=has_failed)
+                except OSError:
+                    self._paths[name] = True
+                    raise
+                self._context.progress()
+
+
 class Directory:
+    """The lock, manifest, logs and media of the run's own directory, or of one stream's."""
+
     def __init__(
         self, path: HeldPath, kind: Kind, context: Context, root: "Directory | None" = None
     ) -> None:
         self.path = path
         self.manifest = Manifest(os.urandom(8).hex(), kind)
-        self.is_known = (
-            False  # Whether that id has been on the disk, so that another is a stranger.
-        )
+        # Whether that id has been on the disk. If so, a manifest with another is another run's.
+        self.is_known = False
         self.unsynced = Unsynced(path, context)
         self.highest_step: int | None = None
         self.totals: dict[str, float] = {}
         self.restart_step: int | None = None  # Set by a rewind.
         self.is_inspected = False
-        self.sink_names: set[str] = set()  # Of this open.
+        self.sink_names: set[str] = set()  # Those of this attempt.
         self._context = context
         self._root = root
         self._has_manifest = False
-        self._whole: dict[str, tuple[int, int]] = {}  # Each file's inode and size when it last was.
+        # The inode and size of each file when it was last seen to end on a whole record.
+        self._whole: dict[str, tuple[int, int]] = {}
         self._sinks: dict[str, Sink] = {}
         self._lock_path = path / WRITER_LOCK
         self._lock: Lock | None = None
         self._lock_stamp: tuple[int, int] | None = None
         self._guard = threading.RLock()
 
-    # Having it.
+    # Owning the directory.
 
     def is_secure(self) -> bool:
+        """Say whether the lock's file is still the one that we locked, and the root's too."""
         found = self._lock_path.stat()
         if found is None or (found.st_ino, found.st_mtime_ns) != self._lock_stamp:
             return False
@@ -83,7 +120,7 @@ class Directory:
                 tried.callback(home.anchor.close)
             stored = self._read_own_manifest(home)  # First: what is refused stays untouched.
             (home / PRIVATE_DIR).mkdir()
-            if self._root or (self.is_known and stored is None):  # Else our caller has that one.
+            if self._root or (self.is_known and stored is None):  # Else our caller holds this lock.
                 tried.callback(
                     self._wait_for(partial(Lock, home / OWNER_LOCK), min(timeout_s, 1)).release
                 )
@@ -93,7 +130,7 @@ class Directory:
             self._lock = self._wait_for(partial(Lock, home / WRITER_LOCK), timeout_s)
             try:
                 stamp = (home / WRITER_LOCK).stat()
-                is_made_again = self._move_in(home)
+                is_made_again = self._settle_manifest(home)
             except BaseException:
                 self.release()
                 raise
@@ -106,9 +143,10 @@ class Directory:
                 "been made again, and later rows go there."
             )
         if self._root is None and (is_made_again or home is not self.path):
-            self._context.moved_in()
+            self._context.on_remade()
 
-    def _move_in(self, home: HeldPath) -> bool:
+    def _settle_manifest(self, home: HeldPath) -> bool:
+        """Take on the stored manifest, or write ours. Say whether ours had been deleted."""
         stored = self._read_own_manifest(home)
         if stored and not self._has_manifest:
             if stored.closed is None:  # Its writer may have died between a rename and its fsync.
@@ -149,7 +187,7 @@ class Directory:
     # The manifest.
 
     def expect(self, sinks: Sequence[Sink]) -> None:
-        """Before `secure`: let an empty directory's first manifest be its last, to spare fsyncs."""
+        """Before `secure`, enter the sinks in a new directory's manifest. That spares fsyncs."""
         if self.path.names() == [PRIVATE_DIR]:
             files = self._entries(sinks)
             self.manifest = replace(self.manifest, files=files, whole=self._whole_sinks())
@@ -272,3 +310,15 @@ class Directory:
     def _stamps(self, logs: list[SinkFile[Any]]) -> dict[str, list[int]]:
         stats = {log.path.name: log.path.stat() for log in logs}
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items() if stat}
+
+
+def media_files(directory: HeldPath) -> Iterator[HeldPath]:
+    """Yield the media files below a directory, but not those of its streams or of other runs."""
+    for name in directory.names():
+        path = directory / name
+        if MEDIA_FILE_NAME.fullmatch(os.fsencode(name)):
+            yield path
+        elif name != PRIVATE_DIR and path.is_dir(follow_symlinks=False):
+            with suppress(PermissionError, FileNotFoundError):  # It is the user's.
+                if not (path / PRIVATE_DIR).exists():
+                    yield from media_files(path)

@@ -1,8 +1,8 @@
-"""The file that one sink's rows are appended to. Its methods are called one at a time.
+"""The file that one sink's rows are appended to. Its methods block, and are called one at a time.
 
-A `Place` says where the confirmed bytes end, and proves that a file is the one that has them. After
-a failure or a restart, such a file goes back to that place, and gets the same rows again. Any other
-file at that name was changed by something else. It is never cut back: rows go on at its end.
+A `FileEnd` says where the confirmed bytes end, and proves that a file is the one that has them.
+After a failure or a restart, such a file is cut back to that end, and gets the same rows again. Any
+other file at that name was changed by something else. It is never cut: rows are added to it.
 """
 
 import stat
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from steptally.errors import SteptallyError
 from steptally.formats.file import SinkFile
 from steptally.formats.sink import FileState, Sink
-from steptally.rundir.run import Reach, RunDirectory
+from steptally.rundir.run import Extents, RunDirectory
 from steptally.util.disk import File, bytes_between
 
 _TAIL_BYTES = 16
@@ -23,7 +23,7 @@ class FileChangedError(OSError):
     """The open file is no longer the one at its name, as we left it. Opening it anew mends that."""
 
 
-class Place(NamedTuple):
+class FileEnd(NamedTuple):
     name: str | None  # None if it is the sink's.
     size: int | None  # None: all that is there, as before the first open and around a rewrite.
     inode: int = 0
@@ -31,17 +31,20 @@ class Place(NamedTuple):
 
 
 class LiveFile:
-    """`note` must keep `place` where a restarted writer finds it, and passes it as `earlier`."""
+    """Appends to a sink's file exactly once, through failures, restarts and others' changes.
+
+    `note` must keep `end` where a restarted writer finds it. That writer passes it as `earlier`.
+    """
 
     def __init__(
         self,
         run: RunDirectory,
         directory_name: str,
         sink: Sink,
-        earlier: Place | None,
+        earlier: FileEnd | None,
         note: Callable[[], None],
     ) -> None:
-        self.place = earlier
+        self.end = earlier
         self.is_open = False
         self.state: FileState = None
         self._run = run
@@ -58,11 +61,11 @@ class LiveFile:
         self._tail = b""
         self._has_unconfirmed = self._is_unsynced = earlier is not None
         self._has_rows = self._has_sync_failed = False
-        self._is_whole = False  # Whether we have only just checked or written all of it.
+        self._is_whole = False  # Whether we have just checked or written the whole file.
 
     @property
     def name(self) -> str:
-        return (self.place and self.place.name) or self._sink.name
+        return (self.end and self.end.name) or self._sink.name
 
     @property
     def is_synced(self) -> bool:
@@ -77,7 +80,7 @@ class LiveFile:
 
     def open(self) -> None:
         self._run.secure(self._directory_name)
-        if self.place is None:
+        if self.end is None:
             self._choose(None)
         if not self._go_back():
             self._go_on_at_the_end()
@@ -95,10 +98,10 @@ class LiveFile:
         self._has_rows = True
 
     def confirm(self) -> None:
-        """It does no I/O."""
-        assert self.place
+        """Note that all bytes so far are to stay. It does no I/O."""
+        assert self.end
         self._has_unconfirmed = self._size_on_disk > self._size
-        self.place = Place(self.place.name, self._size, self._inode, self._tail)
+        self.end = FileEnd(self.end.name, self._size, self._inode, self._tail)
         self._note()
 
     def approach(self, state: FileState) -> None:
@@ -138,13 +141,14 @@ class LiveFile:
         self._file.write_again(min(self._synced_size, self._size), self._size)
         self._has_sync_failed = False
 
-    def measure(self, reach: Reach) -> None:
+    def measure(self, extents: Extents) -> None:
+        """Enter the file's extent in a mark."""
         extent = self._log.measure(self._size)
         self._check()
-        reach[self._directory_name, self._log.family] = self._log.path.relative, extent
+        extents[self._directory_name, self._log.family] = self._log.path.relative, extent
 
     def finish(self) -> None:
-        """Do what was put off until the close. If that fails, a later open does it."""
+        """Make any postponed changes, and close. If that fails, a later attempt makes them."""
         with suppress(OSError, SteptallyError):
             if self.state and self._log.may_have_postponed_changes:
                 if not self.is_open:
@@ -188,51 +192,52 @@ class LiveFile:
 
     def _before_replacing(self) -> None:
         self._check()
-        self._trust_all()
+        self._confirm_whole_file()
 
     def _choose(self, unfit_because: str | None) -> None:
         unfit = None if unfit_because is None else (self._log.path.name, unfit_because)
         self._log = self._run.choose_file(self._directory_name, self._sink, unfit)
-        self._trust_all()  # First: a restart must find this file, and not choose another.
+        self._confirm_whole_file()  # First: a restart must find this file, and not choose another.
         self._is_whole = True
 
-    def _trust_all(self) -> None:
+    def _confirm_whole_file(self) -> None:
+        """Tell a restarted writer to keep all that the file has, whatever its size."""
         name = self._log.path.name
-        self.place = Place(None if name == self._sink.name else name, None, self._inode)
+        self.end = FileEnd(None if name == self._sink.name else name, None, self._inode)
         self._has_unconfirmed = False
         self._note()
 
     def _go_back(self) -> bool:
-        """Open the file at the confirmed place, if it can be shown to be the one that has it."""
-        assert self.place
-        _, size, inode, tail = self.place
+        """Open the file at the confirmed end, if it can be shown to be the one that has it."""
+        assert self.end
+        _, size, inode, tail = self.end
         if size is None or not self._log.path.exists():
             return False
         file = self._file = self._log.path.open()
         found = file.stat()
         is_same_file = found.st_ino == inode
-        has_place = bytes_between(file, size - len(tail), size) == tail
+        has_end = bytes_between(file, size - len(tail), size) == tail
         has_more, may_have_more = found.st_size > size, is_same_file and self._has_unconfirmed
-        if not has_place or not (is_same_file or size) or (has_more and not may_have_more):
+        if not has_end or not (is_same_file or size) or (has_more and not may_have_more):
             file.close()
             return False
         if has_more and (self._log.may_shrink or not size):
             file.cut(size)
-        self._stand_at(size, is_new=not is_same_file)
+        self._set_end(size, is_new=not is_same_file)
         if not is_same_file:
             self._run.context.warn(f"{self._log.path} was replaced by a copy. New rows go there.")
         return True
 
     def _go_on_at_the_end(self) -> None:
-        assert self.place
-        path, has_changed = self._log.path, self.place.size is not None
+        assert self.end
+        path, has_changed = self._log.path, self.end.size is not None
         if has_changed or (not self._is_whole and path.size()):
-            self._take_over(self.place)
+            self._take_over(self.end)
         self._is_whole = False
         if not self._log.path.exists():  # The manifest may be a new one too.
             self._directory.adopt([self._log.sink])
         self._file = self._log.path.open(create=True, mode=self._log.mode)
-        self._stand_at(self._file.stat().st_size, is_new=True)
+        self._set_end(self._file.stat().st_size, is_new=True)
         if has_changed:
             self._run.context.warn(
                 f"{path} was cut, removed or changed by something else while it was open. Rows "
@@ -240,14 +245,14 @@ class LiveFile:
                 f"{self._log.path.name}."
             )
 
-    def _take_over(self, place: Place) -> None:
+    def _take_over(self, end: FileEnd) -> None:
         """Make what is at the name now safe to append to, or else choose another name."""
         found = self._log.path.stat(follow_symlinks=False)
         if not self._log.is_continued:
             self._choose("")
         elif found is None:
             return
-        elif found.st_ino == place.inode:
+        elif found.st_ino == end.inode:
             self._log.repair(foreign=False)
         elif not stat.S_ISREG(found.st_mode) or found.st_nlink > 1:
             self._choose(
@@ -257,8 +262,8 @@ class LiveFile:
         else:
             try:
                 self._log.check_foreign()
-                # A last row with no line end may be a stump, unless it is the one we wrote last.
-                ending = place.tail.rstrip(b"\r\n")
+                # A last row with no line end may be torn, unless it is the one we wrote last.
+                ending = end.tail.rstrip(b"\r\n")
                 with self._log.path.reader() as file:
                     start = max(found.st_size - len(ending), 0)
                     is_our_last = bytes_between(file, start, found.st_size) == ending
@@ -266,7 +271,8 @@ class LiveFile:
             except ValueError as error:
                 self._choose(str(error))
 
-    def _stand_at(self, size: int, *, is_new: bool) -> None:
+    def _set_end(self, size: int, *, is_new: bool) -> None:
+        """Make `size` the confirmed end of the open file, where the next rows go."""
         found = self._file.stat()
         self._tail = bytes_between(self._file, max(size - _TAIL_BYTES, 0), size)
         self._inode, self._size, self._size_on_disk = found.st_ino, size, found.st_size

@@ -14,8 +14,7 @@ from typing import Any
 import orjson
 
 from steptally.formats.file import Context, Ranges, SinkFile
-from steptally.rundir.directory import Directory
-from steptally.rundir.media import media_files
+from steptally.rundir.directory import Directory, media_files
 from steptally.schema import journal
 from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
@@ -41,11 +40,16 @@ def rewind(
         for log in directory.logs()
         if (ranges := find_abandoned(log))
     ]
-    strays = [path for directory in directories.values() for path in _stray_media(directory)]
+    changed = {stream: directories[stream] for stream, _, _ in abandoned}
+    media, strays = [], []
+    for stream, directory in directories.items():
+        was_closed = bool(directory.manifest.closed)
+        files = list(media_files(directory.path)) if stream in changed or not was_closed else []
+        media += files if stream in changed else []
+        strays += [] if was_closed else _stray_media(directory, files)
     if not (abandoned or strays):
         return []
 
-    changed = {stream: directories[stream] for stream, _, _ in abandoned}
     earlier = (root / _REWOUND).names() if (root / _REWOUND).is_dir() else []
     number = 1 + max([int(name) for name in earlier if name.isdecimal()], default=0)
     plan: Plan = {
@@ -55,7 +59,6 @@ def rewind(
         "moves": {},
         "proofs": {},  # Of each file that is cut or replaced: its size, and a checksum of its end.
     }
-    media = [path for directory in changed.values() for path in media_files(directory.path)]
     media_names: set[bytes] = set()
     for stream, log, ranges in abandoned:
         aside = _stage(root, log, ranges, plan, context)
@@ -84,18 +87,17 @@ def finish_rewind(root: HeldPath) -> bool:
     return is_committed
 
 
-def _stray_media(directory: Directory) -> list[HeldPath]:
+def _stray_media(directory: Directory, files: list[HeldPath]) -> list[HeldPath]:
     """Return the files that no row names, since their writer was killed before it wrote the row."""
-    strays = [] if directory.manifest.closed else list(media_files(directory.path))
     for log in directory.logs():
-        named = log.media_named_in(log.path) if strays else set()
-        strays = [path for path in strays if path.name.encode() not in named]
-    return strays
+        named = log.media_named_in(log.path) if files else set()
+        files = [path for path in files if path.name.encode() not in named]
+    return files
 
 
 def _carry_out(root: HeldPath, plan: Plan) -> None:
     def is_as_planned(name: str) -> bool:
-        """If not, this step is done, or the file is no longer the one that the plan is for."""
+        """Say whether the file is the one that was planned for, with its step still to do."""
         proof = plan.get("proofs", {}).get(name)
         return _inside(root, name).exists() and proof in (None, _proof(root / name))
 

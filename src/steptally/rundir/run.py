@@ -14,7 +14,6 @@ from steptally.formats.file import Context, Extent, SinkFile, rows_are_gone
 from steptally.formats.jsonl.sink import replay
 from steptally.formats.registry import file_class
 from steptally.formats.sink import Sink
-from steptally.rundir import media
 from steptally.rundir.by_step import StepCut
 from steptally.rundir.config import describe_conflict, retire_config, save_config
 from steptally.rundir.directory import Directory
@@ -26,6 +25,7 @@ from steptally.schema.layout import (
     INTERNAL_STREAMS,
     JOURNAL_STREAM,
     MANIFEST,
+    PRIVATE_DIR,
     SUMMARY_STREAM,
     Kind,
     Row,
@@ -35,25 +35,27 @@ from steptally.schema.paths import check_relative_path
 from steptally.util.disk import Anchor, HeldPath
 from steptally.util.json_text import lines_of
 
-# For each directory and family of files: the newest one's path in the run, and how far it reaches.
-Reach = dict[tuple[str, str], tuple[str, Extent]]
+# For each directory and family of files: the newest one's path in the run, and its extent.
+Extents = dict[tuple[str, str], tuple[str, Extent]]
 
 _MAX_UNSYNCED_PATHS = 4096
 
 
 class RunDirectory:
+    """Opens, repairs, rewinds and closes a run's directories together, and chooses their files."""
+
     def __init__(
         self, anchor: Anchor, kind: Kind, config: Row | None, timeout_s: float, context: Context
     ) -> None:
-        def moved_in() -> None:
-            context.moved_in()
+        def on_remade() -> None:
+            context.on_remade()
             with suppress(OSError):
                 self._save_config()
 
-        self.context = replace(context, moved_in=moved_in)
+        self.context = replace(context, on_remade=on_remade)
         self.root = Directory(anchor.top, kind, self.context)
         self.directories = {"": self.root}
-        self.reach_at_open: Reach = {}
+        self.extents_at_open: Extents = {}
         self._given_config = self._config = config
         self._timeout_s = timeout_s
 
@@ -89,7 +91,7 @@ class RunDirectory:
         if self._given_config is not None and had_config and not self._may_have_rows():
             events = [log for log in self.root.logs() if not log.is_continued]
             retire_config(self.root.path, self._given_config, events)
-        self._finish_opening()
+        self._finish_open()
         found = self.directories.items()
         return {
             "id": self.root.manifest.id,
@@ -106,7 +108,7 @@ class RunDirectory:
         """Take over from a writer that died: the ledger, not the files, says what is written."""
         self.root.manifest.id, self.root.is_known = run_id, True
         self._secure()
-        self._finish_opening()
+        self._finish_open()
         for directory in self.directories.values():
             if directory.is_secure():
                 directory.distrust_disk()
@@ -130,12 +132,13 @@ class RunDirectory:
     def highest_steps(self) -> dict[str, int | None]:
         return {name: d.highest_step for name, d in self.directories.items() if d.is_inspected}
 
-    def marked_files(self, reach: Reach) -> dict[str, list[int]]:
-        """Return a mark's files. Those that this open has not written may have been deleted."""
+    def marked_files(self, extents: Extents) -> dict[str, list[int]]:
+        """Return a mark's files. Those that this attempt has not written may have been deleted."""
         files = {}
-        for key, (name, extent) in reach.items():
+        for key, (name, extent) in extents.items():
             is_gone = (
-                reach[key] is self.reach_at_open.get(key) and not (self.root.path / name).exists()
+                extents[key] is self.extents_at_open.get(key)
+                and not (self.root.path / name).exists()
             )
             files[name] = [0, 0, 0] if is_gone else list(extent)
         return files
@@ -157,7 +160,7 @@ class RunDirectory:
         """Return the file for a sink. `unfit` is a file that will not do, and the reason."""
         directory, cls = self.directories[name], file_class(sink)
         if not cls.is_continued:
-            at_open, _ = self.reach_at_open.get((name, sink.name), ("", ()))
+            at_open, _ = self.extents_at_open.get((name, sink.name), ("", ()))
             taken = [*directory.path.names(), PurePath(at_open).name, *(unfit or ())[:1]]
             return directory.log(cls.next_name(sink, taken), sink)
         # A stream's rows are accepted before its files are seen, so they must go somewhere.
@@ -183,7 +186,7 @@ class RunDirectory:
     def store(self, name: str, files: Mapping[str, bytes]) -> None:
         directory = self.secure(name)
         for file_name, content in files.items():
-            directory.unsynced.add(media.store(directory.path, file_name, content, self.context))
+            directory.unsynced.add(_store(directory.path, file_name, content, self.context))
         if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
             directory.unsynced.sync()
 
@@ -224,7 +227,7 @@ class RunDirectory:
         return rewound, missing_steps
 
     def _rewind_to_mark(self, mark: Mapping[str, Any]) -> list[Directory]:
-        """What a mark describes is whole and synced, so none of it need be read."""
+        """Return the directories that changed. Marked rows are whole, so they are not read."""
         files, highest_steps = mark["files"], mark.get("highest", {})
         without_rows = {name for name, step in highest_steps.items() if step is None}
         for name, (size, *_) in files.items():
@@ -256,18 +259,21 @@ class RunDirectory:
             else:
                 directory.inspect()
 
-    def _finish_opening(self) -> None:
+    def _finish_open(self) -> None:
         self._save_config()
         for name, directory in list(self.directories.items()):
             newest = {log.family: log for log in directory.logs()} if directory.is_secure() else {}
             for family, log in newest.items():
                 if found := log.path.stat():
-                    self.reach_at_open[name, family] = log.path.relative, log.measure(found.st_size)
+                    self.extents_at_open[name, family] = (
+                        log.path.relative,
+                        log.measure(found.st_size),
+                    )
                     if directory.is_inspected:
                         directory.note_whole(log.path.name, found.st_ino, found.st_size)
 
     def _may_have_rows(self) -> bool:
-        """A summary counts."""
+        """Say whether the run has, or may have, any rows. Those of its summary count."""
         return any(
             directory.highest_step is not None
             or any(log.may_hide_rows() for log in directory.logs())
@@ -288,6 +294,23 @@ class RunDirectory:
         top = self.root.path
         names = [name for name in top.names() if name not in self.directories]
         return [name for name in names if not (top / name).is_dir() or _is_other_run(top / name)]
+
+
+def _store(directory: HeldPath, name: str, content: bytes, context: Context) -> HeldPath:
+    """Write a media file unless it is there, since its name follows from its content."""
+    path = directory / name
+    try:
+        path.parent.mkdir()
+    except NotADirectoryError:  # No retry would mend that.
+        wanted, path = path, directory / f"{PRIVATE_DIR}/rejected/{path.name}"
+        path.parent.mkdir()
+        context.warn(
+            f"{wanted.parent} is a file, so the media of that key go to {path.parent}, not where "
+            "their rows say. Use another key."
+        )
+    if not path.exists():
+        path.write_whole([content], durable=False)
+    return path
 
 
 def _find_streams(directory: HeldPath) -> Iterator[str]:

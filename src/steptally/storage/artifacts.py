@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
 
-from steptally.schema.layout import PRIVATE_DIR
+from steptally.rundir import replaced_folders
 from steptally.schema.paths import check_file_name
 from steptally.storage.stream import Stream
 from steptally.storage.values import check_text
@@ -64,7 +64,7 @@ class Artifact:
         try:
             if os.path.lexists(path):
                 self._save_to(draft)
-                _set_aside(path, directory / PRIVATE_DIR / "replaced", self._key)
+                _set_aside(path, directory, self._key)
                 draft.rename(path)
             else:
                 self._save_to(path)
@@ -115,8 +115,8 @@ def _remove(path: Path) -> None:
         (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
-def _set_aside(path: Path, replaced: Path, key: str) -> None:
-    places = (replaced / f"{number:04d}" / key / path.name for number in count(1))
+def _set_aside(path: Path, directory: Path, key: str) -> None:
+    places = (directory / folder / key / path.name for folder in replaced_folders())
     aside = next(place for place in places if not os.path.lexists(place))
     aside.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(path, aside)

@@ -15,22 +15,22 @@ from steptally.formats.media.values import SerializedEvent, SplitRow
 from steptally.formats.spelling import find_nonfinite, flatten
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 from steptally.writer import media
-from steptally.writer.media import Files, Usage
+from steptally.writer.media import Files, KeyUsage
 
-Part = ParsedRows | list[Row]
+Segment = ParsedRows | list[Row]
 
 _MAX_PATH_CHARS = 1024
 
 
-class Digest(NamedTuple):
+class RowsDigest(NamedTuple):
     """What the writer must know of some rows of one stream, whatever their sinks."""
 
     highest_step: int
     latest_time: float
     nonfinite: dict[str, Any] | None  # The first NaN or infinity: key, step, root_step and time.
 
-    def joined(self, later: "Digest") -> "Digest":
-        return Digest(
+    def joined(self, later: "RowsDigest") -> "RowsDigest":
+        return RowsDigest(
             max(self.highest_step, later.highest_step),
             max(self.latest_time, later.latest_time),
             self.nonfinite or later.nonfinite,
@@ -38,12 +38,12 @@ class Digest(NamedTuple):
 
 
 class Decoded:
-    """One stream's share of a batch, in order: runs that the C has parsed, and other rows."""
+    """One stream's share of a batch, in order: segments that the C has parsed, and other rows."""
 
     def __init__(self) -> None:
-        self.parts: list[Part] = []
+        self.segments: list[Segment] = []
         self.files: Files = {}
-        self.usage = Usage()
+        self.usage = KeyUsage()
         self.listed_bytes = 0  # Of the arrays that had to become lists.
         self._rows: list[Row] | None = None
 
@@ -51,24 +51,26 @@ class Decoded:
     def rows(self) -> list[Row]:
         # Not a `cached_property`: on Python 3.11 all threads would wait for one lock.
         if self._rows is None:
-            self._rows = list(chain.from_iterable(map(rows_of, self.parts)))
+            self._rows = list(chain.from_iterable(map(rows_of, self.segments)))
         return self._rows
 
-    def digest(self) -> Digest:
-        return reduce(Digest.joined, map(_digest, self.parts))
+    def digest(self) -> RowsDigest:
+        return reduce(RowsDigest.joined, map(_digest, self.segments))
 
     def add(self, row: Row) -> None:
-        if self.parts and isinstance(last := self.parts[-1], list):
+        if self.segments and isinstance(last := self.segments[-1], list):
             last.append(row)
         else:
-            self.parts.append([row])
+            self.segments.append([row])
 
 
-def _digest(part: Part) -> Digest:
-    if not isinstance(part, list):
-        return Digest(part.highest_step, part.latest_time, _first_nonfinite(part.first_nonfinite()))
-    steps, times = [row[STEP] for row in part], [row[TIME] for row in part]
-    return Digest(max(steps), max(times), _first_nonfinite(part))
+def _digest(segment: Segment) -> RowsDigest:
+    if not isinstance(segment, list):
+        return RowsDigest(
+            segment.highest_step, segment.latest_time, _first_nonfinite(segment.first_nonfinite())
+        )
+    steps, times = [row[STEP] for row in segment], [row[TIME] for row in segment]
+    return RowsDigest(max(steps), max(times), _first_nonfinite(segment))
 
 
 def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:
@@ -83,8 +85,8 @@ def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:
     return None
 
 
-def rows_of(part: Part) -> list[Row]:
-    return part if isinstance(part, list) else part.rows()
+def rows_of(segment: Segment) -> list[Row]:
+    return segment if isinstance(segment, list) else segment.rows()
 
 
 def decode(
@@ -103,7 +105,7 @@ def decode(
         if isinstance(run, bytes):
             _add_rows(streams, records.unpack(run, convert))
         else:
-            streams[run.stream].parts.append(run)
+            streams[run.stream].segments.append(run)
             streams[run.stream].usage.plain.update(run.flat_keys())
     return streams
 

@@ -16,8 +16,8 @@ from steptally.formats.registry import encoder_for, make_sink
 from steptally.formats.sink import Encoder, FileState, Sink, is_custom
 from steptally.formats.spelling import flatten
 from steptally.schema.layout import PRIVATE_DIR, STEP, Row
-from steptally.writer.decoding import Decoded, Digest, decode, decode_some
-from steptally.writer.media import Files, Usage
+from steptally.writer.decoding import Decoded, RowsDigest, decode, decode_some
+from steptally.writer.media import Files, KeyUsage
 
 OutputKey = tuple[int, int]  # A stream, and the index of one of its sinks.
 
@@ -26,13 +26,15 @@ _MAX_LATEST_VALUES = 4096
 
 @dataclass(slots=True)
 class Job:
+    """What to encode a batch for. `part` is the range of its `rows` to take: usually all."""
+
     rows: int
     part: range
     sinks: dict[OutputKey, bytes | str]  # Outputs that are left out get no chunk.
     states: dict[OutputKey, FileState]
     import_path: tuple[str, ...]
     want_latest: bool = False
-    # Whose encoders not to call, because this part has killed the workers that tried.
+    # These sinks are skipped, because this part has killed the workers that tried them.
     distrust: Literal["custom", "all"] | None = None
     _jsonl_streams: set[int] | None = field(default=None, init=False)  # Only arrays need it.
 
@@ -45,6 +47,8 @@ class Job:
 
 @dataclass(slots=True)
 class Chunk:
+    """One output's share of an encoded batch."""
+
     data: bytes | bytearray
     state: FileState = None  # The state that the file must have to take `data`.
     files: Files = field(default_factory=dict)  # To be there before the rows that name them.
@@ -58,8 +62,8 @@ class Chunk:
 @dataclass(slots=True)
 class Encoded:
     chunks: dict[OutputKey, Chunk] = field(default_factory=dict)
-    digests: dict[int, Digest] = field(default_factory=dict)  # Of every stream with a row.
-    usages: dict[int, Usage] = field(default_factory=dict)
+    digests: dict[int, RowsDigest] = field(default_factory=dict)  # Of every stream with a row.
+    usages: dict[int, KeyUsage] = field(default_factory=dict)
     latest: dict[int, Row] = field(default_factory=dict)
     listed_bytes: int = 0
 
@@ -102,7 +106,7 @@ def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
     """Put together two parts of a batch. `rest` was encoded for the states that `first` left."""
     for stream, digest in rest.digests.items():
         first.digests[stream] = first.digests.get(stream, digest).joined(digest)
-        first.usages[stream] = first.usages.get(stream, Usage()) | rest.usages[stream]
+        first.usages[stream] = first.usages.get(stream, KeyUsage()) | rest.usages[stream]
     for stream, values in rest.latest.items():
         first.latest[stream] = first.latest.get(stream, {}) | values
     for key, later in rest.chunks.items():
@@ -124,7 +128,7 @@ def _encode_for(encoder: Encoder[Any], decoded: Decoded, state: FileState, job: 
         _set_aside(chunk, sink, rows, "it kills the process that encodes it")
         return chunk
     try:
-        natively = encoder.is_native(state) and encoder.encode_natively(decoded.parts, state)
+        natively = encoder.is_native(state) and encoder.encode_natively(decoded.segments, state)
         chunk.data, chunk.state = natively or encoder.encode(decoded.rows, state)
     except MemoryError:
         raise

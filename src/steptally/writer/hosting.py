@@ -17,10 +17,9 @@ from steptally.errors import SteptallyError, WriteError
 from steptally.formats.file import Context
 from steptally.rundir.run import RunDirectory
 from steptally.util.disk import Anchor
-from steptally.writer.allowance import Allowance
-from steptally.writer.encoders import Encoders
 from steptally.writer.encoding import extend_import_path, load_encoder
-from steptally.writer.output import describe
+from steptally.writer.output import Allowance, describe
+from steptally.writer.pool import Dispatcher
 from steptally.writer.status import Status
 from steptally.writer.task import RunTask
 from steptally.writer.threads import in_thread
@@ -38,6 +37,8 @@ class Request(NamedTuple):
 
 
 class HostedRun:
+    """Owns one run's directory, task and status, and answers its opens, flushes and closes."""
+
     def __init__(
         self, memory: SharedMemory, anchor: Anchor, options: RunOptions, send: Send
     ) -> None:
@@ -55,7 +56,7 @@ class HostedRun:
         context = Context(
             warn=partial(self._notify, protocol.WARNING),
             progress=self._show_progress,
-            moved_in=partial(self._notify, protocol.MOVED_IN, None),
+            on_remade=partial(self._notify, protocol.MOVED_IN, None),
             sink_classes=frozenset(options.sink_classes),
         )
         self._directory = RunDirectory(
@@ -64,15 +65,15 @@ class HostedRun:
         self._status = Status(memory, options, self._directory)
 
     async def live(
-        self, request: int, earlier_id: str | None, encoders: Encoders, allowance: Allowance
+        self, request: int, earlier_id: str | None, dispatcher: Dispatcher, allowance: Allowance
     ) -> None:
-        """With an `earlier_id`, it takes over that open run from a writer that died."""
+        """Serve the run until it ends. With `earlier_id`, take it over from a dead writer."""
         extend_import_path([os.fsdecode(entry) for entry in self._options.import_path])
         load_encoder.cache_clear()  # A notebook may have redefined a class under the same name.
         refusal = None
         async with anyio.create_task_group() as self._tasks:
             self._task = RunTask(
-                *(self._memory, self._options, self._directory, self._tasks, encoders, allowance),
+                *(self._memory, self._options, self._directory, self._tasks, dispatcher, allowance),
                 notify=self._notify,
                 on_progress=self._answer_quick_flushes,
                 on_rows=self._status.note_rows,
@@ -88,12 +89,12 @@ class HostedRun:
                     self._tasks.cancel_scope.cancel()
             if refusal is None:
                 self._tasks.start_soon(self._task.run)
-                self._tasks.start_soon(self._status.keep)
+                self._tasks.start_soon(self._status.run)
                 early, self._early = self._early or [], None
                 for waiting in early:
                     self.submit(waiting)
         for output in self._task.streams.all_outputs:
-            output.leave()
+            output.release_allowance()
         self._note_ending(None if self._is_complete else self._task.failure or "the disk stalled")
         await self._status.wait_for_git()
         await self._while_it_progresses(asyncio.ensure_future(in_thread(self._close)))
@@ -107,21 +108,21 @@ class HostedRun:
         if self._early is not None:
             self._early.append(request)
         elif not self._tasks.cancel_scope.cancel_called:
-            self._task.hurry()
+            self._task.wake_now()
             if request.verb == protocol.FLUSH and not request.arguments["durable"]:
                 self._quick_flushes.append(request)
                 self._answer_quick_flushes()
             elif request.verb != protocol.WAKE:
                 self._tasks.start_soon(self._handle, request)
 
-    def let_go(self) -> None:
-        """After a crash, free what the death of a process would. It blocks."""
+    def release_after_crash(self) -> None:
+        """After a crash, free what the death of a process would. Blocks."""
         for output in self._task.streams.all_outputs:
             output.close(is_complete=False)
         self._directory.close(None)
         self._anchor.close()
 
-    # Opening and closing.
+    # The open and the close.
 
     async def _open(self) -> dict[str, Any]:
         streams = self._task.streams
@@ -160,11 +161,11 @@ class HostedRun:
                 return
 
     def _note_ending(self, problem: str | None) -> None:
-        """A run whose rows are not all written has not finished."""
+        """Note how the attempt ended. One whose rows are not all written has failed."""
         error = {"type": WriteError.__name__, "message": problem, "traceback": ""}
-        is_spoilt = problem and self._ending["status"] == "finished"
-        spoilt = {"status": "failed", "error": error} if is_spoilt else {}
-        self._status.note_ending({"error": None} | self._ending | spoilt)
+        lacks_rows = problem and self._ending["status"] == "finished"
+        failed = {"status": "failed", "error": error} if lacks_rows else {}
+        self._status.note_ending({"error": None} | self._ending | failed)
 
     def _close(self) -> None:
         for output in self._task.streams.all_outputs:
@@ -196,7 +197,7 @@ class HostedRun:
         done.set_result(None)
 
     async def _while_it_progresses(self, work: asyncio.Future[None]) -> None:
-        """Nobody may be left to hear of a dead disk, and a process must not stay for ever."""
+        """Wait for the work, but give up on a stall: no caller may be left to end the process."""
         timeout_s = min(self._options.stall_timeout_s, _LONGEST_ORPHAN_STALL_S)
         words, progress, since = self._memory.words, (-1, -1), anyio.current_time()
         while not work.done() and anyio.current_time() - since < timeout_s:
@@ -207,7 +208,7 @@ class HostedRun:
     # Flushing.
 
     def _answer_quick_flushes(self) -> None:
-        """While all is well they get no task, which would cost as much as their writes."""
+        """Answer flushes that need no fsync. A task for each would cost as much as its writes."""
         while self._quick_flushes:
             request = self._quick_flushes[0]
             if self._task.written >= request.arguments["position"]:
@@ -261,13 +262,13 @@ class HostedRun:
             raise WriteError(failure)
 
     async def _mark_at(self, position: int) -> dict[str, Any] | None:
-        """Return how far each file reached there, unless a restart lost that."""
+        """Return each file's extent at that position, unless a restart lost that."""
         if (mark := self._task.marks.get(position)) is None:
             return None
-        files = await in_thread(self._directory.marked_files, mark.reach)
+        files = await in_thread(self._directory.marked_files, mark.extents)
         return {"files": files, "highest": mark.highest_steps}
 
-    # Talking.
+    # Messages to the caller.
 
     def _show_progress(self) -> None:
         self._memory.words[ACTIVITY] += 1

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from steptally.formats.media.values import Audio, File, Histogram, Image, Tensor, Text
+from steptally.formats.media.values import Audio, Histogram, Image, MediaFile, Tensor, Text
 from steptally.schema.layout import PRIVATE_DIR, STEP, TIME, Row
 
 Files = dict[str, bytes]
 
-_FILE_CLASSES: dict[str, type[File]] = {
+_FILE_CLASSES: dict[str, type[MediaFile]] = {
     "png": Image,
     "jpg": Image,
     "gif": Image,
@@ -20,7 +20,7 @@ _FILE_CLASSES: dict[str, type[File]] = {
 }
 _KINDS: dict[type, str] = {
     Text: "text",
-    File: "a file",
+    MediaFile: "a file",
     Image: "an image",
     Audio: "audio",
     Tensor: "a tensor",
@@ -31,20 +31,20 @@ _MAX_KEYS = 1 << 14
 
 
 @dataclass(slots=True)
-class Usage:
+class KeyUsage:
     """How some rows of one stream use their keys."""
 
     plain: set[str] = field(default_factory=set)
     media: set[tuple[str, str, str]] = field(default_factory=set)  # A column or tag, its key, kind.
     warnings: dict[str, str] = field(default_factory=dict)  # By key.
 
-    def __or__(self, later: "Usage") -> "Usage":
-        return Usage(
+    def __or__(self, later: "KeyUsage") -> "KeyUsage":
+        return KeyUsage(
             self.plain | later.plain, self.media | later.media, later.warnings | self.warnings
         )
 
 
-class Advice:
+class KeyWarnings:
     """Finds what to warn of in a run, once for each key. It remembers only so many keys."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Advice:
         self._said: set[tuple[str, str, bool]] = set()
         self._room = _MAX_KEYS
 
-    def review(self, stream: str, usage: Usage) -> Iterator[str]:
+    def review(self, stream: str, usage: KeyUsage) -> Iterator[str]:
         plain, media = self._plain[stream], self._media[stream]
         if usage.plain <= plain and not (usage.media or usage.warnings):
             return
@@ -83,8 +83,8 @@ class Advice:
             yield f"{key!r}{f' in {stream!r}' if stream else ''}: {text}. This is said once."
 
 
-def make(key: str, order: Sequence[Any], stamps: Row, files: Files, usage: Usage) -> Any:
-    """`order` is the folder for a file, and then the recipe."""
+def make(key: str, order: Sequence[Any], stamps: Row, files: Files, usage: KeyUsage) -> Any:
+    """Return a row's media value. `order` is the folder for its file, and then its recipe."""
     folder, *recipe = order
     value: Any
     try:
@@ -101,7 +101,7 @@ def make(key: str, order: Sequence[Any], stamps: Row, files: Files, usage: Usage
                 # The same on a replay, and different for another record of the same key and step.
                 checksum = zlib.crc32(content, zlib.crc32(f"{key} {stamps[TIME]!r}".encode()))
                 path = f"{folder}/step_{stamps[STEP]}_{checksum:08x}.{extension}"
-                value = _FILE_CLASSES.get(extension, File)(path)
+                value = _FILE_CLASSES.get(extension, MediaFile)(path)
                 files[path] = value.content = content
                 value.sizes, names = sizes, [key]
                 if isinstance(value, Tensor):
@@ -135,8 +135,7 @@ def with_arrays_aside(value: Any, step: int, files: Files) -> Any:
 
 
 def _codecs() -> Any:
-    from steptally.formats.media import (
-        codecs,  # Imports numpy, which a writer of scalars does without.
-    )
+    """Load the codecs late: they import numpy, which a writer of scalars does without."""
+    from steptally.formats.media import codecs
 
     return codecs

@@ -1,11 +1,12 @@
 """One sink of one stream. It keeps its own pace, so a failing file holds up no other.
 
-After each append it notes, in the shared ledger, the queue position and the place in the file that
-go together. A restarted writer goes on from there, so no row is lost or written twice.
+After each append it notes, in the shared ledger, the queue position and the file's end that go
+together. A restarted writer goes on from there, so no row is lost or written twice.
 """
 
 import asyncio
 import math
+import sys
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -19,20 +20,46 @@ from anyio.abc import TaskGroup
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
 from steptally.formats.sink import Encoder, FileState, is_custom
-from steptally.rundir.live import FileChangedError, LiveFile, Place
-from steptally.rundir.run import Reach, RunDirectory
+from steptally.rundir.live import FileChangedError, FileEnd, LiveFile
+from steptally.rundir.run import Extents, RunDirectory
 from steptally.schema.layout import MAX_SINKS
-from steptally.writer.allowance import Allowance
-from steptally.writer.bell import Bell
 from steptally.writer.encoding import Chunk, OutputKey
-from steptally.writer.threads import SharedTrips, in_thread
+from steptally.writer.threads import SharedTrips, Waker, in_thread
 
-_MAX_HELD_BYTES = 8 << 20
+_MAX_HELD_BYTES = 8 << 20  # Of encoded rows, in one output.
+_MAX_HELD_BYTES_IN_ALL = 48 << 20
+_USUAL_FILE_LIMIT = 1024
 _PATIENCE_S = 0.25
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 1.0
 _COMPLAINT_INTERVAL_S = 60.0
 _FIRST_SLOT = 2
 _TRIES = 5  # A program that changes many files may be caught at it more than once.
+
+
+class Allowance:
+    """What all the outputs of one writer share: memory for encoded rows, and file descriptors.
+
+    The first files stay open. Other files are reopened for each write.
+    """
+
+    def __init__(self, file_limit: int | None = None) -> None:
+        file_limit = file_limit or _file_limit()
+        self.held_bytes = 0
+        self.files_to_keep = file_limit // 4
+        self.reopen_slots = asyncio.Semaphore(min(max(file_limit // 32, 1), 64))
+
+    @property
+    def has_memory(self) -> bool:
+        return self.held_bytes < _MAX_HELD_BYTES_IN_ALL
+
+
+def _file_limit() -> int:
+    if sys.platform == "win32":
+        return _USUAL_FILE_LIMIT
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit if limit > 0 else _USUAL_FILE_LIMIT
 
 
 class Host(Protocol):
@@ -51,11 +78,11 @@ class Host(Protocol):
 
 
 @dataclass(slots=True)
-class _Entry:
+class _QueuedBatch:
     batch: Batch
-    mark: Reach | None
+    mark: Extents | None
     since: float
-    chunk: Chunk | None = None  # None: encode it when its turn comes.
+    chunk: Chunk | None = None  # None: it is encoded when it is next to be written.
     size: int = 0
 
 
@@ -66,6 +93,11 @@ class _Wait(NamedTuple):
 
 
 class Output:
+    """Appends batches to one file, in order, in a task of its own, and retries after a failure.
+
+    `position` is where its written rows end in the queue. `state` is the file's, for the encoders.
+    """
+
     def __init__(
         self, host: Host, key: OutputKey, directory_name: str, encoder: Encoder[Any]
     ) -> None:
@@ -80,25 +112,25 @@ class Output:
         self._encoder = encoder
         self._directory_name = directory_name
         self._slot = _FIRST_SLOT + key[0] * MAX_SINKS + key[1]
-        self._backlog: deque[_Entry] = deque()
+        self._backlog: deque[_QueuedBatch] = deque()
         self._waits: list[_Wait] = []
         self._held = 0
-        self._bell: Bell | None = None  # Made with its task, when first needed.
+        self._waker: Waker | None = None  # Made with its task, when first needed.
         self._stays_open = False
         self._next_complaint = 0.0
-        self.position, *place = host.memory.read_slot(self._slot) or [0]
-        earlier = Place(*place) if place else None
+        self.position, *end = host.memory.read_slot(self._slot) or [0]
+        earlier = FileEnd(*end) if end else None
         self._file = LiveFile(host.run_directory, directory_name, sink, earlier, self._write_ledger)
         self._loop = asyncio.get_running_loop()
         self._async_file = AsyncFileIO(cast(Any, self._file), self._loop, host.appends)
 
     @property
     def is_started(self) -> bool:
-        return self._file.place is not None or bool(self._backlog)
+        return self._file.end is not None or bool(self._backlog)
 
     @property
     def awaited_until(self) -> float:
-        """Return until when the next batch should wait, lest its rows have to be encoded twice."""
+        """Return the time until which the next batch should wait, to avoid a second encoding."""
         return self._backlog[0].since + _PATIENCE_S if self._held >= _MAX_HELD_BYTES else -math.inf
 
     @property
@@ -116,8 +148,8 @@ class Output:
             return True
         return durable and not self._file.is_synced
 
-    def add(self, batch: Batch, chunk: Chunk | None, mark: Reach | None) -> None:
-        entry = _Entry(batch, mark, self._loop.time())
+    def add(self, batch: Batch, chunk: Chunk | None, mark: Extents | None) -> None:
+        entry = _QueuedBatch(batch, mark, self._loop.time())
         if chunk:
             self._hold(entry, chunk)
         self._backlog.append(entry)
@@ -125,13 +157,13 @@ class Output:
         self._wake()
 
     def catch_up(self, position: int, *, durable: bool) -> asyncio.Future[str | None]:
-        """Try at once to write everything before `position`. Give why that failed, if it did."""
+        """Try at once to write everything before `position`. The future gives any failure."""
         self._waits.append(_Wait(position, durable, self._loop.create_future()))
         self._wake()
         return self._waits[-1].failure
 
     def open(self) -> None:
-        """Make the file now, with the run, and not at its first row. It blocks."""
+        """Make the file now, with the run, and not at its first row. Blocks."""
         self._file.open()
         self._note_state()
         if not self._stays_open:
@@ -144,35 +176,36 @@ class Output:
             self._stays_open = True
         return self._stays_open
 
-    def leave(self) -> None:
+    def release_allowance(self) -> None:
         """Give back its share of the allowance, once its task has ended."""
         self._host.allowance.held_bytes -= self._held
         self._host.allowance.files_to_keep += self._stays_open
 
     def close(self, *, is_complete: bool) -> None:
-        """It blocks."""
+        """Close the file, after its postponed changes if it is complete. Blocks."""
         if is_complete:
             self._file.finish()
         self._file.close()
 
     def _wake(self) -> None:
-        if self._bell is None:
-            self._bell = Bell()
-            self._host.tasks.start_soon(self._pump, self._bell)
-        self._bell.ring()
+        if self._waker is None:
+            self._waker = Waker()
+            self._host.tasks.start_soon(self._run, self._waker)
+        self._waker.wake()
 
-    async def _pump(self, bell: Bell) -> None:
+    async def _run(self, waker: Waker) -> None:
+        """Write while there is a backlog. After a failure, wait ever longer to try again."""
         delay_s = _FIRST_RETRY_S
         while True:
             while not (self._backlog or self._waits):
                 self.is_slow_to_encode = False
-                await bell.wait()
+                await waker.wait()
             asked = len(self._waits)
             if self._stays_open or self.may_stay_open():
-                failure = await self._attempt()
+                failure = await self._try_once()
             else:
-                async with self._host.allowance.turns:
-                    failure = await self._attempt()
+                async with self._host.allowance.reopen_slots:
+                    failure = await self._try_once()
                     await in_thread(self._file.close)
             if failure != self.failure:
                 self.failure = failure
@@ -184,11 +217,11 @@ class Output:
                 continue
             with anyio.move_on_after(delay_s):
                 while not self._waits:
-                    await bell.wait()
+                    await waker.wait()
             delay_s = min(2 * delay_s, _LAST_RETRY_S)
 
     def _end_waits(self, failed: int) -> None:
-        """The first `failed` of them came before the attempt that failed."""
+        """Answer the waits that are over. The first `failed` of them came before a failure."""
         waits, self._waits = self._waits, []
         for index, wait in enumerate(waits):
             is_behind = self.is_behind(wait.position, durable=wait.durable)
@@ -197,8 +230,8 @@ class Output:
             elif not wait.failure.cancelled():
                 wait.failure.set_result(self.failure if is_behind else None)
 
-    async def _attempt(self) -> str | None:
-        """Take one step, and return why it failed."""
+    async def _try_once(self) -> str | None:
+        """Append or sync once, opening the file if need be. Return why that failed, if it did."""
         try:
             for tries_left in reversed(range(_TRIES)):
                 try:
@@ -266,13 +299,13 @@ class Output:
     def _fits(self, chunk: Chunk) -> bool:
         return chunk.state is None or chunk.state == self.state or not chunk.data
 
-    def _hold(self, entry: _Entry, chunk: Chunk) -> None:
+    def _hold(self, entry: _QueuedBatch, chunk: Chunk) -> None:
         more = chunk.size - entry.size
         self._held += more
         self._host.allowance.held_bytes += more
         entry.chunk, entry.size = chunk, entry.size + more
 
-    def _forget(self, entry: _Entry) -> None:
+    def _forget(self, entry: _QueuedBatch) -> None:
         self._held -= entry.size
         self._host.allowance.held_bytes -= entry.size
         complaint = entry.chunk and entry.chunk.complaint
@@ -284,12 +317,12 @@ class Output:
         self._host.batch_written(entry.batch)
 
     def _write_ledger(self) -> None:
-        assert self._file.place
-        self._host.memory.write_slot(self._slot, (self.position, *self._file.place))
+        assert self._file.end
+        self._host.memory.write_slot(self._slot, (self.position, *self._file.end))
 
 
 def describe(error: Exception, top: Path, subject: Path) -> str:
-    """The system names a file as it was given, which is relative to the run's `top`."""
+    """Word an error for the user. The system names its file relative to the run's `top`."""
     if isinstance(error, OSError) and error.strerror:
         name = error.filename2 or error.filename
         return f"{top / name if isinstance(name, str) else subject}: {error.strerror}"

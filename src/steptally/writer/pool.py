@@ -1,7 +1,8 @@
-"""The worker processes, shared by every run. They start on demand and end when idle.
+"""Where a batch is encoded: on the loop, on a thread, or in a pool of worker processes.
 
-Not `anyio.to_process`: that moves data through the event loop 64 KB at a time and cannot say
-whether a worker is ready. Here a thread moves each batch in a few calls, without the GIL.
+The pool is not `anyio.to_process`, which moves data through the event loop 64 KB at a time and
+cannot say whether a worker is ready. Here a thread moves each batch in a few calls, without
+the GIL.
 """
 
 import pickle
@@ -12,34 +13,40 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from steptally.core.consumer import Batch
 from steptally.formats.sink import is_custom
 from steptally.writer.encoding import Encoded, Job, encode, join, load_encoder
+from steptally.writer.output import Output
 from steptally.writer.threads import in_thread
 from steptally.writer.worker import receive_encoded, receive_frame, send_frame
 
-HUGE_BYTES = 8 << 20
-
 _WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally worker"
 _SOCKET_BUFFER_BYTES = 2 << 20
-_ATTEMPTS = 3
-_HUGE_ATTEMPTS = 2  # Each takes long, and the rows behind it wait.
+_QUICK_BYTES = 128 << 10  # Of records that Python must encode.
+_QUICK_BATCH_BYTES = 1 << 20
+_HUGE_BYTES = 8 << 20
+_TRIES = 3
+_HUGE_TRIES = 2  # Each takes long, and the rows behind it wait.
 _IDLE_S = 30.0
 _STUCK_S = 5.0
 _RETRY_START_S = 1.0
 
 
-async def encode_on_a_thread(job: Job, pieces: Sequence[Any]) -> Encoded:
+async def _encode_on_a_thread(job: Job, pieces: Sequence[Any]) -> Encoded:
     with suppress(MemoryError):
         return await in_thread(encode, job, pieces)
     return await in_thread(encode, replace(job, distrust="all"), pieces)
 
 
 class Worker:
+    """The writer's end of one worker process. Its methods block."""
+
     def __init__(self) -> None:
         self._connection, theirs = socket.socketpair()
         with theirs:
@@ -74,6 +81,8 @@ class Worker:
 
 
 class Pool:
+    """The worker processes, shared by every run. They start on demand and end when idle."""
+
     def __init__(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
         self._workers: set[Worker] = set()
@@ -97,10 +106,10 @@ class Pool:
 
     async def encode(self, job: Job, pieces: Sequence[Any], size: int) -> Encoded:
         """Encode in a worker. A batch that keeps killing workers is halved down to its cause."""
-        attempts = _HUGE_ATTEMPTS if sum(map(len, pieces)) >= HUGE_BYTES else _ATTEMPTS
-        for _ in range(attempts if len(job.part) in (1, job.rows) else 1):
+        tries = _HUGE_TRIES if sum(map(len, pieces)) >= _HUGE_BYTES else _TRIES
+        for _ in range(tries if len(job.part) in (1, job.rows) else 1):
             if (worker := await self._take(size)) is None:
-                return await encode_on_a_thread(job, pieces)
+                return await _encode_on_a_thread(job, pieces)
             try:
                 encoded = await in_thread(worker.encode, job, pieces)
             except OSError:
@@ -110,7 +119,7 @@ class Pool:
                 raise
             else:
                 self._offer(worker)
-                return encoded or await encode_on_a_thread(job, pieces)
+                return encoded or await _encode_on_a_thread(job, pieces)
         if len(job.part) > 1:
             half = len(job.part) // 2
             first = await self.encode(replace(job, part=job.part[:half]), pieces, size)
@@ -170,3 +179,65 @@ class Pool:
     def _announce(self) -> None:
         self._changed.set()
         self._changed = anyio.Event()
+
+
+def _python_bytes(batch: Batch, outputs: list[Output]) -> int:
+    return batch.unusual_bytes if all(output.is_native for output in outputs) else batch.size
+
+
+def _has_custom(outputs: list[Output]) -> bool:
+    return any(map(attrgetter("is_custom"), outputs))
+
+
+class Dispatcher:
+    """Chooses where each batch of one run is encoded.
+
+    `distrusts_sinks` means that writers have been dying, so that only workers encode.
+    """
+
+    def __init__(self, pool: Pool, workers: int, *, distrusts_sinks: bool) -> None:
+        self._pool = pool
+        self._workers = workers
+        self._distrusts_sinks = distrusts_sinks
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
+        self._spells_arrays = True  # Whether the C wrote most recent arrays, without the GIL.
+
+    def is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
+        """Say whether to encode it on the loop: handing it over would cost about as much."""
+        if self._distrusts_sinks or _has_custom(outputs) or batch.size >= _QUICK_BATCH_BYTES:
+            return False
+        return batch.size < _QUICK_BYTES or _python_bytes(batch, outputs) < _QUICK_BYTES
+
+    async def encode(
+        self,
+        job: Job,
+        pieces: Sequence[Any],
+        batch: Batch,
+        outputs: list[Output],
+        *,
+        is_behind: bool,
+    ) -> Encoded:
+        encoded = await self._encode(job, pieces, batch, outputs, is_behind)
+        if batch.array_bytes >= _QUICK_BYTES:
+            self._spells_arrays = encoded.listed_bytes < _QUICK_BYTES
+        return encoded
+
+    async def _encode(
+        self, job: Job, pieces: Sequence[Any], batch: Batch, outputs: list[Output], is_behind: bool
+    ) -> Encoded:
+        if self._distrusts_sinks and job.rows:
+            return await self._pool.encode(job, pieces, max(self._workers, 1))
+        arrays = batch.array_bytes if self._spells_arrays else 0
+        needs_gil = _python_bytes(batch, outputs) - arrays >= _QUICK_BYTES
+        # While the writer keeps up, workers would only take cores and memory from the training. A
+        # huge batch is worth waiting for one, since the writer would keep the memory.
+        is_huge = batch.size >= _HUGE_BYTES
+        if self._workers and (is_huge or (is_behind and needs_gil)):
+            self._pool.grow_to(self._workers)
+            if self._pool.is_ready or is_huge:
+                return await self._pool.encode(job, pieces, self._workers)
+        may_hang = _has_custom(outputs)  # Such a job must not hold the lock.
+        if may_hang or not (needs_gil or is_huge):
+            return await _encode_on_a_thread(job, pieces)
+        async with self._one_at_a_time:
+            return await _encode_on_a_thread(job, pieces)

@@ -1,10 +1,15 @@
-"""The writer's end of the control socket. When the caller is gone it drains every run, and ends."""
+"""The writer's end of the control socket, in a process of its own or on a thread of the caller's.
+
+When the caller is gone, it drains every run and ends.
+"""
 
 import asyncio
 import gc
 import math
 import os
+import signal
 import socket
+import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -19,11 +24,11 @@ from steptally.core import protocol
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE, RunOptions
 from steptally.util.disk import Anchor
-from steptally.writer.allowance import Allowance
-from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request
-from steptally.writer.pool import Pool
+from steptally.writer.output import Allowance
+from steptally.writer.pool import Dispatcher, Pool
 from steptally.writer.threads import wait_until_idle
+from steptally.writer.worker import collect_garbage_rarely
 
 _PARENT_CHECK_S = 0.5
 _LAST_WRITES_S = 5.0
@@ -34,7 +39,10 @@ Handed = dict[int, tuple[SharedMemory, int | None]]
 
 
 class Server:
-    """`handed` is given when the writer is a thread of the caller's own process."""
+    """Takes the caller's requests, hands each to its run, and sends the answers back.
+
+    `handed` is given when the writer is a thread of the caller's own process.
+    """
 
     def __init__(
         self,
@@ -70,11 +78,11 @@ class Server:
                 self.pool.end()
             tasks.cancel_scope.cancel()
 
-    def let_go(self) -> None:
+    def release_after_crash(self) -> None:
         """Free a crashed thread's runs for its successor, unless a write is still under way."""
         if self._runs and wait_until_idle(_LAST_WRITES_S):
             for run in self._runs.values():
-                run.let_go()
+                run.release_after_crash()
 
     def send(self, run: int, kind: str, request: int, content: Any) -> None:
         """Send a message, from any of the writer's threads, and never wait for the caller."""
@@ -152,10 +160,12 @@ class Server:
         options = RunOptions(**arguments["options"])
         anchor = Anchor(Path(os.fsdecode(options.path)), directory)
         hosted = self._runs[run] = HostedRun(memory, anchor, options, partial(self.send, run))
-        encoders = Encoders(self.pool, options.workers, distrusts_sinks=arguments["distrust_sinks"])
+        dispatcher = Dispatcher(
+            self.pool, options.workers, distrusts_sinks=arguments["distrust_sinks"]
+        )
 
         async def host() -> None:
-            await hosted.live(request, arguments["earlier_id"], encoders, self._allowance)
+            await hosted.live(request, arguments["earlier_id"], dispatcher, self._allowance)
             del self._runs[run]
             if self._handed is None:
                 memory.close()
@@ -173,3 +183,29 @@ class Server:
         if self._uncollected_runs >= max(_CLOSES_PER_COLLECTION, len(self._runs)):
             self._uncollected_runs = 0
             gc.collect()
+
+
+def run_process() -> None:
+    import resource
+
+    # A scheduler may signal every process of a job. This one ends when its caller has, and the
+    # workers inherit that.
+    for name in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(name, signal.SIG_IGN)
+    with suppress(OSError, ValueError):  # Hundreds of runs need more than the usual 1,024 files.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.001)  # A big batch on a thread must not keep a flush waiting.
+    collect_garbage_rarely()
+    connection, express = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
+    anyio.run(Server(connection, express).serve, os.getppid())
+    os._exit(0)  # A thread may be stuck on a dead disk.
+
+
+def run_thread(connection: socket.socket, express: socket.socket, handed: Handed) -> None:
+    server = Server(connection, express, handed)
+    with connection, express:
+        try:
+            anyio.run(server.serve)
+        finally:
+            server.release_after_crash()

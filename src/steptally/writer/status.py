@@ -1,29 +1,35 @@
-"""Keeping a run's attempt and pulse up to date, beside its rows and never in their way."""
+"""Keeps a run's attempt and pulse up to date, in a task that no row or flush waits for."""
 
 import asyncio
+import subprocess
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import anyio
+import orjson
 
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import RunOptions
 from steptally.rundir.config import config_checksum
+from steptally.rundir.directory import Directory
 from steptally.rundir.run import RunDirectory
-from steptally.rundir.status import StatusFiles
-from steptally.schema.attempts import Attempt
-from steptally.schema.layout import INTERNAL_STREAMS
-from steptally.schema.pulse import IDLE_BEAT_S, Pulse
-from steptally.util.background import done, wait
-from steptally.writer.decoding import Digest
-from steptally.writer.git import ask_git
+from steptally.schema.attempts import Attempt, read_attempts
+from steptally.schema.layout import ATTEMPTS, INTERNAL_STREAMS, PULSE
+from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
+from steptally.util.background import Promise, done, in_background, wait
+from steptally.util.forks import no_fork
+from steptally.writer.decoding import RowsDigest
 from steptally.writer.threads import in_thread
 
 _BUSY_BEAT_S = 1.0
 _RATE_WINDOW_S = 15.0  # The rate is of the last one or two of these.
-_GIT_WAIT_S = 2.0
+_GIT_WAIT_S = 2.0  # How long a close waits for git.
+_GIT_TIMEOUT_S = 30
 _PROGRESS_SLOT = 1
 
 
@@ -32,7 +38,59 @@ class _Point(NamedTuple):
     step: int
 
 
+class StatusFiles:
+    """Writes the attempt's line and the pulse. No row depends on them, so nothing here raises."""
+
+    def __init__(self, root: Directory) -> None:
+        self._root = root
+        self._appended: Attempt | None = None
+        self._is_finished = False
+        self._lock = threading.Lock()  # A slow write must not land on top of the last one.
+
+    def read(self, attempt_id: str | None) -> tuple[Attempt | None, Pulse | None]:
+        """Return what earlier writers left: the line of that attempt, and the last pulse."""
+        pulse = None
+        with suppress(OSError):
+            pulse = read_pulse(self._root.path)
+        with suppress(OSError):
+            self._appended = read_attempts(self._root.path).get(attempt_id) if attempt_id else None
+        return self._appended, pulse
+
+    def write(self, attempt: Attempt, pulse: Pulse, *, is_last: bool = False) -> None:
+        """Write both. The next call makes up for a failure, and a deleted directory stays so."""
+        with self._lock:
+            with suppress(OSError):
+                has_changed = attempt != self._appended or not (self._root.path / ATTEMPTS).exists()
+                if has_changed and self._may_write():
+                    self._append(attempt, durable=is_last)
+            with suppress(OSError):
+                if self._may_write():
+                    self._overwrite(pulse, durable=is_last)
+            self._is_finished |= is_last
+
+    def _may_write(self) -> bool:
+        return not self._is_finished and self._root.is_secure()
+
+    def _append(self, attempt: Attempt, *, durable: bool) -> None:
+        with (self._root.path / ATTEMPTS).open(create=True) as file:
+            file.seek(max(file.stat().st_size - 1, 0))
+            is_torn = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * is_torn + orjson.dumps(attempt) + b"\n")
+            self._appended = attempt
+        if durable:
+            (self._root.path / ATTEMPTS).sync()
+
+    def _overwrite(self, pulse: Pulse, *, durable: bool) -> None:
+        with (self._root.path / PULSE).open(create=True) as file:
+            found = file.stat()
+            file.write(replace(pulse, inode=found.st_ino).to_bytes().ljust(found.st_size))
+        if durable:
+            (self._root.path / PULSE).sync()
+
+
 class Status:
+    """What a run shows of itself: how its attempt stands, its last step, its rate and first NaN."""
+
     def __init__(self, memory: SharedMemory, options: RunOptions, directory: RunDirectory) -> None:
         self._memory = memory
         self._options = options
@@ -48,7 +106,7 @@ class Status:
         self._is_urgent = asyncio.Event()
 
     def begin(self, *, is_restart: bool) -> None:
-        """Go on from what earlier attempts, or this one's earlier writer, left. It blocks."""
+        """Go on from what earlier writers left. Blocks; call it on a thread."""
         pulse, root = self._pulse, self._directory.root
         stored, earlier = self._files.read(pulse.attempt if is_restart else None)
         config = self._options.config
@@ -65,7 +123,8 @@ class Status:
         self._files.write(*self._now())
         self._has_begun = True
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
+        """Write the pulse every second while rows come, and seldom while none do."""
         if self._options.working_directory and not self._attempt.get("git_commit"):
             self._git, self._git_answered = ask_git(self._options.working_directory)
         while True:
@@ -78,7 +137,7 @@ class Status:
             self._is_urgent.clear()
             await in_thread(self._files.write, *self._now())
 
-    def note_rows(self, stream: str, digest: Digest) -> None:
+    def note_rows(self, stream: str, digest: RowsDigest) -> None:
         if stream in INTERNAL_STREAMS:
             return
         pulse = self._pulse
@@ -104,7 +163,7 @@ class Status:
                 await wait(self._git_answered)
 
     def finish(self) -> None:
-        """It blocks."""
+        """Write the attempt's ending durably. Blocks; call it on a thread."""
         if self._has_begun:
             self._files.write(*self._now(), is_last=True)
 
@@ -136,3 +195,38 @@ class Status:
     def _write_ledger(self) -> None:
         """A restarted writer does not see again the rows that were written since the last beat."""
         self._memory.write_slot(_PROGRESS_SLOT, (self._pulse.step, self._pulse.last_row_time))
+
+
+@cache
+def ask_git(working_directory: bytes) -> tuple[dict[str, Any], Promise[None]]:
+    """Ask which commit a run is made with. The answers fill in until the promise is done.
+
+    A directory is asked once: a program goes on running the code that it started with.
+    """
+    answers: dict[str, Any] = {}
+
+    def git(*arguments: str) -> str:
+        with no_fork():  # A child would keep the pipes open, and the answer would never end.
+            process = subprocess.Popen(
+                ["git", "--no-optional-locks", *arguments],  # Or the user's own commit could fail.
+                cwd=working_directory,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+        with process:
+            try:
+                answer, _ = process.communicate(timeout=_GIT_TIMEOUT_S)
+            finally:
+                process.kill()
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        return answer.decode("ascii", "replace").strip()
+
+    def ask() -> None:
+        with suppress(OSError, subprocess.SubprocessError):
+            if commit := git("rev-parse", "--verify", "HEAD"):
+                answers["git_commit"] = commit
+                answers["git_dirty"] = bool(git("status", "--porcelain", "--untracked-files=no"))
+
+    return answers, in_background(ask)

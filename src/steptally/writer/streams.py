@@ -11,6 +11,8 @@ from steptally.writer.threads import in_thread
 
 
 class Streams:
+    """Makes an output for each declared sink, and the jobs that encode rows for them."""
+
     def __init__(self, host: Host) -> None:
         self.outputs: dict[int, list[Output]] = {}
         self.all_outputs: list[Output] = []
@@ -21,7 +23,7 @@ class Streams:
         self._sources: dict[OutputKey, bytes | str] = {}
         self._import_path: dict[str, None] = {}
 
-    def has_news(self) -> bool:
+    def has_new_declarations(self) -> bool:
         return self._host.memory.words[DECLARED_BYTES] > self._declared_bytes
 
     async def refresh(self) -> None:

@@ -1,6 +1,6 @@
 """The writer task of one run: on each tick it cuts batches, has them encoded, and hands them on.
 
-Several batches are encoded at once, and they reach the outputs in the order they were cut. Queue
+Several batches are encoded at once, and they extents the outputs in the order they were cut. Queue
 space is released once every output has written it.
 """
 
@@ -19,16 +19,14 @@ from steptally.core import protocol
 from steptally.core.consumer import Batch, Consumer
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import RunOptions
-from steptally.rundir.run import Reach, RunDirectory
-from steptally.writer.allowance import Allowance
-from steptally.writer.bell import Bell
-from steptally.writer.decoding import Digest
-from steptally.writer.encoders import Encoders
+from steptally.rundir.run import Extents, RunDirectory
+from steptally.writer.decoding import RowsDigest
 from steptally.writer.encoding import Chunk, Encoded, encode
-from steptally.writer.media import Advice
-from steptally.writer.output import Output
+from steptally.writer.media import KeyWarnings
+from steptally.writer.output import Allowance, Output
+from steptally.writer.pool import Dispatcher
 from steptally.writer.streams import Streams
-from steptally.writer.threads import SharedTrips
+from steptally.writer.threads import SharedTrips, Waker
 
 _PATIENCE_S = 10.0
 _BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 3 << 20
@@ -36,8 +34,8 @@ _BATCH_ROWS = 32
 _BEHIND_BYTES = 2 << 20
 
 
-class Mark(NamedTuple):
-    reach: Reach  # Each output fills in its file as it gets there.
+class PendingMark(NamedTuple):
+    extents: Extents  # Each output fills in its file as it gets there.
     highest_steps: dict[str, int | None]
 
 
@@ -54,7 +52,11 @@ def _next_batch_bytes(last: Batch) -> int:
 
 
 class RunTask:
-    """`on_progress` is called when `written` or `failure` has changed."""
+    """Takes one run's rows from the queue to its outputs.
+
+    Rows before `delivered` have reached the outputs, and those before `written` every file.
+    `on_progress` is called when `written` or `failure` has changed.
+    """
 
     def __init__(
         self,
@@ -62,11 +64,11 @@ class RunTask:
         options: RunOptions,
         run_directory: RunDirectory,
         tasks: TaskGroup,
-        encoders: Encoders,
+        dispatcher: Dispatcher,
         allowance: Allowance,
         notify: Callable[[str, Any], None],
         on_progress: Callable[[], None],
-        on_rows: Callable[[str, Digest], None],
+        on_rows: Callable[[str, RowsDigest], None],
     ) -> None:
         self.memory = memory
         self.run_directory = run_directory
@@ -75,19 +77,19 @@ class RunTask:
         self.appends = SharedTrips()
         self.queue = Consumer(memory)
         self.streams = Streams(self)
-        self.marks: dict[int, Mark] = {}  # By position.
+        self.marks: dict[int, PendingMark] = {}  # By position.
         self.delivered = self.written = self.queue.position
         self.failure: str | None = None
         self._options = options
-        self._encoders = encoders
+        self._dispatcher = dispatcher
         self._notify = notify
         self._on_progress = on_progress
         self._on_rows = on_rows
-        self._advice = Advice()
+        self._key_warnings = KeyWarnings()
         self._is_behind = False
         self._batch_bytes = _BATCH_BYTES
         self._is_due = True
-        self._bell = Bell()
+        self._waker = Waker()
         self._changed = asyncio.Event()
         self._stops: list[int] = []
         self._in_flight: deque[_InFlight] = deque()
@@ -101,20 +103,20 @@ class RunTask:
             while self._is_due:
                 self._is_due = False
                 await self._cut_batches()
-            await self._bell.wait()
+            await self._waker.wait()
 
     def wake(self) -> None:
         self._is_due = True
-        self._bell.ring()
+        self._waker.wake()
 
-    def hurry(self) -> None:
-        """Like `wake`, but an idle task's next batch is cut here, and not a turn later.
+    def wake_now(self) -> None:
+        """Like `wake`, but an idle task's next batch is cut here, with no wait for the loop.
 
         That may encode it, and an error from that must end the writer, as it would in the task.
         """
         accepted = self.queue.accepted()  # First: a stream is declared before its rows.
-        is_idle = self._bell.is_awaited and not (self._in_flight or self._unreleased)
-        if is_idle and not self.streams.has_news():
+        is_idle = self._waker.is_awaited and not (self._in_flight or self._unreleased)
+        if is_idle and not self.streams.has_new_declarations():
             self._cut(accepted)
         if self.queue.position < accepted:
             self.wake()
@@ -127,7 +129,7 @@ class RunTask:
     def close(self) -> None:
         """Free the last batch and the keys now. The rest is in cycles, and awaits a collection."""
         self.queue.close()
-        del self.queue, self._advice
+        del self.queue, self._key_warnings
 
     # For the outputs.
 
@@ -166,14 +168,14 @@ class RunTask:
                 await self.next_change()
             await self._let_files_keep_up()
             accepted = self.queue.accepted()  # First: a stream is declared before its rows.
-            if self.streams.has_news():
+            if self.streams.has_new_declarations():
                 await self.streams.refresh()
             if not self._cut(accepted) or self.queue.position == accepted:
                 return  # What came since waits for the next tick, and makes a bigger batch.
             await anyio.lowlevel.checkpoint()
 
     def _cut(self, accepted: int) -> bool:
-        """Set the next batch before `accepted` on its way, and say whether there was one."""
+        """Cut the next batch before `accepted` and start to encode it. Say if there was one."""
         if (batch := self.queue.cut(accepted, self._batch_bytes, self._stops)) is None:
             return False
         self._batch_bytes = _next_batch_bytes(batch)
@@ -182,15 +184,15 @@ class RunTask:
         flight = _InFlight(batch)
         self._in_flight.append(flight)
         outputs = [output for output in self.streams.all_outputs if output.has_room]
-        if self._encoders.is_quick(batch, self.streams.all_outputs):
+        if self._dispatcher.is_quick(batch, self.streams.all_outputs):
             job = self.streams.job(batch.rows, outputs, self._options.want_latest)
-            self._land(flight, encode(job, self.queue.read(batch)))
+            self._deliver_in_order(flight, encode(job, self.queue.read(batch)))
         else:
             self.tasks.start_soon(self._encode_in_flight, flight, outputs)
         return True
 
     async def _let_files_keep_up(self) -> None:
-        """Else encoded bytes would pile up. A slow file is soon left behind."""
+        """Wait briefly for full outputs, or encoded bytes would pile up."""
         while True:
             outputs = self.streams.all_outputs
             deadline = max((output.awaited_until for output in outputs), default=-math.inf)
@@ -205,23 +207,25 @@ class RunTask:
         want_latest = self._options.want_latest
         if custom := [output for output in outputs if output.is_custom]:
             with anyio.move_on_after(min(_PATIENCE_S, self._options.stall_timeout_s / 4)):
-                return self._land(flight, await self._encode(flight.batch, outputs, want_latest))
+                encoded = await self._encode(flight.batch, outputs, want_latest)
+                return self._deliver_in_order(flight, encoded)
             for output in custom:  # One may hang. They encode alone until they have caught up.
                 output.is_slow_to_encode = True
         built_in = [output for output in outputs if not output.is_custom]
-        return self._land(flight, await self._encode(flight.batch, built_in, want_latest))
+        encoded = await self._encode(flight.batch, built_in, want_latest)
+        return self._deliver_in_order(flight, encoded)
 
     async def _encode(
         self, batch: Batch, outputs: list[Output], want_latest: bool = False
     ) -> Encoded:
         job, pieces = self.streams.job(batch.rows, outputs, want_latest), self.queue.read(batch)
-        if self._encoders.is_quick(batch, outputs):
+        if self._dispatcher.is_quick(batch, outputs):
             return encode(job, pieces)
-        return await self._encoders.encode(job, pieces, batch, outputs, is_behind=self._is_behind)
+        return await self._dispatcher.encode(job, pieces, batch, outputs, is_behind=self._is_behind)
 
     # Ordering.
 
-    def _land(self, flight: _InFlight, encoded: Encoded) -> None:
+    def _deliver_in_order(self, flight: _InFlight, encoded: Encoded) -> None:
         flight.encoded = encoded
         while self._in_flight and (done := self._in_flight[0].encoded):
             self._deliver(self._in_flight.popleft().batch, done)
@@ -231,16 +235,16 @@ class RunTask:
         for stream, digest in present.items():
             self.run_directory.directory(names[stream]).note_step(digest.highest_step)
             self._on_rows(names[stream], digest)
-            for warning in self._advice.review(names[stream], encoded.usages[stream]):
+            for warning in self._key_warnings.review(names[stream], encoded.usages[stream]):
                 self.warn(warning)
             outputs += self.streams.outputs[stream]
         for stream, values in encoded.latest.items():
             self._notify(protocol.LATEST, (names[stream], values))
 
-        reach = None
+        extents = None
         if batch.ends_at_mark and batch.end > max(self._stops, default=0):
-            reach = dict(self.run_directory.reach_at_open)
-            self.marks[batch.end] = Mark(reach, self.run_directory.highest_steps())
+            extents = dict(self.run_directory.extents_at_open)
+            self.marks[batch.end] = PendingMark(extents, self.run_directory.highest_steps())
             outputs = [o for o in self.streams.all_outputs if o.key[0] in present or o.is_started]
 
         batch.outputs_waiting = 1  # Ours, until every output has been offered it.
@@ -248,7 +252,9 @@ class RunTask:
         for output in outputs:
             if output.position < batch.end:
                 has_rows = output.key[0] in present
-                output.add(batch, encoded.chunks.get(output.key) if has_rows else Chunk(b""), reach)
-        self.appends.leave_soon()  # Right behind the outputs just woken, which spares a turn.
+                output.add(
+                    batch, encoded.chunks.get(output.key) if has_rows else Chunk(b""), extents
+                )
+        self.appends.send_soon()  # Right after the outputs just woken: one loop iteration fewer.
         self.delivered = batch.end
         self.batch_written(batch)

@@ -1,4 +1,4 @@
-"""Threads for the writer's blocking calls.
+"""How the writer's tasks wait: for blocking calls on threads, and for each other.
 
 The standard executors would let a few stalled files take every thread, and they refuse work in
 `atexit`, which is when a writer on a thread does its last.
@@ -115,7 +115,7 @@ class _Trip:
         _threads.start(self._make_calls)  # Last, or the thread would wake only to wait for the GIL.
 
     def split_up(self) -> None:
-        """One call is slow, and must hold up neither those before it nor those after."""
+        """Give each remaining call its own trip, so that a slow one holds up no other."""
         while call := self._next_call():
             _Trip(self._loop, [call])
         self._hand_back()  # Last: the slow one may have ended meanwhile, and the next be stuck.
@@ -146,36 +146,36 @@ class _Trip:
 
 
 class SharedTrips(Executor):
-    """For calls that cost less than a trip: those of one turn of the loop share one."""
+    """Runs quick calls. Those of one iteration of the loop share one round trip to a thread."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._boarding: list[_Call] = []
-        self._is_leaving = False
+        self._unsent: list[_Call] = []
+        self._is_scheduled = False
         self._watched: list[_Trip] = []
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """Return an asyncio future, which `run_in_executor` passes on as it is."""
         future: asyncio.Future[T] = asyncio.Future(loop=self._loop)
-        self._boarding.append((future, partial(fn, *args, **kwargs)))
-        self.leave_soon()
+        self._unsent.append((future, partial(fn, *args, **kwargs)))
+        self.send_soon()
         return future
 
-    def leave_soon(self) -> None:
-        """Leave once the tasks that have been woken so far have had their turn."""
-        if not self._is_leaving:
-            self._is_leaving = True
-            self._loop.call_soon(self._leave)
+    def send_soon(self) -> None:
+        """Send the calls to a thread once the tasks that have been woken so far have run."""
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._loop.call_soon(self._send)
 
-    def _leave(self) -> None:
-        calls, self._boarding, self._is_leaving = self._boarding, [], False
+    def _send(self) -> None:
+        calls, self._unsent, self._is_scheduled = self._unsent, [], False
         if calls:
             if not self._watched:  # One timer does for all.
                 self._loop.call_later(_STUCK_S / 2, self._watch, 0)
             self._watched.append(_Trip(self._loop, calls))
 
     def _watch(self, overdue: int) -> None:
-        """The first `overdue` trips were already away at the last look."""
+        """Split up the first `overdue` trips, which were already under way at the last check."""
         for trip in self._watched[:overdue]:
             trip.split_up()
         self._watched = [trip for trip in self._watched[overdue:] if not trip.is_back]
@@ -188,3 +188,26 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
     future: asyncio.Future[T] = loop.create_future()
     _Trip(loop, [(future, partial(function, *args, **kwargs))])
     return await future
+
+
+class Waker:
+    """Wakes one task, at half the cost of an `asyncio.Event`. A flush wakes several.
+
+    A wake while the task is busy is lost, so the task looks for work before each wait.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and not self._waiter.done()
+
+    def wait(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.Future(loop=self._loop)
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -10,22 +10,22 @@ class Text(str):
     tag_suffix = ""  # What follows its key in TensorBoard.
 
 
-class File(str):
+class MediaFile(str):
     """The path of a file in the run."""
 
     content: bytes
     sizes: tuple[int, ...]
 
 
-class Image(File):
+class Image(MediaFile):
     """A picture or an animation. Its sizes are height, width and channels."""
 
 
-class Audio(File):
+class Audio(MediaFile):
     """A WAV file. Its sizes are the sample rate, channels and frames."""
 
 
-class Tensor(File):
+class Tensor(MediaFile):
     """A .npy file."""
 
     array: "NDArray[Any]"

@@ -15,7 +15,7 @@ from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE
 from steptally.storage.client.express import Express
 
-WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
+WRITER_CODE = "from steptally.writer.server import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
 
@@ -93,7 +93,7 @@ class ProcessWriter(_Connected):
 
 class ThreadWriter(_Connected):
     def __init__(self) -> None:
-        from steptally.writer.main import run_thread
+        from steptally.writer.server import run_thread
 
         super().__init__()
         self._handed: dict[int, tuple[SharedMemory, int | None]] = {}
