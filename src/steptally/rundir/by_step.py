@@ -13,7 +13,8 @@ from operator import le, sub
 from typing import Any
 
 from steptally.errors import ResumeError
-from steptally.formats.file import Ranges, SinkFile, Survey, highest
+from steptally.formats.file import SinkFile
+from steptally.formats.survey import Ranges, Survey, highest
 from steptally.rundir.directory import Directory
 from steptally.schema.layout import INTERNAL_STREAMS, MAX_STEP
 

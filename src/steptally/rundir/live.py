@@ -105,7 +105,7 @@ class LiveFile:
         self._note()
 
     def approach(self, state: FileState) -> None:
-        """Change the file towards `state`. It may end in another, so the caller must look again."""
+        """Change the file towards `state`. It may get another state, so check it afterwards."""
         if state and self.state is None:
             self._append(self._log.header_for(state))
             self.confirm()

@@ -13,7 +13,8 @@ from typing import Any
 
 import orjson
 
-from steptally.formats.file import Context, Ranges, SinkFile
+from steptally.formats.file import Context, SinkFile
+from steptally.formats.survey import Ranges
 from steptally.rundir.directory import Directory, media_files
 from steptally.schema import journal
 from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR

@@ -136,10 +136,8 @@ class RunDirectory:
         """Return a mark's files. Those that this attempt has not written may have been deleted."""
         files = {}
         for key, (name, extent) in extents.items():
-            is_gone = (
-                extents[key] is self.extents_at_open.get(key)
-                and not (self.root.path / name).exists()
-            )
+            is_unwritten = extents[key] is self.extents_at_open.get(key)
+            is_gone = is_unwritten and not (self.root.path / name).exists()
             files[name] = [0, 0, 0] if is_gone else list(extent)
         return files
 
@@ -265,10 +263,8 @@ class RunDirectory:
             newest = {log.family: log for log in directory.logs()} if directory.is_secure() else {}
             for family, log in newest.items():
                 if found := log.path.stat():
-                    self.extents_at_open[name, family] = (
-                        log.path.relative,
-                        log.measure(found.st_size),
-                    )
+                    extent = log.measure(found.st_size)
+                    self.extents_at_open[name, family] = log.path.relative, extent
                     if directory.is_inspected:
                         directory.note_whole(log.path.name, found.st_ino, found.st_size)
 

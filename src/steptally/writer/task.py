@@ -1,6 +1,6 @@
 """The writer task of one run: on each tick it cuts batches, has them encoded, and hands them on.
 
-Several batches are encoded at once, and they extents the outputs in the order they were cut. Queue
+Several batches are encoded at once, and they reach the outputs in the order they were cut. Queue
 space is released once every output has written it.
 """
 
@@ -251,10 +251,8 @@ class RunTask:
         self._unreleased.append(batch)
         for output in outputs:
             if output.position < batch.end:
-                has_rows = output.key[0] in present
-                output.add(
-                    batch, encoded.chunks.get(output.key) if has_rows else Chunk(b""), extents
-                )
-        self.appends.send_soon()  # Right after the outputs just woken: one loop iteration fewer.
+                chunk = encoded.chunks.get(output.key) if output.key[0] in present else Chunk(b"")
+                output.add(batch, chunk, extents)
+        self.appends.send_soon()  # It then runs right after the outputs that were just woken.
         self.delivered = batch.end
         self.batch_written(batch)

@@ -7,7 +7,8 @@ from functools import partial
 
 from steptally import core
 from steptally.formats.events.sink import EventSink
-from steptally.formats.file import BlockScanner, Extent, Ranges, SinkFile
+from steptally.formats.file import BlockScanner, Extent, SinkFile
+from steptally.formats.survey import Ranges
 from steptally.schema.layout import Row
 from steptally.util.disk import HeldPath
 
