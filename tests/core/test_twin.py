@@ -15,9 +15,10 @@ import pytest
 
 import steptally
 from steptally.core import records, twin
+from steptally.formats.registry import encoder_for
 from steptally.sinks import Csv, Jsonl, MindSpore, TensorBoard
 from steptally.storage.values import recipes
-from steptally.writer import decoding, encoding
+from steptally.writer import decoding
 
 from support import TESTS, random_rows, timeless_files
 from support.cores import CORES, NoShortcuts, compiled, needs_compiled, open_streams, use_core
@@ -142,12 +143,12 @@ def test_random_records_give_the_same_bytes(packer, seed, monkeypatch):
     parsed = decoding.decode(data)
     use_core(twin, monkeypatch)
     for number, plain in decoding.decode(data).items():
-        assert any(not isinstance(part, list) for part in parsed[number].parts)
+        assert any(not isinstance(part, list) for part in parsed[number].segments)
         assert repr(parsed[number].rows) == repr(plain.rows)
         assert parsed[number].digest() == plain.digest()
         for sink in SINKS:
-            expected = encoding._encode_rows(sink, plain.rows, None)
-            assert encoding._encode_parts(sink, parsed[number].parts, None) == expected
+            expected = encoder_for(sink).encode(plain.rows, None)
+            assert encoder_for(sink).encode_natively(parsed[number].segments, None) == expected
 
 
 @pytest.mark.slow

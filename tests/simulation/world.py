@@ -19,18 +19,19 @@ import numpy as np
 from steptally import WriteError, core
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
-from steptally.rundir import disk
-from steptally.rundir.files import csv, events
+from steptally.formats.csv import file as csv
+from steptally.formats.events import file as events
 from steptally.schema.attempts import new_attempt
 from steptally.storage.backlog import Overload
 from steptally.storage.client.claim import Claim
 from steptally.storage.resume.start import Start
 from steptally.storage.stream import Destination, Stream
 from steptally.storage.values import recipes
+from steptally.util import disk
 from steptally.writer import status, task, threads
-from steptally.writer.allowance import Allowance
-from steptally.writer.encoders import Encoders
 from steptally.writer.hosting import HostedRun, Request
+from steptally.writer.output import Allowance
+from steptally.writer.pool import Dispatcher
 
 from simulation.judge import FORMATS, STREAMS, Judge, read
 from simulation.meddling import Meddler
@@ -181,10 +182,10 @@ class World:
         anchor = disk.Anchor(self.claim.anchor.path, self.system.dup(self.claim.anchor.fd))
         self.system.process = "caller"
         self._hosted = HostedRun(self._memory, anchor, self._options, self._hear)
-        encoders = Encoders(None, 0, distrusts_sinks=False)
+        dispatcher = Dispatcher(None, 0, distrusts_sinks=False)
         allowance = Allowance(self.chance.choice([8, 1024]))
         self._life = asyncio.create_task(
-            self._hosted.live(0, earlier_id, encoders, allowance), name=name
+            self._hosted.live(0, earlier_id, dispatcher, allowance), name=name
         )
         self._life.add_done_callback(lambda _: self._news.set())
 

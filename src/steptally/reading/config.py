@@ -9,8 +9,8 @@ from pathlib import Path
 from steptally.errors import ReadError
 from steptally.formats.cursor import Cursor, read_head, unreadable
 from steptally.formats.events.parser import Events, is_event_file_name
-from steptally.formats.jsonl.changes import replay
 from steptally.formats.jsonl.parser import is_too_deep
+from steptally.formats.jsonl.sink import replay
 from steptally.formats.spelling import restore_nonfinite
 from steptally.formats.text import Lines, decode
 from steptally.reading import cache

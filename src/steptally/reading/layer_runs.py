@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 
 from steptally.formats.cursor import Cursor
-from steptally.formats.jsonl.changes import replay
-from steptally.formats.jsonl.sink import parse_line
+from steptally.formats.jsonl.sink import parse_line, replay
 from steptally.formats.records import SHARD, RawRows, by_time, seconds
 from steptally.formats.steps import StepFinder
 from steptally.reading.config import change_lines, read_changes

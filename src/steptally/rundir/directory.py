@@ -1,4 +1,4 @@
-"""One directory of a run, its own or a stream's: who has it, its manifest, and which logs it has.
+"""One directory of a run: who owns it, its manifest, and which files it has.
 
 Nothing in it is changed before `secure` has shown that it is still this run's. The quick proof is
 that the writer's lock is the very file that was locked. Failing that, the manifest's id decides.
@@ -7,56 +7,91 @@ that the writer's lock is the very file that was locked. Failing that, the manif
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from steptally.errors import StorageBusyError
-from steptally.formats.events.tensorboard import TensorBoard
+from steptally.formats.file import Context, SinkFile
+from steptally.formats.registry import file_class, make_sink, sink_that_wrote
 from steptally.formats.sink import Sink
-from steptally.rundir.context import Context
-from steptally.rundir.disk import Anchor, HeldPath
-from steptally.rundir.files import file_class, log_file, sink_that_wrote
-from steptally.rundir.files.base import LogFile
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock, try_locks_of_its_run
-from steptally.rundir.media import media_files
-from steptally.rundir.unsynced import Unsynced
-from steptally.schema.layout import MANIFEST, PRIVATE_DIR, Kind
+from steptally.schema.layout import MANIFEST, MEDIA_FILE_NAME, PRIVATE_DIR, Kind, Row
 from steptally.schema.manifest import Manifest, read_manifest
+from steptally.util.disk import Anchor, HeldPath
 
 T = TypeVar("T")
 
 
+class Unsynced:
+    """The files and directory entries that the next durable flush must fsync."""
+
+    def __init__(self, directory: HeldPath, context: Context) -> None:
+        self._directory = directory
+        self._context = context
+        self._paths: dict[str, bool] = {}  # For each path, whether an fsync of it has failed.
+        self._syncing = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._paths and not self._syncing.locked()
+
+    def add(self, path: HeldPath, up_to: HeldPath | None = None) -> None:
+        """Note `path`, and the directories that lead to it. It does no I/O."""
+        last = (up_to or self._directory).relative
+        self._paths.setdefault(path.relative, False)
+        while path.relative not in (last, ".."):
+            path = path.parent
+            self._paths.setdefault(path.relative, False)
+
+    def sync(self) -> None:
+        with self._syncing:
+            for name in list(self._paths):
+                has_failed = self._paths.pop(name)
+                try:
+                    HeldPath(self._directory.anchor, name).sync(write_again=has_failed)
+                except OSError:
+                    self._paths[name] = True
+                    raise
+                self._context.progress()
+
+
 class Directory:
+    """The lock, manifest, logs and media of the run's own directory, or of one stream's."""
+
     def __init__(
         self, path: HeldPath, kind: Kind, context: Context, root: "Directory | None" = None
     ) -> None:
         self.path = path
         self.manifest = Manifest(os.urandom(8).hex(), kind)
-        self.is_known = (
-            False  # Whether that id has been on the disk, so that another is a stranger.
-        )
+        # Whether that id has been on the disk. If so, a manifest with another is another run's.
+        self.is_known = False
         self.unsynced = Unsynced(path, context)
         self.highest_step: int | None = None
         self.totals: dict[str, float] = {}
         self.restart_step: int | None = None  # Set by a rewind.
         self.is_inspected = False
-        self.sink_names: set[str] = set()  # Of this open.
+        self.sink_names: set[str] = set()  # Those of this attempt.
         self._context = context
         self._root = root
         self._has_manifest = False
-        self._whole: dict[str, tuple[int, int]] = {}  # Each file's inode and size when it last was.
+        # The inode and size of each file when it was last seen to end on a whole record.
+        self._whole: dict[str, tuple[int, int]] = {}
         self._sinks: dict[str, Sink] = {}
         self._lock_path = path / WRITER_LOCK
         self._lock: Lock | None = None
         self._lock_stamp: tuple[int, int] | None = None
         self._guard = threading.RLock()
 
-    # Having it.
+    # Owning the directory.
 
     def is_secure(self) -> bool:
+        """Say whether the lock's file is still the one that we locked, and the root's too."""
         found = self._lock_path.stat()
         if found is None or (found.st_ino, found.st_mtime_ns) != self._lock_stamp:
             return False
@@ -85,7 +120,7 @@ class Directory:
                 tried.callback(home.anchor.close)
             stored = self._read_own_manifest(home)  # First: what is refused stays untouched.
             (home / PRIVATE_DIR).mkdir()
-            if self._root or (self.is_known and stored is None):  # Else our caller has that one.
+            if self._root or (self.is_known and stored is None):  # Else our caller holds this lock.
                 tried.callback(
                     self._wait_for(partial(Lock, home / OWNER_LOCK), min(timeout_s, 1)).release
                 )
@@ -95,7 +130,7 @@ class Directory:
             self._lock = self._wait_for(partial(Lock, home / WRITER_LOCK), timeout_s)
             try:
                 stamp = (home / WRITER_LOCK).stat()
-                is_made_again = self._move_in(home)
+                is_made_again = self._settle_manifest(home)
             except BaseException:
                 self.release()
                 raise
@@ -108,9 +143,10 @@ class Directory:
                 "been made again, and later rows go there."
             )
         if self._root is None and (is_made_again or home is not self.path):
-            self._context.moved_in()
+            self._context.on_remade()
 
-    def _move_in(self, home: HeldPath) -> bool:
+    def _settle_manifest(self, home: HeldPath) -> bool:
+        """Take on the stored manifest, or write ours. Say whether ours had been deleted."""
         stored = self._read_own_manifest(home)
         if stored and not self._has_manifest:
             if stored.closed is None:  # Its writer may have died between a rename and its fsync.
@@ -151,10 +187,14 @@ class Directory:
     # The manifest.
 
     def expect(self, sinks: Sequence[Sink]) -> None:
-        """Before `secure`: let an empty directory's first manifest be its last, to spare fsyncs."""
+        """Before `secure`, enter the sinks in a new directory's manifest. That spares fsyncs."""
         if self.path.names() == [PRIVATE_DIR]:
-            files = {sink.name: sink._describe() for sink in sinks if file_class(sink).is_continued}
+            files = self._entries(sinks)
             self.manifest = replace(self.manifest, files=files, whole=self._whole_sinks())
+
+    def _entries(self, sinks: Sequence[Sink]) -> dict[str, Row]:
+        logs = [self.log(sink.name, sink) for sink in sinks]
+        return {log.sink.name: log.manifest_entry() for log in logs if log.is_continued}
 
     def list_streams(self, names: Iterable[str]) -> None:
         with self._guard:
@@ -163,10 +203,10 @@ class Directory:
     def adopt(self, sinks: Sequence[Sink]) -> None:
         """Enter the sinks' files in the manifest, taking over any that another tool wrote."""
         with self._guard:
-            known = self.manifest.files
-            named = [sink for sink in sinks if file_class(sink).is_continued]
+            known, entries = self.manifest.files, self._entries(sinks)
+            named = [sink for sink in sinks if sink.name in entries]
             for sink in named:
-                stored, wanted = known.get(sink.name), sink._describe()
+                stored, wanted = known.get(sink.name), entries[sink.name]
                 differs = stored and {**stored, "class": None} != {**wanted, "class": None}
                 if differs and self._has_bytes(sink.name):
                     raise ValueError(
@@ -179,7 +219,7 @@ class Directory:
                 log.check_foreign()
             for log in foreign:
                 self.note_step(log.repair(foreign=True))
-            self._change(files=known | {sink.name: sink._describe() for sink in named})
+            self._change(files=known | entries)
             self._sinks |= {sink.name: sink for sink in named}
 
     def record_in_use(self) -> None:
@@ -210,20 +250,18 @@ class Directory:
 
     # The logs.
 
-    def log(self, name: str, sink: Sink) -> LogFile[Any]:
-        return log_file(self.path / name, sink, self._context)
+    def log(self, name: str, sink: Sink) -> SinkFile[Any]:
+        return file_class(sink)(self.path / name, sink, self._context)
 
-    def logs(self) -> list[LogFile[Any]]:
+    def logs(self) -> list[SinkFile[Any]]:
         """Return every log file of ours that is there, in order."""
-        files, found = self.manifest.files, []
+        files, classes, found = self.manifest.files, self._context.sink_classes, []
         for name in self.path.names():
-            if sink := self._sinks.get(name) or sink_that_wrote(
-                name, files.get(name), self._context
-            ):
+            if sink := self._sinks.get(name) or sink_that_wrote(name, files.get(name), classes):
                 found.append(self.log(name, sink))
         return found
 
-    def inspect(self, highest_in: Callable[[LogFile[Any]], int | None] | None = None) -> None:
+    def inspect(self, highest_in: Callable[[SinkFile[Any]], int | None] | None = None) -> None:
         """Repair torn tails, and find the highest step and the running totals.
 
         `highest_in` stands in for the repair, where the logs have just been read and repaired.
@@ -242,15 +280,15 @@ class Directory:
             for log in self.foreign_event_logs():
                 self.note_step(log.repair(foreign=True))
 
-    def foreign_event_logs(self) -> list[LogFile[Any]]:
+    def foreign_event_logs(self) -> list[SinkFile[Any]]:
         others = set(self.path.names()) - {log.path.name for log in self.logs()}
         names = [name for name in others if "tfevents" in name and not (self.path / name).is_dir()]
-        return [self.log(name, TensorBoard()) for name in names]
+        return [self.log(name, make_sink("tensorboard")) for name in names]
 
     def note_whole(self, name: str, inode: int, size: int) -> None:
         self._whole[name] = inode, size
 
-    def is_whole(self, log: LogFile[Any]) -> bool:
+    def is_whole(self, log: SinkFile[Any]) -> bool:
         """Say whether it is known to end on a whole record, with no need to read it."""
         found = log.path.stat()
         return not found or self._whole.get(log.path.name) == (found.st_ino, found.st_size)
@@ -269,6 +307,18 @@ class Directory:
             raise ValueError(f"{path} is a directory. Move it away, or give the sink another name.")
         return path.size() > 0
 
-    def _stamps(self, logs: list[LogFile[Any]]) -> dict[str, list[int]]:
+    def _stamps(self, logs: list[SinkFile[Any]]) -> dict[str, list[int]]:
         stats = {log.path.name: log.path.stat() for log in logs}
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items() if stat}
+
+
+def media_files(directory: HeldPath) -> Iterator[HeldPath]:
+    """Yield the media files below a directory, but not those of its streams or of other runs."""
+    for name in directory.names():
+        path = directory / name
+        if MEDIA_FILE_NAME.fullmatch(os.fsencode(name)):
+            yield path
+        elif name != PRIVATE_DIR and path.is_dir(follow_symlinks=False):
+            with suppress(PermissionError, FileNotFoundError):  # It is the user's.
+                if not (path / PRIVATE_DIR).exists():
+                    yield from media_files(path)

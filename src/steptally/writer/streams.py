@@ -5,12 +5,14 @@ import pickle
 from steptally.core.memory import DECLARED_BYTES
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.formats.sink import Sink
-from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_sink
+from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_encoder
 from steptally.writer.output import Host, Output
 from steptally.writer.threads import in_thread
 
 
 class Streams:
+    """Makes an output for each declared sink, and the jobs that encode rows for them."""
+
     def __init__(self, host: Host) -> None:
         self.outputs: dict[int, list[Output]] = {}
         self.all_outputs: list[Output] = []
@@ -21,7 +23,7 @@ class Streams:
         self._sources: dict[OutputKey, bytes | str] = {}
         self._import_path: dict[str, None] = {}
 
-    def has_news(self) -> bool:
+    def has_new_declarations(self) -> bool:
         return self._host.memory.words[DECLARED_BYTES] > self._declared_bytes
 
     async def refresh(self) -> None:
@@ -34,10 +36,10 @@ class Streams:
             for index, (name, source) in enumerate(sinks):
                 key = (stream, index)
                 self._sources[key] = await in_thread(self._importable, name, source, not stream)
-                sink = load_sink(self._sources[key])
-                outputs.append(Output(self._host, key, directory_name, sink))
+                encoder = load_encoder(self._sources[key])
+                outputs.append(Output(self._host, key, directory_name, encoder))
                 if not stream:
-                    self.root_sinks.append(sink)
+                    self.root_sinks.append(encoder.sink)
             self.outputs[stream], self.directory_names[stream] = outputs, directory_name
             self.all_outputs = [*self.all_outputs, *outputs]
 
@@ -46,14 +48,14 @@ class Streams:
             rows,
             range(rows),
             {output.key: self._sources[output.key] for output in outputs},
-            {output.key: output.table for output in outputs if output.table},
+            {output.key: output.state for output in outputs if output.state},
             tuple(self._import_path),
             want_latest,
         )
 
     def _importable(self, name: str, source: bytes | str, is_root: bool) -> bytes | str:
         try:
-            load_sink(source)
+            load_encoder(source)
         except Exception as error:
             problem = (
                 f"The writer cannot load the sink for {name!r}: {error!r}. Define its class in a "

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError, StorageBusyError, WriteError
-from steptally.rundir.disk import Anchor, HeldPath
 from steptally.rundir.locks import OWNER_LOCK, Lock, try_locks_of_its_run
 from steptally.schema.attempts import Attempt, read_attempts
 from steptally.schema.layout import BUILT_IN_SINKS, EXIT_CODE, PRIVATE_DIR
@@ -15,6 +14,7 @@ from steptally.schema.manifest import Readable, read_manifest
 from steptally.schema.pulse import read_pulse
 from steptally.storage.ranks import Rank
 from steptally.util.background import in_background
+from steptally.util.disk import Anchor, HeldPath
 from steptally.util.notices import warn
 
 # A function that sees the directory before anything in it has changed, and may raise to refuse it.

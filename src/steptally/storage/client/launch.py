@@ -23,7 +23,7 @@ from steptally.core.memory import SharedMemory
 from steptally.core.protocol import FLUSHED_REQUEST, NO_SIGPIPE
 from steptally.util.background import awake_loop
 
-WRITER_CODE = "from steptally.writer.main import run_process; run_process()  # steptally writer"
+WRITER_CODE = "from steptally.writer.server import run_process; run_process()  # steptally writer"
 
 _EXIT_WAIT_S = 5.0
 
@@ -147,7 +147,7 @@ class ProcessWriter(_Connected):
 
 class ThreadWriter(_Connected):
     def __init__(self) -> None:
-        from steptally.writer.main import run_thread
+        from steptally.writer.server import run_thread
 
         super().__init__()
         self._handed: dict[int, tuple[SharedMemory, int | None]] = {}
