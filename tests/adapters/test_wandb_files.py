@@ -102,6 +102,34 @@ def test_an_artifact_is_kept_and_found_by_a_later_run():
                 wandb.use_artifact(missing)
 
 
+@pytest.mark.parametrize("name", ["model-a/b", "a/b/c/d", "lr:0.1", "../up", "/a:b/c:", "s3://a"])
+def test_an_artifact_with_slashes_or_colons_in_its_name_is_found(name):
+    def found(wanted):
+        return Path(wandb.use_model(wanted)).read_text()
+
+    with wandb.init(project="p"):
+        first = wandb.log_artifact(write("model.pt", "first"), name, "model", ["best"])
+        wandb.log_model(write("model.pt", "second"), name)
+        assert wandb.use_artifact(first.name).name == first.name == f"{name}:v0"
+        assert [found(name), found(f"{name}:latest")] == ["second", "second"]
+    with wandb.init(project="other"):
+        assert [found(f"us/p/{name}:best"), found(f"p/{name}")] == ["first", "second"]
+        for missing in (name, f"p/{name}:v2"):
+            with pytest.raises(wandb.CommError, match="has the artifact"):
+                wandb.use_artifact(missing)
+
+
+def test_artifacts_whose_names_can_be_read_in_two_ways_are_all_found():
+    with wandb.init(project="a"):
+        wandb.log_model(write("model.pt", "of the project a"), "b")
+    with wandb.init(project="p"):
+        for name in ("a/b", "m:v0", "m"):
+            wandb.log_model(write("model.pt", name), name)
+        wanted = ["a/b", "us/a/b", "m:v0", "m:v0:v0"]
+        found = [Path(wandb.use_model(each)).read_text() for each in wanted]
+    assert found == ["a/b", "of the project a", "m", "m:v0"]
+
+
 def test_what_an_artifact_cannot_take_or_give_raises():
     artifact = wandb.Artifact("../data", "dataset")
     for name in ("../up", "/abs"):

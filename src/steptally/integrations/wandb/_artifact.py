@@ -10,7 +10,7 @@ import posixpath
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -194,23 +194,35 @@ def store(artifact: Artifact, storage: HostedStorage, project: Path, step: int) 
 
 def find(project: Path, wanted: str, kind: str | None) -> Artifact:
     """`wanted` is `[[entity/]project/]name[:alias]`, where an alias may be a version."""
-    path, _, alias = wanted.partition(":")
-    *outer, name = path.split("/")
-    project = project.with_name(as_folder_name(outer[-1])) if outer else project
-    for number, folder in sorted(_versions(project, as_folder_name(name)).items(), reverse=True):
-        described = orjson.loads(folder.with_suffix(".json").read_bytes())
-        fits = alias in ("", "latest", f"v{number}", *described["aliases"])
-        if fits and folder.is_dir():
-            if kind not in (None, described["type"]):
-                raise ValueError(f"{wanted} is of the type {described['type']!r}, not {kind!r}.")
-            artifact = Artifact(f"{name}:v{number}", described["type"])
-            vars(artifact).update(described, version=f"v{number}")
-            _become(artifact, folder)
-            return artifact
+    readings = list(_readings(project, wanted))
+    for home, name, alias in readings:
+        for number, folder in sorted(_versions(home, as_folder_name(name)).items(), reverse=True):
+            described = orjson.loads(folder.with_suffix(".json").read_bytes())
+            if alias in ("", "latest", f"v{number}", *described["aliases"]) and folder.is_dir():
+                if kind not in (None, found := described["type"]):
+                    raise ValueError(f"{wanted} is of the type {found!r}, not {kind!r}.")
+                artifact = Artifact(f"{name}:v{number}", found)
+                vars(artifact).update(described, version=f"v{number}")
+                _become(artifact, folder)
+                return artifact
+    searched = " or ".join(dict.fromkeys(str(home) for home, _, _ in readings))
     raise CommError(
-        f"No run in {project} has the artifact {wanted!r}. steptally finds only those that were "
+        f"No run in {searched} has the artifact {wanted!r}. steptally finds only those that were "
         "logged there; copy others from wandb's server with the real client."
     )
+
+
+def _readings(project: Path, wanted: str) -> Iterator[tuple[Path, str, str]]:
+    """Yield each project, name and alias that `wanted` can mean, since a name may have / and :.
+
+    This project comes before others, and `a:v1` is a version of `a` before it is a name.
+    """
+    parts = wanted.split("/")
+    for start in range(len(parts)):
+        home = project.with_name(as_folder_name(parts[start - 1])) if start else project
+        pieces = "/".join(parts[start:]).split(":")
+        for end in range(1, len(pieces) + 1):
+            yield home, ":".join(pieces[:end]), ":".join(pieces[end:])
 
 
 def add_code(artifact: Artifact, root: StrPath, include: Chooser, exclude: Chooser) -> None:
