@@ -46,7 +46,8 @@ test-slow: $(VENV)/.has-test
 	$(BIN)/pytest $(TWO_CORES) -m slow
 
 test-twin: $(VENV)/.has-test
-	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest $(TWO_CORES) tests/storage tests/sinks tests/faults tests/adapters
+	STEPTALLY_PURE_PYTHON=1 $(BIN)/pytest $(TWO_CORES) tests/storage tests/sinks tests/faults \
+		tests/integrations
 
 test-sanitized: sanitized
 	$(SANITIZED) $(BIN)/pytest $(TWO_CORES) tests/core tests/storage/test_rows.py tests/storage/test_batches.py
@@ -77,7 +78,8 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-integrations: $(HEAVY)/.has-tools $(MINDINSIGHT)/.has-tools
-	MINDINSIGHT_PYTHON=$(abspath $(MINDINSIGHT))/bin/python $(HEAVY)/bin/pytest -q tests/integrations
+	MINDINSIGHT_PYTHON=$(abspath $(MINDINSIGHT))/bin/python $(HEAVY)/bin/pytest -q \
+		tests/integrations/real_tools
 
 test-crashes: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m simulation $(or $(FAULTS),101000) $(SEED)

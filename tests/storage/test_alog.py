@@ -1,4 +1,7 @@
-"""`alog`, with a device that finishes when the test says. tests/integrations has the real ones."""
+"""`alog`, with a device that finishes when the test says.
+
+tests/integrations/real_tools has the real devices.
+"""
 
 import asyncio
 import json

@@ -18,9 +18,9 @@ import ml_collections
 import numpy as np
 import pydantic
 import pytest
-from adapters.pages import hparams
 from hypothesis import given
 from hypothesis import strategies as st
+from integrations.pages import hparams
 from omegaconf import OmegaConf
 
 from steptally import EventStorage, open_run

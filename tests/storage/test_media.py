@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from adapters.pages import board
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from integrations.pages import board
 from matplotlib.figure import Figure
 from PIL import Image, ImageSequence
 

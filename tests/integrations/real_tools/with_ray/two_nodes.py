@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from adapters.pages import run_examples
+from integrations.pages import run_examples
 from loopback import ray_cluster
 
 from steptally import (

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorboardX
 import torch
-from adapters.pages import board, hparams, scalars
 from google.protobuf import text_format
+from integrations.pages import board, hparams, scalars
 from matplotlib import pyplot
 from PIL import Image, ImageSequence
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer

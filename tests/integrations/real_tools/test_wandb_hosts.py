@@ -1,7 +1,7 @@
 """The wandb layer under real frameworks, and under scripts in the shapes of well-known ones."""
 
 import pytest
-from adapters.pages import board, shown
+from integrations.pages import board, shown
 
 from steptally import open_run, open_runs, read_stats
 

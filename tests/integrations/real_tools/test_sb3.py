@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from adapters.pages import board, hparams, run_examples, shown
+from integrations.pages import board, hparams, run_examples, shown
 from matplotlib.figure import Figure
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common import logger as sb3

@@ -4,7 +4,7 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from adapters.pages import board, hparams, run_examples, shown
+from integrations.pages import board, hparams, run_examples, shown
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger

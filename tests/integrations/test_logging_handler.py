@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from adapters.pages import run_examples
+from integrations.pages import run_examples
 from steptally import EventStorage, StorageClosedError
 from steptally.integrations.logging import SteptallyHandler
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from adapters.pages import examples, hparams, rows_of
+from integrations.pages import examples, hparams, rows_of
 from steptally import get_event_storage, open_run, open_runs, read_stats
 from steptally.integrations import wandb
 

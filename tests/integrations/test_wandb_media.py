@@ -13,7 +13,7 @@ import PIL.Image
 import pytest
 from matplotlib.figure import Figure
 
-from adapters.pages import board, hparams
+from integrations.pages import board, hparams
 from steptally import open_run, open_runs, read_stats
 from steptally.integrations import wandb
 from steptally.integrations.tensorboard import SummaryWriter

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import drytorch
 import pytest
 import torch
-from adapters.pages import run_examples, shown
 from drytorch.core.log_events import MetricEvent
 from drytorch.trackers.csv import CSVDumper as TheirDumper
 from drytorch.trackers.csv import DryTorchDialect
+from integrations.pages import run_examples, shown
 
 from steptally import open_run
 from steptally.integrations.drytorch import CSVDumper

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, PartialState
-from adapters.pages import board, hparams, run_examples
+from integrations.pages import board, hparams, run_examples
 
 from steptally import open_run, read_stats
 from steptally.integrations.accelerate import SteptallyTracker

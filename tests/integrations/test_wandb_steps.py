@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from adapters.pages import rows_of
+from integrations.pages import rows_of
 from steptally import get_event_storage, open_run, read_stats
 from steptally.integrations import wandb
 

@@ -1,5 +1,5 @@
 import pytest
-from adapters.pages import run_examples, shown
+from integrations.pages import run_examples, shown
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from steptally import open_run, read_stats

@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 import pytest
-from adapters.pages import examples, shown
+from integrations.pages import examples, shown
 
 from steptally import open_run, read_stats
 

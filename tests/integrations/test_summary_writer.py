@@ -10,7 +10,7 @@ from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from adapters.pages import board, hparams, run_examples, scalars, shown
+from integrations.pages import board, hparams, run_examples, scalars, shown
 from steptally import open_run, read_stats
 from steptally.integrations.tensorboard import SummaryWriter
 

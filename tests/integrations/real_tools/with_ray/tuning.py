@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.fs
 import pytest
-from adapters.pages import board, hparams, run_examples, scalars, shown
+from integrations.pages import board, hparams, run_examples, scalars, shown
 from loopback import ray_cluster
 from moto.server import ThreadedMotoServer
 from ray import cloudpickle, tune
