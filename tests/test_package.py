@@ -40,7 +40,6 @@ EXCEPTIONS = {
     ("steptally.storage.client.launch", "writer"),
     # This file is imported as `wandb`, and is no part of the package.
     ("steptally.as_wandb.stand-in.wandb", "integrations"),
-    ("steptally.storage.hosted", "reading"),
 }
 SOURCES = {
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__"): path

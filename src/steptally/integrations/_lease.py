@@ -26,8 +26,7 @@ from steptally.formats.sink import Sink
 from steptally.integrations._past import Past, RowTest
 from steptally.integrations._siblings import changed_keys, closest_sibling, new_sibling
 from steptally.schema.layout import MANIFEST
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.settings import check_output_dir
+from steptally.storage.hosted import HostedStorage, check_output_dir
 from steptally.util.notices import warn
 
 # Given again, these would rewind the run, or repeat a warning, at every reopening.

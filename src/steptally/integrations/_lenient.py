@@ -11,14 +11,20 @@ from typing import Any
 
 from steptally.errors import SteptallyError
 from steptally.schema.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_ROW_BYTES, RESERVED_KEYS
-from steptally.storage.config import check_config, fields_of
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.names import as_file_name, shortened
-from steptally.storage.tolerant import Tolerant, outline, with_free_names
-from steptally.storage.values import Items, as_text, check_step, items_now
+from steptally.storage.hosted import (
+    EventStorage,
+    Items,
+    Tolerant,
+    as_text,
+    check_config,
+    check_step,
+    fields_of,
+    items_now,
+    outline,
+    shortened,
+    with_free_names,
+)
 from steptally.util.notices import warn
-
-__all__ = ["Lenient", "as_config", "as_file_name", "as_key", "as_scalar"]
 
 _MAX_WARNINGS = 1000
 

@@ -8,18 +8,15 @@ import time
 import wave
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from steptally.formats.events import proto
 from steptally.formats.events.proto import SUMMARY_FIELD, WALL_TIME_FIELD
 from steptally.formats.events.tensorboard import _hparams
-from steptally.integrations._lenient import as_config, as_key
-from steptally.storage import recipes
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.recipes import Recipe, check_array
-from steptally.storage.values import as_text
+from steptally.integrations._lenient import as_config
+from steptally.storage.hosted import HostedStorage, Recipe, as_text, recipes
 
+HPARAMS_FILE = "hparams.yaml"
 _PNG_CHANNELS = {0: 1, 4: 2, 6: 4}  # By colour type. The others have 3.
 
 
@@ -52,7 +49,7 @@ def binned(
     key: str, counts: Any, edges: Any, totals: tuple[Any, Any, Any, Any, Any] | None = None
 ) -> Recipe:
     """`totals` are the min, max, number, sum and sum of squares. The bins give an estimate."""
-    counts, edges = check_array(key, counts), recipes.check_edges(key, edges)
+    counts, edges = recipes.check_array(key, counts), recipes.check_edges(key, edges)
     if counts.shape != (len(edges) - 1,):
         raise ValueError(f"{len(edges)} edges need {len(edges) - 1} counts, not {counts.shape}")
     if totals is None:
@@ -83,10 +80,6 @@ def encoded(content: bytes) -> Recipe:
     return "file", extension, content, sizes, None
 
 
-def put_image(storage: HostedStorage, tag: object, pixels: Any, axes: str, step: int) -> None:
-    storage.put_media(key := as_key(tag), image(key, pixels, axes), step)
-
-
 def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
     """Fill this run's line in TensorBoard's hparams table, if it has event files."""
     if hparams and "tensorboard" in storage.sink_names:
@@ -94,19 +87,15 @@ def put_hparams(storage: HostedStorage, hparams: Mapping[str, Any]) -> None:
         storage.put_serialized("tensorboard", proto.double(WALL_TIME_FIELD, time.time()) + summary)
 
 
-def put_hparams_file(storage: HostedStorage, hparams: dict[str, Any], step: int | None) -> None:
+def put_hparams_file(storage: HostedStorage, hparams: dict[str, Any], step: int) -> None:
     """Write plain values where `Run.config` finds them. A rewind to before `step` takes them."""
+    storage.save_file(HPARAMS_FILE, lambda path: path.write_bytes(as_yaml(hparams)), step)
+
+
+def as_yaml(hparams: dict[str, Any]) -> bytes:
     import yaml
 
-    storage.save_file("hparams.yaml", lambda path: path.write_text(yaml.safe_dump(hparams)), step)
-
-
-def save_hparams(directory: Path, hparams: dict[str, Any]) -> None:
-    """Write plain values where `Run.config` finds them."""
-    import yaml
-
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / "hparams.yaml").write_text(yaml.safe_dump(hparams))
+    return yaml.safe_dump(hparams).encode()
 
 
 def as_time(walltime: Any) -> float | None:
@@ -118,7 +107,7 @@ def as_time(walltime: Any) -> float | None:
 
 
 def _check_axes(key: str, pixels: Any, axes: str, known: str) -> tuple[Any, str]:
-    array = check_array(key, pixels)
+    array = recipes.check_array(key, pixels)
     is_spelled_well = len(set(axes)) == len(axes) and {"H", "W"} <= set(axes) <= set(known)
     if not (is_spelled_well and recipes.fitting_layouts(array.shape, (axes,))):
         raise ValueError(f"shape {array.shape} is not {axes}, with 1, 3 or 4 channels")

@@ -8,9 +8,9 @@ from steptally.integrations._callers import calling_host
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options
-from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_key, as_scalar
+from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.integrations._siblings import changed_keys
-from steptally.storage.event_storage import EventStorage
+from steptally.storage.hosted import EventStorage, as_file_name
 
 with needs("accelerate", "accelerate>=1.16"):
     from accelerate import Accelerator, PartialState

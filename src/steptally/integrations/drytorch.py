@@ -1,6 +1,7 @@
 """A tracker in the place of drytorch's `CSVDumper`, with the same files."""
 
 import csv
+import io
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,10 +13,10 @@ from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._layouts import RECORD, DrytorchCsv
 from steptally.integrations._lease import OutletLease
-from steptally.integrations._lenient import Lenient, as_file_name
+from steptally.integrations._lenient import Lenient
 from steptally.schema.layout import PRIVATE_DIR
 from steptally.schema.paths import user_path
-from steptally.storage.event_storage import EventStorage
+from steptally.storage.hosted import EventStorage, as_file_name, replace_file
 
 with needs("drytorch", "drytorch"):
     from drytorch.core import exceptions, log_events
@@ -122,11 +123,8 @@ class CSVDumper(SharedByCopies, Dumper, MetricLoader):
 
     def _mend_header(self, path: Path) -> None:
         if path.exists() and (header := self._header(path)) != next(self._rows(path), []):
-            mended = path.with_suffix(".tmp")
-            with mended.open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file, self._dialect).writerow(header)
-                file.write(path.read_bytes().decode())
-            mended.replace(path)
+            csv.writer(line := io.StringIO(newline=""), self._dialect).writerow(header)
+            replace_file(path, line.getvalue().encode() + path.read_bytes())
 
 
 def _set_aside(run_dir: Path) -> None:

@@ -13,8 +13,8 @@ from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options, says_resume
 from steptally.integrations._lenient import Lenient, as_config
-from steptally.integrations._media import put_hparams, save_hparams
-from steptally.storage.event_storage import EventStorage
+from steptally.integrations._media import HPARAMS_FILE, as_yaml, put_hparams
+from steptally.storage.hosted import EventStorage, replace_file
 
 with needs("lightning", "lightning"):
     from lightning.pytorch import Callback
@@ -89,8 +89,8 @@ class SteptallyLogger(SharedByCopies, Logger):
             self._hparams |= as_config(params)
             self._has_new_hparams = bool(self._hparams)
         # An earlier run's file must stay, if this run turns out to need a directory of its own.
-        if not (self._lease.directory / "hparams.yaml").exists():
-            save_hparams(self._lease.directory, self._hparams)
+        if not (self._lease.directory / HPARAMS_FILE).exists():
+            self._save_hparams()
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Store no graph. This call, before each stage, is a logger's only way to its `Trainer`."""
@@ -128,7 +128,11 @@ class SteptallyLogger(SharedByCopies, Logger):
         if self._has_new_hparams:
             self._has_new_hparams = False
             self._lease.use(lambda storage: put_hparams(storage, self._hparams))
-            save_hparams(self._lease.directory, self._hparams)
+            self._save_hparams()
+
+    def _save_hparams(self) -> None:
+        (directory := self._lease.directory).mkdir(parents=True, exist_ok=True)
+        replace_file(directory / HPARAMS_FILE, as_yaml(self._hparams))
 
     def _version_dir(self) -> str:
         folder = self.version if isinstance(self.version, str) else f"version_{self.version}"

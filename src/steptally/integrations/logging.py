@@ -6,8 +6,7 @@ from steptally.errors import StorageClosedError
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._lenient import Lenient
 from steptally.schema.layout import MAX_ROW_BYTES
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.tolerant import Tolerant
+from steptally.storage.hosted import EventStorage, Tolerant
 from steptally.util.masking import mask_message
 
 __all__ = ["SteptallyHandler"]

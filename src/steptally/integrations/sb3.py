@@ -11,10 +11,14 @@ from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
-from steptally.storage import recipes
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.recipes import Recipe
-from steptally.storage.values import as_numpy, element_count, is_numeric
+from steptally.storage.hosted import (
+    HostedStorage,
+    Recipe,
+    as_numpy,
+    element_count,
+    is_numeric,
+    recipes,
+)
 
 with needs("sb3", "stable-baselines3"):
     import numpy as np

@@ -16,12 +16,16 @@ from steptally.integrations import _media
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._file_writer import Action, FileWriter, put_embedding
 from steptally.integrations._lease import Lease, absolute
-from steptally.integrations._lenient import Lenient, as_config, as_file_name, as_key, as_scalar
+from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.schema.wandb_record import run_of
-from steptally.storage import recipes
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.recipes import Recipe, check_array
-from steptally.storage.values import as_text, element_count
+from steptally.storage.hosted import (
+    HostedStorage,
+    Recipe,
+    as_file_name,
+    as_text,
+    element_count,
+    recipes,
+)
 
 __all__ = ["SummaryWriter"]
 
@@ -354,19 +358,19 @@ def _histogram(key: str, values: Any, bins: Any, max_bins: Any) -> Recipe:
     if isinstance(bins, str) and bins != "tensorflow":
         import numpy as np
 
-        values = check_array(key, values)
+        values = recipes.check_array(key, values)
         bins = np.histogram_bin_edges(values[np.isfinite(values)].astype(float), bins)
     bins = 30 if bins is None else bins
     return recipes.histogram(key, values, bins, max(int(max_bins), 1) if max_bins else None)
 
 
 def _raw_histogram(key: str, counts: Any, limits: Any, totals: Any) -> Recipe:
-    limits = check_array(key, limits).tolist()
+    limits = recipes.check_array(key, limits).tolist()
     return _media.binned(key, counts, [min([float(totals[0]), *limits[:1]]), *limits], totals)
 
 
 def _audio(key: str, samples: Any, sample_rate: Any) -> Recipe:
-    array = check_array(key, samples).squeeze()
+    array = recipes.check_array(key, samples).squeeze()
     array = array if array.dtype.kind == "f" or array.dtype == "int16" else array.astype("f4")
     return recipes.audio(key, array if array.ndim else array[None], sample_rate)
 

@@ -8,8 +8,8 @@ from typing import Any
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import Lease, absolute, check_options, says_resume
-from steptally.integrations._lenient import Lenient, as_config, as_file_name
-from steptally.storage.values import as_text
+from steptally.integrations._lenient import Lenient, as_config
+from steptally.storage.hosted import as_file_name, as_text
 
 with needs("transformers", "transformers[torch]"):
     from transformers import TrainerCallback

@@ -25,7 +25,7 @@ _LATER_CONFIG = re.compile(r"config\.\d+\.json")
 
 def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -> Row:
     """Store `config` unless it is there already, and return the run's own."""
-    content, path = _encode(config), directory / CONFIG
+    content, path = encode_config(config), directory / CONFIG
     if not path.exists():
         path.write_whole([content])
         return config
@@ -53,13 +53,13 @@ def describe_conflict(directory: HeldPath, config: Row) -> str:
 
 def config_checksum(config: Row) -> int:
     """Each attempt notes this, which tells our `config.json` from, say, a saved model's."""
-    return zlib.crc32(_encode(config))
+    return zlib.crc32(encode_config(config))
 
 
 def retire_config(directory: HeldPath, new: Row, event_files: Iterable[LogFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
     old = (directory / CONFIG).read_bytes()
-    if old == _encode(new) or not _is_recorded(directory, old):
+    if old == encode_config(new) or not _is_recorded(directory, old):
         return
     folders = (directory / f"{PRIVATE_DIR}/replaced/{number:04d}" for number in count(1))
     aside = next(folder for folder in folders if not (folder / CONFIG).exists())
@@ -82,7 +82,7 @@ def _decode(content: bytes) -> Row:
     return config
 
 
-def _encode(config: Row) -> bytes:
+def encode_config(config: Row) -> bytes:
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     return orjson.dumps(name_nonfinite(config), option=options)
 

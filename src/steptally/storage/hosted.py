@@ -1,7 +1,8 @@
-"""`HostedStorage`: the one interface through which adapters reach past the public calls.
+"""The adapters' interface to the storage: they import nothing else of this package.
 
-An adapter's files go through it too. Each is noted in the journal at a step of the root, so that a
-durable flush covers it, and a rewind takes it away with the rows of that step.
+`HostedStorage` has the calls that they need beyond the public ones. An adapter's files go through
+it too. Each is noted in the journal at a step of the root, so that a durable flush covers it, and a
+rewind takes it away with the rows of that step.
 """
 
 import os
@@ -14,28 +15,63 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
-import orjson
+import ormsgpack
 
 from steptally.core import records
 from steptally.errors import SteptallyError
 from steptally.schema import journal
 from steptally.schema.layout import (
+    CHANGES_FILE,
     CONFIG,
     INTERNAL_STREAMS,
     JOURNAL_STREAM,
     MEDIA_FILE_NAME,
     PRIVATE_DIR,
+    Row,
 )
 from steptally.schema.paths import check_relative_path
 from steptally.storage import recipes, rows
+from steptally.storage.attempt import Attempt, Ending
+from steptally.storage.config import check_config, fields_of
 from steptally.storage.event_storage import EventStorage, Sinks
-from steptally.storage.names import as_file_name, as_folder_name
-from steptally.storage.settings import Settings, check_sinks
+from steptally.storage.names import as_file_name, as_folder_name, shortened
+from steptally.storage.overload import OnFull, Overload
+from steptally.storage.recipes import Recipe
+from steptally.storage.settings import (
+    Settings,
+    check_choice,
+    check_output_dir,
+    check_pending_bytes,
+    check_shard,
+    check_sinks,
+)
+from steptally.storage.stats import Stats
 from steptally.storage.stream import Stamps
-from steptally.storage.values import RowTooLargeError
+from steptally.storage.tolerant import Tolerant, outline, with_free_names
+from steptally.storage.values import (
+    Items,
+    RowTooLargeError,
+    as_numpy,
+    as_text,
+    check_step,
+    element_count,
+    is_numeric,
+    items_now,
+)
+from steptally.util.json_text import lines_of
 from steptally.util.notices import warn
 
+__all__ = [
+    "Attempt", "Ending", "EventStorage", "HostedStorage", "Items", "OnFull", "Overload", "Recipe",
+    "Stamps", "Stats", "Tolerant", "as_file_name", "as_folder_name", "as_numpy", "as_text",
+    "check_choice", "check_config", "check_output_dir", "check_pending_bytes", "check_shard",
+    "check_step", "element_count", "fields_of", "is_numeric", "items_now", "outline", "pack_row",
+    "recipes", "replace_file", "shortened", "unpack_row", "with_free_names",
+]  # fmt: skip
+
 Save = Callable[[Path], object]
+
+_ENVELOPE_BYTES = 64  # What `pack_row` adds to a record.
 
 
 class HostedStorage(EventStorage):
@@ -52,7 +88,12 @@ class HostedStorage(EventStorage):
     def sink_names(self) -> tuple[str, ...]:
         return self._own_stream.sink_names
 
-    # Life.
+    @property
+    def open_step(self) -> int:
+        """The first step that no `log` has ended."""
+        return self._own_stream.open_step
+
+    # Opening and closing.
 
     def before_closing(self, write: Callable[[], None]) -> None:
         """Call `write` however the storage closes, also at the exit of a process."""
@@ -64,6 +105,10 @@ class HostedStorage(EventStorage):
                 warn(str(error))
 
         self._open_run.before_closing.append(write_or_warn)
+
+    def end_as(self, ending: Ending) -> None:
+        """Have the close record an ending that another process has described."""
+        self._open_run.attempt.end_as(**ending)
 
     @staticmethod
     def is_in_use(directory: Path) -> bool:
@@ -106,8 +151,12 @@ class HostedStorage(EventStorage):
         """Like `log`, for a row that was made at another time."""
         self._own_stream.log_at(time, values, step)
 
+    def log_record(self, record: records.Record, stamps: Stamps) -> None:
+        """Log what `unpack_row` has returned."""
+        self._own_stream.write([record], stamps)
+
     def log_split(
-        self, charts: Mapping[str, recipes.Recipe | None], values: Mapping[str, Any], step: Any
+        self, charts: Mapping[str, Recipe | None], values: Mapping[str, Any], step: Any
     ) -> None:
         """Like `log`, but for the keys of `charts`, event files get that recipe, or nothing."""
         stream = self._own_stream
@@ -119,13 +168,16 @@ class HostedStorage(EventStorage):
     # Notes: what an adapter must know after a resume, and cannot learn from the rows.
 
     @cached_property
-    def notes(self) -> records.Row:
+    def notes(self) -> Row:
         """The notes that the open has left, and those made since. Change them only by `note`."""
-        from steptally.reading.changes import read_changes
+        from steptally.formats.jsonl.changes import replay
 
-        return read_changes(self.output_dir, JOURNAL_STREAM) if self.output_dir else {}
+        if self.output_dir and (path := self.output_dir / JOURNAL_STREAM / CHANGES_FILE).exists():
+            with path.open("rb") as file:
+                return replay(lines_of(file))
+        return {}
 
-    def note(self, values: records.Row, step: int | None = None) -> None:
+    def note(self, values: Row, step: int | None = None) -> None:
         """Keep small plain values, until a rewind to before `step`; by default the present one."""
         self.notes.update(values)
         self._open_run.note({"set": values}, step)
@@ -146,7 +198,7 @@ class HostedStorage(EventStorage):
         return as_file_name(f"{full}/")
 
     def put_media(
-        self, key: str, recipe: recipes.Recipe, step: int | None, time: float | None = None
+        self, key: str, recipe: Recipe, step: int | None, time: float | None = None
     ) -> None:
         """Take what the hosts' own writers take: any key, any kind of file, and any size."""
         full, media = self.full_key(key), self._own_stream.media
@@ -166,7 +218,7 @@ class HostedStorage(EventStorage):
 
     _put_media = put_media
 
-    def save_media(self, folder: str, recipe: recipes.Recipe, step: int) -> Any:
+    def save_media(self, folder: str, recipe: Recipe, step: int) -> Any:
         """Encode and write a medium now, with no row. Return its path, or a histogram's fields."""
         kind, first, content, *_ = _finished(recipe)
         if kind == "binned":
@@ -180,7 +232,7 @@ class HostedStorage(EventStorage):
 
         With no `step` it outlasts every rewind. It blocks.
         """
-        with self._place_for(name, step, appends=False) as directory:
+        with self._writing(name, step, appends=False) as directory:
             if directory:
                 _save_whole(directory, name, save)
 
@@ -191,23 +243,22 @@ class HostedStorage(EventStorage):
         elif directory := self._open_run.directory_of(self._open_run.root):
             _save_whole(directory.parent, check_relative_path(name, "the file"), save, directory)
 
-    def save_config(self, config: records.Row) -> None:
+    def save_config(self, config: Row) -> None:
         """Write a checked config as the run's first, but leave TensorBoard's hparams for later."""
-        from steptally.formats.jsonl.sink import name_nonfinite
-
-        content = orjson.dumps(name_nonfinite(config), option=orjson.OPT_INDENT_2) + b"\n"
         if config:
-            self.save_file(CONFIG, lambda path: path.write_bytes(content), None)
+            from steptally.rundir.config import encode_config
+
+            self.save_file(CONFIG, lambda path: path.write_bytes(encode_config(config)), None)
 
     def append_file(self, name: str, content: bytes, step: int) -> None:
         """Add to a file, such as another tool's list of files. A rewind cuts it back. It blocks."""
-        with self._place_for(name, step, appends=True) as directory:
+        with self._writing(name, step, appends=True) as directory:
             if directory:
                 with (directory / name).open("ab") as file:
                     file.write(content)
 
     @contextmanager
-    def _place_for(self, name: str, step: int | None, *, appends: bool) -> Iterator[Path | None]:
+    def _writing(self, name: str, step: int | None, *, appends: bool) -> Iterator[Path | None]:
         """Yield the directory. The note comes first, so that a rewind knows even a torn file."""
         run, stream = self._open_run, self._own_stream
         in_run = posixpath.join(stream.name, check_relative_path(name, "the file"))
@@ -229,6 +280,31 @@ class HostedStorage(EventStorage):
         return bool(self._settings.sinks)  # With none, it only holds outlets.
 
 
+def pack_row(values: Mapping[str, Any], step: Any, stamps: Stamps, max_bytes: int) -> bytes:
+    """Snapshot a row for another process to log, refusing what `EventStorage.log` refuses."""
+    step = None if step is None else check_step(step)
+    row = rows.freeze_row(values, "", max_bytes)
+    record = rows.pack(row, step, int(step is None), max_bytes - _ENVELOPE_BYTES)
+    packed, *arrays = record.parts
+    raw = b"".join([array.tobytes() for array in arrays])
+    return ormsgpack.packb((record.kind, packed, raw, step, *stamps))
+
+
+def unpack_row(row: bytes) -> tuple[records.Record, float, int | None]:
+    """Return the record, the time and the root's step that `pack_row` has packed."""
+    kind, packed, raw, step, time, root_step = ormsgpack.unpackb(row)
+    size = records.HEAD.size + len(packed) + len(raw)
+    record = records.Record(kind, (packed, memoryview(raw)), size, step, int(step is None))
+    return record, time, root_step
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Write a small file whole, for a process that may have no storage open. No rewind takes it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
 def _save_whole(directory: Path, name: str, save: Save, own: Path | None = None) -> None:
     """The draft is made in `own` or else in `directory`, where no reader looks."""
     path, private = directory / name, (own or directory) / PRIVATE_DIR
@@ -245,7 +321,7 @@ def _media_name(step: int, extension: str) -> str:
     return f"step_{step}_{os.urandom(4).hex()}.{extension}"
 
 
-def _finished(recipe: recipes.Recipe) -> recipes.Recipe:
+def _finished(recipe: Recipe) -> Recipe:
     if recipe[0] in ("file", "binned"):
         return recipe
     from steptally.formats.media import codecs  # It loads numpy.

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from steptally.integrations.ray._collector import Collector
-from steptally.integrations.ray._handle import CollectorHandle
+from steptally.integrations.ray._collector import Collector, CollectorHandle
 
 if TYPE_CHECKING:
     from steptally.integrations.ray._tune import (

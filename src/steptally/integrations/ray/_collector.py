@@ -1,7 +1,8 @@
-"""Starting and ending the actor that owns a run."""
+"""The public side of a collector: it starts and ends the actor, and hands out handles."""
 
 import atexit
 import os
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,15 +12,22 @@ from steptally.errors import SteptallyError, StorageClosedError
 from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._extras import needs
 from steptally.integrations._lease import absolute
-from steptally.integrations.ray._actor import Batch, CollectorActor
-from steptally.integrations.ray._handle import CollectorHandle, senders
-from steptally.integrations.ray._sender import Route, error_of
+from steptally.integrations.ray._actor import CollectorActor, Delivery
+from steptally.integrations.ray._sender import Route, Sender, error_of
 from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.schema.paths import check_relative_path
-from steptally.storage import settings as checks
-from steptally.storage.attempt import Attempt
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.overload import OnFull
+from steptally.storage.hosted import (
+    Attempt,
+    HostedStorage,
+    OnFull,
+    Stamps,
+    Stats,
+    check_choice,
+    check_pending_bytes,
+    check_step,
+    pack_row,
+)
+from steptally.util.background import Promise, wait
 from steptally.util.notices import warn
 
 with needs("ray", "ray[tune]"):
@@ -27,8 +35,73 @@ with needs("ray", "ray[tune]"):
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _MAX_RESTARTS = 8
-_MAX_OPEN_CALLS = 3 * 4096  # A sender has a batch and up to two announcements.
+_MAX_OPEN_CALLS = 3 * 4096  # A sender has a delivery and up to two announcements.
 _MAX_TICK_S = 10.0  # Ray gives an ending actor 30 s, in which its last rows must be sent.
+
+_senders: dict[Route, Sender] = {}  # A handle's copies in one process share one queue.
+
+
+class CollectorHandle:
+    """Logs to a `Collector` from any process of the cluster. Get one from `Collector.handle()`."""
+
+    def __init__(self, actor: Any, route: Route) -> None:
+        self._actor = actor
+        self._route = route
+        if not _senders:
+            # Only now that Ray is running, so that at exit this comes before its shutdown.
+            atexit.unregister(_flush_all)
+            atexit.register(_flush_all)
+        self._sender = _senders.get(route) or _senders.setdefault(route, Sender(actor, route))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._actor, self._route)
+
+    def __repr__(self) -> str:
+        return f"<CollectorHandle {self._route.directory!r}, stream={self._route.stream!r}>"
+
+    def log(
+        self, values: Mapping[str, Any], step: int | None = None, *, root_step: int | None = None
+    ) -> None:
+        """Queue one row. Without a step, it gets the run's next one when it arrives."""
+        if root_step is not None:
+            if self._route.stream is None:
+                raise ValueError(
+                    "root_step= is for a stream's handle. Nothing was logged; here, pass step=."
+                )
+            root_step = check_step(root_step, "root_step")
+        stamps = Stamps(time.time(), root_step)
+        self._sender.add(pack_row(values, step, stamps, self._route.max_row_bytes))
+
+    async def flush(self, durable: bool = True) -> None:
+        """Wait until the rows logged here so far are in the collector's files, always fsynced."""
+        await wait(self._flush())
+
+    def flush_sync(self, durable: bool = True) -> None:
+        """Like `flush`, but blocking."""
+        self._flush().result()
+
+    flush_history = flush_sync  # As on a storage, where it is SJC's name.
+
+    async def drain(self) -> None:
+        """Return at once, unless the backlog is high: then wait for room."""
+        if 2 * self.stats().pending_bytes > self._route.max_pending_bytes:
+            await self.flush()
+
+    def stats(self) -> Stats:
+        """Return the counts of the rows that this process has logged."""
+        return self._sender.stats()
+
+    def _flush(self) -> Promise[None]:
+        for route, sender in list(_senders.items()):
+            if self._route.stream and not route.stream and route.collector == self._route.collector:
+                sender.hurry()  # A stream's rows wait for the root's.
+        return self._sender.flush()
+
+
+def _flush_all() -> None:
+    for flushed in [sender.flush() for sender in list(_senders.values())]:
+        if flushed.wait() and flushed.error:
+            warn(str(flushed.error))
 
 
 class Collector(SharedByCopies):
@@ -99,7 +172,7 @@ class Collector(SharedByCopies):
         """Return a picklable handle that logs to the run, or to one of its streams."""
         if self._is_closed:
             raise self._closed_error()
-        cap = checks.check_pending_bytes(max_pending_bytes)
+        cap = check_pending_bytes(max_pending_bytes)
         route = Route(
             collector=self._identity,
             directory=str(self.output_dir),
@@ -108,9 +181,9 @@ class Collector(SharedByCopies):
             stall_timeout_s=self._settings.stall_timeout,
             max_pending_bytes=cap,
             max_row_bytes=min(cap, self._settings.max_pending_bytes, MAX_ROW_BYTES),
-            on_full=checks.check_choice(on_full, "on_full", "wait", "drop", "raise"),
+            on_full=check_choice(on_full, "on_full", "wait", "drop", "raise"),
         )
-        if stream is not None and route not in senders:
+        if stream is not None and route not in _senders:
             self._prepare(stream)
         return CollectorHandle(self._actor, route)
 
@@ -120,7 +193,7 @@ class Collector(SharedByCopies):
             return
         self._is_closed = True
         atexit.unregister(self._close_at_exit)
-        own = [senders.pop(route) for route in list(senders) if route.collector == self._identity]
+        own = [_senders.pop(route) for route in list(_senders) if route.collector == self._identity]
         try:
             flushes = [sender.flush() for sender in own]
             errors = [flushed.error for flushed in flushes if flushed.wait()]
@@ -146,7 +219,7 @@ class Collector(SharedByCopies):
 
     def _prepare(self, stream: str | None) -> None:
         """Send no rows, so that what is wrong with the directory is raised here."""
-        call = self._actor.receive.remote(Batch("", stream, 0, []))
+        call = self._actor.receive.remote(Delivery("", stream, 0, []))
         if error := error_of(call.future(), str(self.output_dir)):
             raise error
 

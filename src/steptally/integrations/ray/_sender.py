@@ -1,6 +1,6 @@
 """One process's rows on their way to a collector. Each is kept until the collector answers.
 
-A thread does the sending, so ticks go on beside a busy event loop. One batch is under way at most.
+A thread does the sending, so ticks go on beside a busy event loop. It sends one delivery at a time.
 """
 
 import queue
@@ -14,13 +14,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from steptally.errors import StorageBusyError, StorageClosedError, WriteError
-from steptally.integrations.ray._actor import Announcement, Batch
-from steptally.storage.overload import OnFull, Overload
-from steptally.storage.stats import Stats
+from steptally.integrations.ray._actor import Announcement, Delivery
+from steptally.storage.hosted import OnFull, Overload, Stats
 from steptally.util.background import Promise, start_thread
 from steptally.util.notices import warn
 
-_BATCH_BYTES = 1 << 20  # Bounds what a collector holds of each sender.
+_DELIVERY_BYTES = 1 << 20  # Bounds what a collector holds of each sender.
 _ROW_OVERHEAD_BYTES = 48  # A bytes object, and its place in the queue.
 
 
@@ -53,6 +52,8 @@ def error_of(
 
 
 class Sender:
+    """The queue of one route in this process, and the thread that sends it to the actor."""
+
     def __init__(self, actor: Any, route: Route) -> None:
         self._actor = actor
         self._route = route
@@ -68,7 +69,7 @@ class Sender:
         self._flushes: list[tuple[int, Promise[None]]] = []
         self._failure: Exception | None = None
         self._is_sending = False
-        self._is_announced = False  # Whether the collector expects the next batch.
+        self._is_announced = False  # Whether the collector expects the next delivery.
 
     @property
     def is_ended(self) -> bool:
@@ -107,7 +108,7 @@ class Sender:
                 self._rows.append(row)
                 if not self._is_announced:
                     self._announce(since=time.time())
-            self._keep_sending(is_urgent=not fits or self._pending_bytes >= _BATCH_BYTES)
+            self._keep_sending(is_urgent=not fits or self._pending_bytes >= _DELIVERY_BYTES)
         return fits
 
     def _announce(self, since: float) -> None:
@@ -151,7 +152,7 @@ class Sender:
             self.hurry()
 
     def hurry(self) -> None:
-        """Send the next batch without waiting for the tick."""
+        """Send the next delivery without waiting for the tick."""
         if self._hurried.empty():
             self._hurried.put(None)
 
@@ -163,30 +164,32 @@ class Sender:
                 if not self._rows or self.is_ended:
                     self._is_sending = False
                     return
-                batch = Batch(self._identity, self._route.stream, self._written, self._next_rows())
+                delivery = Delivery(
+                    self._identity, self._route.stream, self._written, self._next_rows()
+                )
                 self._is_announced = False
-                if len(batch.rows) < len(self._rows) and not self._failure:
+                if len(delivery.rows) < len(self._rows) and not self._failure:
                     self._announce(since=0.0)
-            if error := self._send(batch):
+            if error := self._send(delivery):
                 self._fail(error)
                 time.sleep(min(self._route.flush_period_s, 0.1))  # Even if hurried.
             else:
-                self._release(len(batch.rows))
+                self._release(len(delivery.rows))
 
     def _next_rows(self) -> list[bytes]:
         rows: list[bytes] = []
         size = 0
         for row in self._rows:
-            if size >= _BATCH_BYTES:
+            if size >= _DELIVERY_BYTES:
                 break
             rows.append(row)
             size += len(row)
         return rows
 
-    def _send(self, batch: Batch) -> Exception | None:
+    def _send(self, delivery: Delivery) -> Exception | None:
         directory, timeout_s = self._route.directory, self._route.stall_timeout_s
         try:
-            answer = self._call("receive", batch).future()
+            answer = self._call("receive", delivery).future()
             while True:
                 with suppress(TimeoutError):
                     return error_of(answer, directory, min(timeout_s, threading.TIMEOUT_MAX))
@@ -207,7 +210,7 @@ class Sender:
                     flushed.settle()
                 else:
                     self._flushes.append((rows, flushed))
-            if self._flushes or self._pending_bytes >= _BATCH_BYTES:
+            if self._flushes or self._pending_bytes >= _DELIVERY_BYTES:
                 self.hurry()
 
     def _fail(self, error: Exception) -> None:

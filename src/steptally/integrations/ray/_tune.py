@@ -26,7 +26,7 @@ from steptally.integrations._layouts import RECORD, TUNE_STEP, TuneCsv, TuneJson
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient, as_config, as_key
 from steptally.schema.layout import PRIVATE_DIR
-from steptally.storage.hosted import HostedStorage
+from steptally.storage.hosted import HostedStorage, replace_file
 from steptally.util.masking import MASK, mask_text
 from steptally.util.notices import warn
 
@@ -142,9 +142,9 @@ class JsonLoggerCallback(_ResultLogger, theirs.JsonLoggerCallback):
 
     def update_config(self, trial: Any, config: Result) -> None:
         text = json.dumps(as_config(config), indent=2, sort_keys=True)
-        Path(trial.local_path, "params.json").write_text(text)
+        replace_file(Path(trial.local_path, "params.json"), text.encode())
         # Programs rebuild a trial from this one, so it keeps its secrets, as Tune's state does.
-        Path(trial.local_path, "params.pkl").write_bytes(cloudpickle.dumps(config))
+        replace_file(Path(trial.local_path, "params.pkl"), cloudpickle.dumps(config))
 
 
 class TBXLoggerCallback(_TrialLogger, theirs.TBXLoggerCallback):
@@ -228,7 +228,7 @@ def _flatten(result: Result, left_out: set[str] | frozenset[str]) -> Result:
 def _put_array(outlet: HostedStorage, tag: str, array: Any, step: int) -> None:
     dimensions = getattr(array, "ndim", 1)
     if dimensions in _IMAGE_AXES:
-        _media.put_image(outlet, tag, array, _IMAGE_AXES[dimensions], step)
+        outlet.put_media(tag, _media.image(tag, array, _IMAGE_AXES[dimensions]), step)
     elif dimensions == 5:
         outlet.put_media(tag, _media.video(tag, array, "NTCHW", _VIDEO_FPS), step)
     elif not dimensions or len(array):

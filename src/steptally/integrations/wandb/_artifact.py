@@ -26,8 +26,7 @@ from steptally.integrations.wandb._table import Table
 from steptally.integrations.wandb.errors import CommError, UsageError
 from steptally.schema.paths import check_relative_path, user_path
 from steptally.schema.wandb_record import ARTIFACTS, RECORD
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.names import as_folder_name
+from steptally.storage.hosted import HostedStorage, as_folder_name, replace_file
 
 StrPath = str | os.PathLike[str]
 Chooser = Callable[..., bool] | None  # It takes a path, and perhaps the root.
@@ -153,9 +152,7 @@ class Artifact:
         if self.is_draft():
             self._log_to_current_run(self)
         elif self._folder.name == self.version:
-            draft = self._folder.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(self._description())
-            draft.replace(self._folder.with_suffix(".json"))
+            replace_file(self._folder.with_suffix(".json"), self._description())
 
     def _new(self, name: str) -> Path:
         if not self.is_draft():

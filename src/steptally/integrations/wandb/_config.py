@@ -9,8 +9,7 @@ from steptally.integrations.wandb._attributes import ItemsAsAttributes
 from steptally.integrations.wandb.errors import ConfigError
 from steptally.schema.layout import Row
 from steptally.schema.paths import user_path
-from steptally.storage.config import fields_of
-from steptally.storage.values import as_text
+from steptally.storage.hosted import as_text, fields_of
 
 
 class Config(ItemsAsAttributes, Mapping[str, Any]):

@@ -17,8 +17,7 @@ from steptally.integrations.wandb._shard import Shard
 from steptally.schema.layout import BUILT_IN_SINKS, CONFIG, PRIVATE_DIR
 from steptally.schema.paths import check_relative_path, user_path
 from steptally.schema.wandb_record import FILES, RECORD
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.names import as_folder_name
+from steptally.storage.hosted import HostedStorage, as_folder_name
 
 
 class FileCalls:

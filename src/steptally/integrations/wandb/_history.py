@@ -21,8 +21,7 @@ from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._values import take_values
 from steptally.schema.layout import MAX_STEP, Row
 from steptally.schema.wandb_record import JOINED, OPENED
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.values import as_text, check_step
+from steptally.storage.hosted import HostedStorage, as_text, check_step
 
 
 class History:

@@ -14,9 +14,7 @@ import orjson
 from steptally.integrations import _media
 from steptally.integrations._lenient import Lenient
 from steptally.schema.paths import user_path
-from steptally.storage import recipes
-from steptally.storage.recipes import Recipe
-from steptally.storage.values import as_text
+from steptally.storage.hosted import Recipe, as_text, recipes
 
 __all__ = [
     "Audio",

@@ -6,7 +6,7 @@ from steptally.integrations._lenient import as_key
 from steptally.schema.digest import STATISTICS, Digest
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import definition_of
-from steptally.storage.values import items_now
+from steptally.storage.hosted import items_now
 
 _CLOCKS = ("_step", "_runtime", "_timestamp")  # No row has these, so none can be an axis.
 _BEST = {"minimize": ["min"], "maximize": ["max"], None: ["min", "max"]}

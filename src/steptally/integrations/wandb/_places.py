@@ -20,8 +20,7 @@ from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.names import as_folder_name
+from steptally.storage.hosted import HostedStorage, as_folder_name, replace_file
 from steptally.util.notices import warn
 
 _DEFINITIONS = ("step_metrics", "summaries")
@@ -82,9 +81,7 @@ def update_record(directory: Path, changes: Row, earlier: Row) -> None:
             elif name == SYNCED:
                 value = sorted({*record.get(name, ()), *value})
             record[name] = value
-        draft = directory / f".{RECORD}.{os.getpid()}"
-        draft.write_bytes(orjson.dumps(record, option=orjson.OPT_INDENT_2))
-        draft.replace(directory / RECORD)
+        replace_file(directory / RECORD, orjson.dumps(record, option=orjson.OPT_INDENT_2))
 
 
 def newest(project: Path, **wanted: object) -> Path | None:

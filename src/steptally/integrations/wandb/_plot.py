@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from steptally.integrations.wandb._table import Table
-from steptally.storage.values import as_numpy
+from steptally.storage.hosted import as_numpy
 
 __all__ = [
     "bar", "confusion_matrix", "histogram", "line", "line_series", "plot_table", "pr_curve",

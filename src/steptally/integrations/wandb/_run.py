@@ -32,8 +32,7 @@ from steptally.integrations.wandb._summary import Summary
 from steptally.integrations.wandb._watch import WatchCalls
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import FILES, RECORD, read_record
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.values import as_text
+from steptally.storage.hosted import HostedStorage, as_text
 
 _TRAINERS_STEP = "train/global_step"
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from steptally.integrations.wandb.errors import UsageError
-from steptally.storage.values import as_text
+from steptally.storage.hosted import as_text
 
 # For each setting that is text, the variable WANDB_...
 _VARIABLES = {

@@ -14,9 +14,7 @@ import orjson
 
 from steptally.integrations._lenient import Lenient, as_key
 from steptally.integrations.wandb._media import Media, as_media
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.tolerant import with_free_names
-from steptally.storage.values import as_text
+from steptally.storage.hosted import HostedStorage, as_text, with_free_names
 
 _STEP_COLUMN = re.compile(r"(.*[_/ ])?(step|epoch|iteration)", re.IGNORECASE)
 

@@ -22,9 +22,8 @@ from steptally import (
     open_run,
 )
 from steptally.integrations.ray import Collector
-from steptally.integrations.ray._actor import Batch
-from steptally.integrations.ray._packed import pack_row
-from steptally.storage.stream import Stamps
+from steptally.integrations.ray._actor import Delivery
+from steptally.storage.hosted import Stamps, pack_row
 
 from support import counting, has_ended, json_rows, kill, logged, series, wait_until
 
@@ -258,10 +257,10 @@ def test_a_batch_that_is_sent_again_is_written_once(run):
     rows = [pack_row({"a": n}, None, Stamps(time.time()), 1 << 20) for n in range(6)]
     with Collector(run) as collector:
         actor = collector._actor
-        for batch in [Batch("s", None, 0, rows[:2])] * 2 + [Batch("s", None, 0, rows[:4])]:
-            assert ray.get(actor.receive.remote(batch)) is None
+        for delivery in [Delivery("s", None, 0, rows[:2])] * 2 + [Delivery("s", None, 0, rows[:4])]:
+            assert ray.get(actor.receive.remote(delivery)) is None
         kill(process_of(actor))
-        assert ray.get(actor.receive.remote(Batch("s", None, 2, rows[2:]))) is None
+        assert ray.get(actor.receive.remote(Delivery("s", None, 2, rows[2:]))) is None
     assert series(run, "a") == counting(6)
 
 
