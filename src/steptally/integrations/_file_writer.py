@@ -25,7 +25,10 @@ Action = Callable[[HostedStorage, int], None]
 
 
 class FileWriter:
-    """`add` runs an action for a tag and a step, and turns its errors into a warning."""
+    """Puts protobuf messages in the run's event files.
+
+    `add` runs an action for a tag and a step, and turns its errors into a warning.
+    """
 
     def __init__(self, lease: Lease, add: Callable[[str, Any, Action], None]) -> None:
         self._lease = lease

@@ -23,8 +23,13 @@ from typing import Any
 
 from steptally.errors import ReadError, ResumeError, StorageBusyError, StorageClosedError
 from steptally.formats.sink import Sink
-from steptally.integrations._past import Past, RowTest
-from steptally.integrations._siblings import changed_keys, closest_sibling, new_sibling
+from steptally.integrations._earlier_runs import (
+    Past,
+    RowTest,
+    changed_keys,
+    closest_sibling,
+    new_sibling,
+)
 from steptally.schema.layout import MANIFEST
 from steptally.storage.hosted import HostedStorage, check_output_dir
 from steptally.util.notices import warn
@@ -71,7 +76,10 @@ def absolute(directory: str | os.PathLike[str]) -> Path:
 
 
 class Lease:
-    """`options` are those of `EventStorage`. The newest lease with any decides them for all."""
+    """Gives an adapter the open storage of a directory, and opens it again after a close.
+
+    `options` are those of `EventStorage`. The newest lease that has any decides them for all.
+    """
 
     def __init__(
         self,
@@ -147,7 +155,7 @@ class Lease:
         """Follow a trainer that starts from nothing."""
         if past.trainer_steps:
             self.close_for_all()
-            self._step_aside(f"{self.directory} has the rows of an earlier training")
+            self._move_to_sibling(f"{self.directory} has the rows of an earlier training")
 
     def go_on(self, past: Past, step: int) -> None:
         """Follow a trainer that has resumed, and will not log below `step`."""
@@ -195,6 +203,7 @@ class Lease:
             return held
 
     def _must_reopen(self) -> bool:
+        """Say whether the shared storage must be opened again, to take this lease's options."""
         return self._is_new and bool(self._options)
 
     def _open(self, may_shard: bool) -> HostedStorage:
@@ -207,7 +216,7 @@ class Lease:
                 if says_resume(self._options):
                     raise
                 changed = ", ".join(sorted(changed_keys(self.directory, self._config))[:10])
-                self._step_aside(f"{self.directory} has a run with another config ({changed})")
+                self._move_to_sibling(f"{self.directory} has a run with another config ({changed})")
             except StorageBusyError:
                 if time.monotonic() < deadline:
                     time.sleep(0.05)
@@ -218,7 +227,7 @@ class Lease:
         options: dict[str, Any] = {**self._options, "shard": f"process{os.getpid()}"}
         return HostedStorage(self.directory, **options).open()
 
-    def _step_aside(self, reason: str) -> None:
+    def _move_to_sibling(self, reason: str) -> None:
         self._chosen = new_sibling(self._named, self._shard)
         self._options = self._options | {"config": self._config}
         warn(f"This run goes to {self._chosen}, since {reason}.")

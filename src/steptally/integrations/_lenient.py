@@ -30,7 +30,10 @@ _MAX_WARNINGS = 1000
 
 
 class Lenient:
-    """Remembers which keys it has warned of. Some hosts make text of any object, in silence."""
+    """Logs whatever a host gives it, and warns once for each key that it changes or skips.
+
+    `warns_of_text` is off for hosts whose own loggers make text of any object without a warning.
+    """
 
     def __init__(self, *, warns_of_text: bool = True) -> None:
         self._warns_of_text = warns_of_text

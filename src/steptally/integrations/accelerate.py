@@ -4,12 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.integrations._callers import calling_host
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._earlier_runs import changed_keys
+from steptally.integrations._hosts import SharedByCopies, calling_host, needs
 from steptally.integrations._lease import Lease, absolute, check_options
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
-from steptally.integrations._siblings import changed_keys
 from steptally.storage.hosted import EventStorage, as_file_name
 
 with needs("accelerate", "accelerate>=1.16"):

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steptally.formats.records import after_restarts
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, needs
 from steptally.integrations._layouts import RECORD, DrytorchCsv
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient

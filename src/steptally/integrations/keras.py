@@ -10,8 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient
 

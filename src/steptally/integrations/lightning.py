@@ -9,8 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, needs
 from steptally.integrations._lease import Lease, absolute, check_options, says_resume
 from steptally.integrations._lenient import Lenient, as_config
 from steptally.integrations._media import HPARAMS_FILE, as_yaml, put_hparams

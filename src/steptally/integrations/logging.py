@@ -3,7 +3,7 @@
 import logging
 
 from steptally.errors import StorageClosedError
-from steptally.integrations._copies import SharedByCopies
+from steptally.integrations._hosts import SharedByCopies
 from steptally.integrations._lenient import Lenient
 from steptally.schema.layout import MAX_ROW_BYTES
 from steptally.storage.hosted import EventStorage, Tolerant

@@ -6,9 +6,7 @@ from functools import partial
 from typing import Any
 
 from steptally.integrations import _media
-from steptally.integrations._callers import calling_host
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, calling_host, needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.storage.hosted import (

@@ -13,8 +13,8 @@ from typing import Any, Self
 
 from steptally.errors import SteptallyError, StorageClosedError
 from steptally.integrations import _media
-from steptally.integrations._copies import SharedByCopies
 from steptally.integrations._file_writer import Action, FileWriter, put_embedding
+from steptally.integrations._hosts import SharedByCopies
 from steptally.integrations._lease import Lease, absolute
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.schema.wandb_record import run_of

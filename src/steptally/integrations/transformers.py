@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, needs
 from steptally.integrations._lease import Lease, absolute, check_options, says_resume
 from steptally.integrations._lenient import Lenient, as_config
 from steptally.storage.hosted import as_file_name, as_text

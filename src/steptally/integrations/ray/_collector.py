@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from steptally.errors import SteptallyError, StorageClosedError
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, needs
 from steptally.integrations._lease import absolute
 from steptally.integrations.ray._actor import CollectorActor, Delivery
 from steptally.integrations.ray._sender import Route, Sender, error_of

@@ -21,7 +21,7 @@ from steptally.errors import WriteError
 from steptally.formats.events.tensorboard import TensorBoard
 from steptally.formats.sink import Sink
 from steptally.integrations import _media
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import needs
 from steptally.integrations._layouts import RECORD, TUNE_STEP, TuneCsv, TuneJsonl
 from steptally.integrations._lease import OutletLease
 from steptally.integrations._lenient import Lenient, as_config, as_key

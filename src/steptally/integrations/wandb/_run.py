@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from steptally.errors import ReadError
-from steptally.integrations._copies import SharedByCopies
+from steptally.integrations._hosts import SharedByCopies
 from steptally.integrations._lenient import Lenient, as_config
 from steptally.integrations._media import put_hparams
 from steptally.integrations.wandb import _server
