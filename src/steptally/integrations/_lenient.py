@@ -72,8 +72,8 @@ class Lenient:
             del row[largest]
         return None
 
-    def flat(self, values: Mapping[Any, Any], separator: str) -> dict[str, Any]:
-        """Return the values as they are, with nested keys joined, and all of them fit for a row."""
+    def flat(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return the values as they are, under keys that fit a row. A dot joins nested keys."""
 
         def items(mapping: Mapping[Any, Any], prefix: str, outer: tuple[int, ...]) -> Items:
             found: Items = []
@@ -83,7 +83,7 @@ class Lenient:
                     value = mapping[key]  # A config's entry may raise.
                     is_inner = isinstance(value, Mapping) and id(value) not in outer
                     if is_inner and len(outer) < MAX_NESTING:
-                        found += items(value, name + separator, (*outer, id(value)))
+                        found += items(value, f"{name}.", (*outer, id(value)))
                     else:
                         found.append((name, value))
                 except Exception as error:

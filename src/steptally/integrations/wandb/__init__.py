@@ -4,11 +4,15 @@ import builtins
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import IO, Any
 
-from steptally.integrations.wandb import _files, _gym, _server, errors
+from steptally.integrations.wandb import _files, errors
 from steptally.integrations.wandb._artifact import Artifact
 from steptally.integrations.wandb._config import Config, default_entries, entries_of
+from steptally.integrations.wandb._history import History
+from steptally.integrations.wandb._hooks import monitor_gym
+from steptally.integrations.wandb._imports import SUBMODULES, alias
 from steptally.integrations.wandb._media import (
     Audio,
     Classes,
@@ -20,13 +24,9 @@ from steptally.integrations.wandb._media import (
     Plotly,
     Video,
 )
-from steptally.integrations.wandb._places import place_for, project_directory
-from steptally.integrations.wandb._plot import plot_table
 from steptally.integrations.wandb._run import AlertLevel, Run, attach, unfinished
-from steptally.integrations.wandb._server import api
-from steptally.integrations.wandb._settings import Settings, resolve
-from steptally.integrations.wandb._submodules import SUBMODULES
-from steptally.integrations.wandb._table import Table
+from steptally.integrations.wandb._setup import Settings, choose_target, project_directory, resolve
+from steptally.integrations.wandb._table import Table, plot_table
 from steptally.integrations.wandb.errors import CommError, Error, UsageError
 from steptally.util.notices import warn
 
@@ -37,9 +37,8 @@ __all__ = [
     "install", "join", "log", "login", "plot_table", "require", "restore", "run", "setup",
     "summary", "teardown", "termerror", "termlog", "termwarn",
 ]  # fmt: skip
-__version__ = (
-    "0.32.0"  # The release of wandb that this follows. Frameworks test for features by it.
-)
+# The release of wandb that this follows. Frameworks test for features by it.
+__version__ = "0.32.0"
 
 
 class _BeforeInit:
@@ -81,8 +80,10 @@ log: Any = _BeforeInit("log")
 define_metric: Any = _BeforeInit("define_metric")
 alert: Any = _BeforeInit("alert")
 
-login = require = setup = ensure_configured = _server.needless
-Artifact._log_to_current_run = _BeforeInit("log_artifact")  # noqa: SLF001
+# Scripts log in, or leave wandb out, if they find no key.
+api = SimpleNamespace(api_key="local", default_entity=None, is_authenticated=True)
+login = require = setup = ensure_configured = errors.needless
+Artifact.log_to_current_run = _BeforeInit("log_artifact")
 _attach = attach  # Lightning calls this one.
 
 _RUN_CALLS = (
@@ -131,23 +132,22 @@ def init(
         warn(f"wandb.init() returned the unfinished run in {where}. Call finish() first.")
         return active[-1]
     for silenced in [each for each in _active_runs() if each.disabled]:
-        silenced._shard.release()  # noqa: SLF001  Or `get_event_storage` would find two.
+        unfinished[silenced].shard.release()  # Or `get_event_storage` would find two.
     if chosen.monitor_gym:
-        _gym.monitor()
+        monitor_gym(unfinished)
 
     given = {key: value for key, value in entries.items() if key in kept}
-    first_config = Config(default_entries(chosen.config_paths) | given)
-    with place_for(chosen) as place:
-        new = Run(chosen, first_config, place)
-        new._start(place)  # noqa: SLF001
-    new._when_finished.append(lambda: _bind(None) if run is new else None)  # noqa: SLF001
-    if tensorboard or chosen.sync_tensorboard or _is_patched:
-        new._sync()  # noqa: SLF001
-    if chosen.save_code and (program := getattr(sys.modules.get("__main__"), "__file__", None)):
-        new.save(program, os.path.dirname(program), "now")
-    unfinished.append(new)
+    given = default_entries(chosen.config_paths) | given
+    with choose_target(chosen) as target:
+        new = Run(chosen, target, given)
+    history = unfinished[new]
+    history.shard.when_finished.append(lambda: _bind(None) if run is new else None)
     if reinit != "create_new":
         _bind(new)
+    if tensorboard or chosen.sync_tensorboard or _is_patched:
+        _sync_tensorboard(history)
+    if chosen.save_code and (program := getattr(sys.modules.get("__main__"), "__file__", None)):
+        new.save(program, os.path.dirname(program), "now")
     return new
 
 
@@ -180,9 +180,7 @@ def teardown(exit_code: int | None = None) -> None:
 
 def install() -> None:
     """Make `import wandb` give this module, for frameworks that import it themselves."""
-    from steptally.integrations.wandb._alias import alias
-
-    alias(sys.modules[__name__], SUBMODULES)
+    alias(sys.modules[__name__])
 
 
 def termlog(string: str = "", *ignored: object, **also_ignored: object) -> None:
@@ -195,8 +193,8 @@ termwarn = termerror = termlog
 def __getattr__(name: str) -> Any:
     if name in _RUN_CALLS:
         return _BeforeInit(name)
-    if name in _server.REFUSED:
-        return _server.refusal(name)
+    if name in errors.REFUSED:
+        return errors.refusal(name)
     if name in SUBMODULES:
         return SUBMODULES[name]
     raise AttributeError(f"steptally's wandb layer has no {name!r}")
@@ -206,16 +204,24 @@ def _patch(*ignored: object, **also_ignored: object) -> None:
     """`wandb.tensorboard.patch`: this run and every later one have `sync_tensorboard=True`."""
     global _is_patched
     _is_patched = True
-    if run is not None:
-        run._sync()  # noqa: SLF001
+    if run in unfinished:
+        _sync_tensorboard(unfinished[run])
 
 
 vars(SUBMODULES["tensorboard"])["patch"] = _patch
 
 
+def _sync_tensorboard(history: History) -> None:
+    if history.shard.directory and not history.shard.is_synced:
+        from steptally.integrations.wandb._sync import Sync
+
+        history.shard.is_synced = True
+        history.shard.when_finished.append(Sync(history).stop)
+
+
 def _active_runs() -> list[Run]:
     """A forked child has none of its parent's, and a run that was sent here does not count."""
-    return [each for each in unfinished if each._starter == os.getpid()]  # noqa: SLF001
+    return [each for each, its in list(unfinished.items()) if its.shard.starter == os.getpid()]
 
 
 def _bind(current: Run | None) -> None:

@@ -20,7 +20,7 @@ import orjson
 
 from steptally.integrations._lenient import Lenient, as_config
 from steptally.integrations.wandb._media import as_media
-from steptally.integrations.wandb._places import locked
+from steptally.integrations.wandb._setup import locked
 from steptally.integrations.wandb._shard import SHARDS
 from steptally.integrations.wandb._table import Table
 from steptally.integrations.wandb.errors import CommError, UsageError
@@ -36,9 +36,12 @@ _TABLE = ".table.json"
 
 
 class Artifact:
-    """Files are copied as they are added, since a script may delete them before it logs this."""
+    """A named set of files. It is a draft until a run logs it, and then has a version.
 
-    _log_to_current_run: Callable[..., object]  # The layer sets it.
+    Files are copied as they are added, since a script may delete them before it logs the draft.
+    """
+
+    log_to_current_run: Callable[..., object]  # The layer sets it.
 
     def __init__(
         self, name: str, type: str, description: str | None = None, metadata: Any = None, **_: Any
@@ -150,9 +153,49 @@ class Artifact:
     def save(self, *_: Any, **__: Any) -> None:
         """Log it to `wandb.run` or, if it is logged, store changes to its description."""
         if self.is_draft():
-            self._log_to_current_run(self)
+            self.log_to_current_run(self)
         elif self._folder.name == self.version:
             replace_file(self._folder.with_suffix(".json"), self._description())
+
+    # The next two are for the run. wandb has no such methods.
+
+    def store_in(self, storage: HostedStorage, project: Path, step: int) -> None:
+        """Give a draft its version, and move its files into the run."""
+        version, name = "v0", as_folder_name(self.name)
+        if storage.output_dir:
+            description = self._description()
+            with locked(project):  # The description takes the number, so the files need no lock.
+                version = f"v{max(_versions(project, name), default=-1) + 1}"
+                path = f"{ARTIFACTS}/{name}/{version}"
+                storage.save_file(f"{path}.json", lambda new: new.write_bytes(description), step)
+            storage.save_file(path, partial(_copy_tree, self._folder), step)
+            self._move_to(storage.output_dir / path)
+        self.name, self.version = f"{self.name}:{version}", version
+
+    @classmethod
+    def find(cls, project: Path, wanted: str, kind: str | None) -> "Artifact":
+        """`wanted` is `[[entity/]project/]name[:alias]`, where an alias may be a version."""
+        readings = list(_readings(project, wanted))
+        for home, name, alias in readings:
+            versions = _versions(home, as_folder_name(name))
+            for number, folder in sorted(versions.items(), reverse=True):
+                described = orjson.loads(folder.with_suffix(".json").read_bytes())
+                if alias in ("", "latest", f"v{number}", *described["aliases"]) and folder.is_dir():
+                    if kind not in (None, found := described["type"]):
+                        raise ValueError(f"{wanted} is of the type {found!r}, not {kind!r}.")
+                    artifact = cls(f"{name}:v{number}", found)
+                    vars(artifact).update(described, version=f"v{number}")
+                    artifact._move_to(folder)
+                    return artifact
+        searched = " or ".join(dict.fromkeys(str(home) for home, _, _ in readings))
+        raise CommError(
+            f"No run in {searched} has the artifact {wanted!r}. steptally finds only those that "
+            "were logged there; copy others from wandb's server with the real client."
+        )
+
+    def _move_to(self, folder: Path) -> None:
+        self._drop_draft()
+        self._folder = folder
 
     def _new(self, name: str) -> Path:
         if not self.is_draft():
@@ -173,40 +216,6 @@ class Artifact:
     def _description(self) -> bytes:
         described = as_config({name: getattr(self, name) for name in _DESCRIBED})
         return orjson.dumps(described, option=orjson.OPT_INDENT_2)
-
-
-def store(artifact: Artifact, storage: HostedStorage, project: Path, step: int) -> None:
-    """Give a draft its version, and move its files into the run."""
-    version, name, draft = "v0", as_folder_name(artifact.name), artifact._folder  # noqa: SLF001
-    if storage.output_dir:
-        description = artifact._description()  # noqa: SLF001
-        with locked(project):  # The description takes the number, so the files need no lock.
-            version = f"v{max(_versions(project, name), default=-1) + 1}"
-            path = f"{ARTIFACTS}/{name}/{version}"
-            storage.save_file(f"{path}.json", lambda new: new.write_bytes(description), step)
-        storage.save_file(path, partial(_copy_tree, draft), step)
-        _become(artifact, storage.output_dir / path)
-    artifact.name, artifact.version = f"{artifact.name}:{version}", version
-
-
-def find(project: Path, wanted: str, kind: str | None) -> Artifact:
-    """`wanted` is `[[entity/]project/]name[:alias]`, where an alias may be a version."""
-    readings = list(_readings(project, wanted))
-    for home, name, alias in readings:
-        for number, folder in sorted(_versions(home, as_folder_name(name)).items(), reverse=True):
-            described = orjson.loads(folder.with_suffix(".json").read_bytes())
-            if alias in ("", "latest", f"v{number}", *described["aliases"]) and folder.is_dir():
-                if kind not in (None, found := described["type"]):
-                    raise ValueError(f"{wanted} is of the type {found!r}, not {kind!r}.")
-                artifact = Artifact(f"{name}:v{number}", found)
-                vars(artifact).update(described, version=f"v{number}")
-                _become(artifact, folder)
-                return artifact
-    searched = " or ".join(dict.fromkeys(str(home) for home, _, _ in readings))
-    raise CommError(
-        f"No run in {searched} has the artifact {wanted!r}. steptally finds only those that were "
-        "logged there; copy others from wandb's server with the real client."
-    )
 
 
 def _readings(project: Path, wanted: str) -> Iterator[tuple[Path, str, str]]:
@@ -241,11 +250,6 @@ def _versions(project: Path, name: str) -> dict[int, Path]:
     pattern = f"{ARTIFACTS}/{glob.escape(name)}/v[0-9]*.json"
     found = [*project.glob(f"*/{pattern}"), *project.glob(f"*/{SHARDS}/{pattern}")]
     return {int(path.stem[1:]): path.with_suffix("") for path in found if path.stem[1:].isdecimal()}
-
-
-def _become(artifact: Artifact, folder: Path) -> None:
-    artifact._drop_draft()  # noqa: SLF001
-    artifact._folder = folder  # noqa: SLF001
 
 
 def _copy_tree(source: Path, target: Path) -> None:

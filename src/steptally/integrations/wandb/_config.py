@@ -1,25 +1,48 @@
 """wandb's config. It gives back the script's own objects; the run stores plain copies."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from steptally.integrations._lenient import as_config
-from steptally.integrations.wandb._attributes import ItemsAsAttributes
+from steptally.integrations.wandb._history import History
 from steptally.integrations.wandb.errors import ConfigError
 from steptally.schema.layout import Row
 from steptally.schema.paths import user_path
 from steptally.storage.hosted import as_text, fields_of
 
 
+class ItemsAsAttributes:
+    """Makes `config.lr` mean `config["lr"]`. Names that start with `_` are the object's own."""
+
+    def __getattr__(self: Any, name: str) -> Any:
+        if name.startswith("_") or name not in self:
+            raise AttributeError(f"the run's {type(self).__name__.lower()} has no {name!r}")
+        return self[name]
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            self[name] = value
+
+
 class Config(ItemsAsAttributes, Mapping[str, Any]):
-    def __init__(self, values: Row | None = None) -> None:
-        self._values: Row = _copied(values or {})
+    """With a `history`, each change is stored in that run. `earlier` is what the run had."""
+
+    def __init__(
+        self,
+        values: Row | None = None,
+        history: History | None = None,
+        earlier: Row | None = None,
+        *,
+        may_change: bool = False,
+    ) -> None:
+        values, earlier = values or {}, earlier or {}
+        self._values: Row = _copied({**earlier, **values})
+        self._history, self._may_change = history, may_change
         self._lent: dict[str, str] = {}  # The dicts and lists that were read, as text of that time.
-        self._inherited: set[str] = set()  # From an earlier attempt, and so masked or made text.
-        self._may_change = False
-        self._store: Callable[[Row], None] = lambda changed: None
-        self._before_next_row: Callable[[Callable[[], None]], None] = lambda task: None
+        self._inherited = earlier.keys() - values.keys()  # These are masked, or were made text.
 
     def __reduce__(self) -> Any:
         """Checkpoints and models hold configs. A copy belongs to no run."""
@@ -36,10 +59,10 @@ class Config(ItemsAsAttributes, Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         # It stays a plain dict or list, as YAML and OmegaConf need, so a change is found later.
-        if type(value := self._values[key]) in (dict, list):
+        if type(value := self._values[key]) in (dict, list) and self._history:
             if key not in self._lent:
                 self._lent[key] = as_text(value)
-            self._before_next_row(self._store_inner_changes)
+            self._history.add_check(self._store_inner_changes)
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -59,7 +82,7 @@ class Config(ItemsAsAttributes, Mapping[str, Any]):
                         f"The config has {old!r:.200}, and was not changed to {value!r:.200}. "
                         "To change it, call config.update(..., allow_val_change=True)."
                     )
-        self._store(as_config(new))
+        self._store(new)
         self._values |= _copied(new)
         self._inherited -= new.keys()
 
@@ -69,20 +92,12 @@ class Config(ItemsAsAttributes, Mapping[str, Any]):
     def _store_inner_changes(self) -> None:
         for key, seen in list(self._lent.items()):
             if (now := as_text(self._values[key])) != seen:
-                self._store(as_config({key: self._values[key]}))
+                self._store({key: self._values[key]})
                 self._lent[key] = now
 
-    def _bind(
-        self,
-        store: Callable[[Row], None],
-        before_next_row: Callable[[Callable[[], None]], None],
-        earlier: Row,
-        *,
-        may_change: bool,
-    ) -> None:
-        self._store, self._before_next_row, self._may_change = store, before_next_row, may_change
-        self._inherited = earlier.keys() - self._values.keys()
-        self._values = _copied(earlier) | self._values
+    def _store(self, changed: Row) -> None:
+        if self._history:
+            self._history.shard.storage.update_config(as_config(changed))
 
 
 def default_entries(paths: Iterable[str] | None) -> Row:

@@ -9,10 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from steptally.integrations.wandb import _artifact
-from steptally.integrations.wandb._artifact import Artifact, StrPath
+from steptally.integrations.wandb._artifact import Artifact, StrPath, add_code
 from steptally.integrations.wandb._history import History
-from steptally.integrations.wandb._places import newest
+from steptally.integrations.wandb._setup import newest
 from steptally.integrations.wandb._shard import Shard
 from steptally.schema.layout import BUILT_IN_SINKS, CONFIG, PRIVATE_DIR
 from steptally.schema.paths import check_relative_path, user_path
@@ -77,7 +76,7 @@ class FileCalls:
         artifact.aliases += [aliases] if isinstance(aliases, str) else aliases or ()
         artifact.tags += tags or ()
         if artifact.is_draft():
-            _artifact.store(artifact, self._shard.storage, self._project, self._history.last_step)
+            artifact.store_in(self._shard.storage, self._project, self._history.last_step)
         else:
             artifact.save()
         return artifact
@@ -92,7 +91,7 @@ class FileCalls:
         """Find an artifact that a run of this project has logged, or raise CommError."""
         if isinstance(artifact_or_name, Artifact):
             return self.log_artifact(artifact_or_name, aliases=aliases)
-        return _artifact.find(self._project, artifact_or_name, type)
+        return Artifact.find(self._project, artifact_or_name, type)
 
     def log_model(self, path: StrPath, name: str | None = None, aliases: Any = None) -> None:
         self.log_artifact(path, name, "model", aliases)
@@ -111,7 +110,7 @@ class FileCalls:
         """Keep the `.py` files below `root`, or those that the two functions choose."""
         code = Artifact(name or f"source-{self.project}", "code")
         if not self.disabled:
-            _artifact.add_code(code, root or ".", include_fn, exclude_fn)
+            add_code(code, root or ".", include_fn, exclude_fn)
         return self.log_artifact(code)
 
     def _save_again(self, storage: HostedStorage) -> None:

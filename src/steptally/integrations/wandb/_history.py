@@ -9,34 +9,39 @@ are read and changed with no call in between, where CPython neither switches thr
 signal handler.
 """
 
+import sys
 import time
 from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
 from steptally.errors import SteptallyError, StorageClosedError
-from steptally.integrations._lenient import Lenient
+from steptally.integrations._lenient import Lenient, as_scalar
+from steptally.integrations.wandb._media import as_media
 from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
-from steptally.integrations.wandb._values import take_values
+from steptally.integrations.wandb._table import Table
 from steptally.schema.layout import MAX_STEP, Row
 from steptally.schema.wandb_record import JOINED, OPENED
 from steptally.storage.hosted import HostedStorage, as_text, check_step
 
 
 class History:
-    def __init__(self, shard: Shard, metrics: Metrics, lenient: Lenient) -> None:
+    """A run's `log`. The run's other parts reach its shard, metrics and warnings through this."""
+
+    def __init__(self, shard: Shard, metrics: Metrics) -> None:
+        self.shard, self.metrics, self.lenient = shard, metrics, Lenient()
         self.step = 0
         self._open_row: Row = {}
         self._merged_row: Row = {}  # The last open row that was copied, so that calls can join it.
         # For each key that needs no conversion, the immutable type that it last had.
         self._kinds: dict[str, type] = {}
-        self._due: set[Callable[[], None]] = set()
+        self._due: set[Callable[[], None]] = set()  # Tasks to do before the next row.
+        self._checks: set[Callable[[], None]] = set()
         self._expects_others = False
-        self._shard, self._metrics, self._lenient = shard, metrics, lenient
         self._last, self._defined = metrics.digest.last, metrics.digest.definitions
         self._append: Callable[[Row, int], None] = lambda row, step: shard.storage.log(row, step)
-        shard.when_opened.append(self._go_on_in)
+        shard.when_opened.append(self._use_storage)
 
     def log(
         self,
@@ -74,7 +79,7 @@ class History:
         try:
             return append(row, step)
         except Exception as error:
-            return self._mend(row, step, error)
+            return self._log_leniently(row, step, error)
 
     def log_apart(self, data: Mapping[str, Any], step: int) -> None:
         """Write a row that is no part of the open one."""
@@ -88,12 +93,11 @@ class History:
         return self.step if self._open_row else max(self.step - 1, 0)
 
     def whole(self, step: Any) -> int | None:
+        """Return the step as an integer. One that is no number stands for the current step."""
         try:
             return None if step is None else check_step(int(step))
         except Exception:
-            self._lenient.warn_once(
-                "\0step", f"{as_text(step)[:100]} is no step; run.step is used."
-            )
+            self.lenient.warn_once("\0step", f"{as_text(step)[:100]} is no step; run.step is used.")
             return self.step
 
     def leave_shortcut(self, task: Callable[[], None] | None = None) -> None:
@@ -101,6 +105,15 @@ class History:
         if task:
             self._due.add(task)
         self._kinds = {}
+
+    def add_check(self, check: Callable[[], None]) -> None:
+        """Call `check` before the next row, and at each `run_checks` from now on."""
+        self._checks.add(check)
+        self.leave_shortcut(check)
+
+    def run_checks(self) -> None:
+        for check in list(self._checks):
+            check()
 
     def expect_others(self) -> None:
         """The run is being forked or sent. The next `log` goes on after those who have ended."""
@@ -111,20 +124,51 @@ class History:
         """In a forked child, whose first `log` opens a shard."""
         self._kinds, self._due, self._expects_others = {}, set(), False
 
-    def _go_on_in(self, storage: HostedStorage) -> None:
+    def take_values(self, data: Row, step: int) -> Row:
+        """Return a flat row of copies. Tables and media are written apart, at `step`."""
+        row = {}
+        for key, value in self.lenient.flat(data).items():
+            if _is_number(value):
+                row[key] = value
+                continue
+            with self.lenient.skipping(key):  # A bad value costs only itself.
+                if (more := self.put_apart(key, value, step)) is None:
+                    row[key], _ = self.lenient.copy(key, as_scalar(value))
+                else:
+                    row |= self.take_values(more, step)
+        return row
+
+    def put_apart(self, key: str, value: Any, step: int) -> Row | None:
+        """Write a table or a medium, and return what else it brings; or None for other values."""
+        if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
+            value = Table(dataframe=value)
+        if isinstance(value, Table):
+            value.write_to(self.shard.storage, key, step, self.lenient)
+            return {}
+        if media := as_media(value):
+            self.shard.storage.put_media(key, media.recipe(), step)
+            return media.extras_under(key)
+        is_list = isinstance(value, list | tuple) and value
+        if is_list and (isinstance(value[0], Table) or as_media(value[0])):
+            return {f"{key}/{index}": item for index, item in enumerate(value)}
+        return None
+
+    def _use_storage(self, storage: HostedStorage) -> None:
         self._append, self._open_row, self.step = storage.log, {}, max(self.step, storage.iter)
         opened = time.time()
         storage.note({f"{OPENED}{opened}": opened}, 0)
 
     def _take(self, data: Row, step: Any) -> Row:
-        storage, kinds, at = self._shard.storage, self._kinds, self.whole(step)
+        """The general way: do what is due, and convert the values."""
+        _ = self.shard.storage  # It opens a fork's shard, and raises if the run is finished.
+        kinds, at = self._kinds, self.whole(step)
         if self._expects_others and step is None and not self._open_row:
-            self._expects_others, reached = False, self._shard.next_step_of_others()
+            self._expects_others, reached = False, self.shard.next_step_of_others()
             self.step = max(self.step, reached)
         due, self._due = self._due, set()
         for task in due:
             task()
-        row = take_values(data, storage, self.step if at is None else at, self._lenient)
+        row = self.take_values(data, self.step if at is None else at)
         for key, value in row.items():
             if isinstance(value, float | int | str | None | Number):
                 kinds[key] = type(value)
@@ -147,23 +191,22 @@ class History:
         if not row:
             return
         if self._defined and earlier is not None:  # The axes have moved on since a late row's step.
-            self._metrics.add_axes(row)
+            self.metrics.add_axes(row)
         if earlier:
-            storage = self._shard.storage
+            storage = self.shard.storage
             if new := [JOINED + key for key in row if JOINED + key not in storage.notes]:
                 storage.note(dict.fromkeys(new, True), step)
-        self._metrics.digest.add(row, earlier or ())
+        self.metrics.digest.add(row, earlier or ())
         try:
             self._append(row, step)
         except Exception as error:
-            self._mend(row, step, error)
+            self._log_leniently(row, step, error)
 
-    def _mend(self, row: Row, step: int, error: Exception) -> None:
+    def _log_leniently(self, row: Row, step: int, error: Exception) -> None:
         """A bad value may have the type of a good one, as a huge integer does."""
         if isinstance(error, SteptallyError) and not isinstance(error, StorageClosedError):
             raise error
-        storage = self._shard.storage
-        self._lenient.log(storage, take_values(row, storage, step, self._lenient), step)
+        self.lenient.log(self.shard.storage, self.take_values(row, step), step)
 
 
 def _is_same(step: Any, whole: int | None) -> bool:
@@ -171,3 +214,10 @@ def _is_same(step: Any, whole: int | None) -> bool:
         return bool(step == whole)
     except Exception:  # As for an array.
         return False
+
+
+def _is_number(value: Any) -> bool:
+    """numpy's scalars keep their type, by which `log` knows the next one."""
+    numpy = sys.modules.get("numpy")
+    is_numpy = numpy and isinstance(value, numpy.floating | numpy.integer) and value.itemsize <= 8
+    return type(value) is float or bool(is_numpy)

@@ -16,23 +16,13 @@ from steptally.integrations._lenient import Lenient
 from steptally.schema.paths import user_path
 from steptally.storage.hosted import Recipe, as_text, recipes
 
-__all__ = [
-    "Audio",
-    "Classes",
-    "Histogram",
-    "Html",
-    "Image",
-    "Molecule",
-    "Object3D",
-    "Plotly",
-    "Video",
-]
-
 _KEY = "the data"  # For errors. The key is not known yet, and the warning names it.
 _OVERSHOOT = 0.5  # How far a model's output may stray past 0 or 1, and still mean that range.
 
 
 class Media:
+    """A medium as a recipe for the storage. `make` builds that, and is called at once."""
+
     def __init__(self, make: Callable[[], Recipe], caption: object = None) -> None:
         self._extras: dict[str, Any] = {} if caption is None else {"caption": as_text(caption)}
         self._recipe: Recipe = ()

@@ -20,7 +20,7 @@ class Metric:
 
 
 class Metrics:
-    """It goes on with the definitions in the run's record."""
+    """A run's metric definitions, beginning with those in its record, and its rows' digest."""
 
     def __init__(self, record: Row) -> None:
         self.digest = Digest(dict(record.get("summaries", {})))

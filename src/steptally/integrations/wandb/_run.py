@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from enum import StrEnum
 from functools import partial
@@ -18,26 +17,30 @@ from typing import Any, Self
 
 from steptally.errors import ReadError
 from steptally.integrations._hosts import SharedByCopies
-from steptally.integrations._lenient import Lenient, as_config
+from steptally.integrations._lenient import as_config
 from steptally.integrations._media import put_hparams
-from steptally.integrations.wandb import _server
 from steptally.integrations.wandb._config import Config
 from steptally.integrations.wandb._files import FileCalls, link_earlier_files
 from steptally.integrations.wandb._history import History
+from steptally.integrations.wandb._hooks import WatchCalls
 from steptally.integrations.wandb._metrics import Metric, Metrics
-from steptally.integrations.wandb._places import Place, project_directory, update_record
-from steptally.integrations.wandb._settings import Settings
+from steptally.integrations.wandb._setup import (
+    RunTarget,
+    Settings,
+    project_directory,
+    update_record,
+)
 from steptally.integrations.wandb._shard import ALERTS_STREAM, Shard
-from steptally.integrations.wandb._summary import Summary
-from steptally.integrations.wandb._watch import WatchCalls
+from steptally.integrations.wandb._summary import Summary, SummaryState
+from steptally.integrations.wandb.errors import REFUSED, needless, refusal
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import FILES, RECORD, read_record
 from steptally.storage.hosted import HostedStorage, as_text
 
 _TRAINERS_STEP = "train/global_step"
 
-# The unfinished runs of this process: those that it began, inherited or was sent.
-unfinished: list["Run"] = []
+# The unfinished runs that this process began, inherited or was sent, with the oldest first.
+unfinished: dict["Run", History] = {}
 
 
 class AlertLevel(StrEnum):
@@ -49,11 +52,11 @@ class AlertLevel(StrEnum):
 def _recorded(name: str, convert: Callable[[Any], Any] = as_text) -> Any:
     """Return a property that is kept in the run's record."""
 
-    def assign(run: "Run", value: Any) -> None:
-        run._note(**{name: None if value is None else convert(value)})  # noqa: SLF001
+    def assign(self: "Run", value: Any) -> None:
+        self._update_record(**{name: None if value is None else convert(value)})
 
-    def get(run: "Run") -> Any:
-        value = run._record.get(name)  # noqa: SLF001
+    def get(self: "Run") -> Any:
+        value = self._record.get(name)
         return None if value is None else convert(value)
 
     return property(get, assign)
@@ -64,35 +67,41 @@ def _as_tags(tags: Any) -> tuple[str, ...]:
 
 
 class Run(SharedByCopies, FileCalls, WatchCalls):
-    """Get one from `wandb.init`."""
+    """One training's history, config, summary and files. Get one from `wandb.init`."""
 
     name, notes, tags = _recorded("name"), _recorded("notes"), _recorded("tags", _as_tags)
     entity, group, job_type = _recorded("entity"), _recorded("group"), _recorded("job_type")
     url = project_url = sweep_url = sweep_id = None
-    mark_preempting = pin_config_keys = staticmethod(_server.needless)
+    mark_preempting = pin_config_keys = staticmethod(needless)
 
-    def __init__(self, settings: Settings, config: Config, place: Place) -> None:
-        """It opens nothing yet."""
+    def __init__(
+        self, settings: Settings, target: RunTarget, entries: Row, sent_at_step: int | None = None
+    ) -> None:
+        """Open the run with `entries` in its config. One that was sent opens on first use."""
         self.settings = self._settings = settings
-        self.config, self.project, self.id = config, settings.project, place.id
-        self.disabled, self.offline = place.directory is None, settings.mode == "offline"
-        self.resumed, self.start_time, self.starting_step = place.is_known, time.time(), 0
-        self.sync_dir = str(place.directory or tempfile.gettempdir())
-        self.dir = str(place.directory / FILES) if place.directory else self.sync_dir
-        self._record = read_record(place.directory) if place.directory else {}
-        self._project = place.directory.parent if place.directory else project_directory(settings)
-        self._starter: int | None = None  # The process that called `init`.
-        self._alerted: dict[str, float] = {}
+        self.project, self.id = settings.project, target.id
+        self.disabled, self.offline = target.directory is None, settings.mode == "offline"
+        self.resumed, self.start_time, self.starting_step = target.is_known, time.time(), 0
+        self.sync_dir = str(target.directory or tempfile.gettempdir())
+        self.dir = str(target.directory / FILES) if target.directory else self.sync_dir
+        self._record = read_record(target.directory) if target.directory else {}
+        self._project = target.directory.parent if target.directory else project_directory(settings)
+        self._alerted: dict[str, float] = {}  # When each title may be written again.
         self._hooks, self._patterns, self._copied = {}, {}, {}
-        self._when_finished: list[Callable[[], None]] = [self.unwatch]
-        self._is_synced = False
 
-        self._lenient, self._shard = Lenient(), Shard(place.directory)
-        self._metrics = Metrics(self._record)
-        self._history = History(self._shard, self._metrics, self._lenient)
-        self.summary = Summary(self._shard, self._history, self._metrics, self._lenient)
-        self.log = self._history.log
+        self._shard, self._metrics = Shard(target.directory), Metrics(self._record)
+        self._history = History(self._shard, self._metrics)
+        self._summary = SummaryState(self._history)
+        self.log, self.summary = self._history.log, Summary(self._summary)
         self._shard.when_opened.append(self._prepare)
+        self._shard.when_finished.append(self.unwatch)
+        if sent_at_step is None:
+            earlier = self._start(target, as_config(entries))
+        else:
+            self._history.step, earlier = sent_at_step, self._stored_config()
+        may_change = bool(settings.allow_val_change)
+        self.config = Config(entries, self._history, earlier, may_change=may_change)
+        unfinished[self] = self._history
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +113,9 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         return attach, (self._attach_id,)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in _server.REFUSED:
+        if name not in REFUSED:
             raise AttributeError(f"steptally's wandb.Run has no {name!r}")
-        return _server.refusal(name)
+        return refusal(name)
 
     @property
     def step(self) -> int:
@@ -129,7 +138,7 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
     def _attach_id(self) -> str:
         """What `attach` needs. The other process reads the config from the files."""
         if not self._is_finished:
-            self.config._store_inner_changes()  # noqa: SLF001
+            self._history.run_checks()
             self._shard.flush()
             self._history.expect_others()
         return json.dumps([None if self.disabled else self.sync_dir, self.id, self.step])
@@ -154,7 +163,7 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
     ) -> Metric:
         """Give a key, or those that a trailing `*` matches, an x axis or a kind of summary."""
         metric = self._metrics.define(name, step_metric, step_sync, summary, goal, overwrite)
-        self._note(**self._metrics.as_record())
+        self._update_record(**self._metrics.as_record())
         return metric
 
     def alert(
@@ -199,67 +208,50 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
                 self._resume(storage := self._shard.open(may_lead=True, first_step=self.step))
                 storage.update_config(as_config(self.config.as_dict()))
 
-    def _sync(self) -> None:
-        if not (self._is_synced or self.disabled):
-            from steptally.integrations.wandb._sync import Sync
-
-            self._is_synced = True
-            self._when_finished.append(Sync(self._shard, self._history, self._lenient).stop)
-
-    def _start(self, place: Place) -> None:
-        """Open the storage of the process that called `init`."""
-        given, has_past = (
-            as_config(self.config.as_dict()),
-            place.is_known or place.first_step is not None,
-        )
-        if not place.is_known:
+    def _start(self, target: RunTarget, config: Row) -> Row:
+        """Open the storage of the process that called `init`. Return the run's earlier config."""
+        has_past = target.is_known or target.first_step is not None
+        if not target.is_known:
             self._describe()
         if not has_past:
-            self._note(summaries={})
+            self._update_record(summaries={})
         may_lead = self.settings.x_primary is not False
-        storage = self._shard.open(may_lead=may_lead, first_step=place.first_step)
+        storage = self._shard.open(may_lead=may_lead, first_step=target.first_step)
         leads = storage.settings.shard is None
-        if place.directory:
+        if target.directory:
             Path(self.dir).mkdir(exist_ok=True)
         if has_past and leads:
             self._resume(storage)
         elif has_past:  # After a restart, this shard may have been another process's.
             self._history.step = max(self.step, self._record.get("starting_step", 0))
-        earlier = self._bind_config() if has_past else self._bind_config({})
+        earlier = self._stored_config() if has_past else {}
         if leads and not has_past:
-            storage.save_config(given)
+            storage.save_config(config)
         else:
-            changed = {
-                k: v for k, v in given.items() if k not in earlier or repr(v) != repr(earlier[k])
+            same = {
+                key for key in config.keys() & earlier if repr(config[key]) == repr(earlier[key])
             }
-            storage.update_config(changed)
-        self._starter, self.starting_step = os.getpid(), self.step
+            storage.update_config({key: value for key, value in config.items() if key not in same})
+        self._shard.starter, self.starting_step = os.getpid(), self.step
+        return earlier
 
     def _resume(self, storage: HostedStorage) -> None:
         has_definitions = "summaries" in self._record
-        highest = self.summary._resume(storage, has_definitions=has_definitions)  # noqa: SLF001
+        highest = self._summary.resume(storage, has_definitions=has_definitions)
         if highest is not None:  # Another process may have come further.
             self._history.step = max(self.step, highest + 1)
         if not has_definitions:
             link_earlier_files(Path(self.sync_dir))
         self._describe()
-        self._note(**self._metrics.as_record(), starting_step=self.step)
+        self._update_record(**self._metrics.as_record(), starting_step=self.step)
 
-    def _bind_config(self, earlier: Row | None = None) -> Row:
-        """Return what the config had before this process came, which by default is read."""
-        if earlier is None:
-            from steptally.reading import open_run
+    def _stored_config(self) -> Row:
+        from steptally.reading import open_run
 
-            earlier = {}
-            with suppress(ReadError):  # An unpickled run may be on another machine.
-                earlier = {} if self.disabled else open_run(self.sync_dir).config
-        self.config._bind(  # noqa: SLF001
-            lambda changed: self._shard.storage.update_config(changed),
-            self._history.leave_shortcut,
-            earlier,
-            may_change=bool(self.settings.allow_val_change),
-        )
-        return earlier
+        try:
+            return {} if self.disabled else open_run(self.sync_dir).config
+        except ReadError:  # An unpickled run may be on another machine.
+            return {}
 
     def _prepare(self, storage: HostedStorage) -> None:
         def show_config() -> None:
@@ -268,15 +260,14 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         # TensorBoard shows only the first hparams that it finds, so they wait for the first row.
         self._history.leave_shortcut(show_config)
         # The last one given is called first.
-        storage.before_closing(lambda: self.summary._settle(storage))  # noqa: SLF001
+        storage.before_closing(lambda: self._summary.settle(storage))
         storage.before_closing(lambda: self._save_again(storage))
-        storage.before_closing(self.config._store_inner_changes)  # noqa: SLF001
+        storage.before_closing(self._history.run_checks)
 
     def _end(self, close: Callable[[HostedStorage], None]) -> None:
-        while self._when_finished:
-            self._when_finished.pop()()
-        with suppress(ValueError):
-            unfinished.remove(self)
+        while self._shard.when_finished:
+            self._shard.when_finished.pop()()
+        unfinished.pop(self, None)
         try:
             if storage := self._shard.opened:
                 close(storage)
@@ -285,6 +276,7 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
             self._history.leave_shortcut()
 
     def _describe(self) -> None:
+        """Put the settings in the run's record, where those that were not given stay."""
         settings = self.settings
         given = {
             "project": self.project,
@@ -298,34 +290,31 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         }
         name = f"dummy-{self.id}" if self.disabled else self.id
         record = {"id": self.id, "name": name, "tags": (), "started": time.time()} | self._record
-        self._note(**record | {key: value for key, value in given.items() if value})
+        self._update_record(**record | {key: value for key, value in given.items() if value})
 
-    def _note(self, **changes: Any) -> None:
+    def _update_record(self, **changes: Any) -> None:
         earlier, self._record = self._record, self._record | changes
         if self._record != earlier and not self.disabled:
-            with self._lenient.skipping(RECORD):
+            with self._history.lenient.skipping(RECORD):
                 update_record(Path(self.sync_dir), changes, earlier)
 
 
 def attach(attach_id: str, **_: Any) -> Run:
     """Return the run that another process has sent. It gets a shard when it first logs."""
     directory, run_id, step = json.loads(attach_id)
-    for run in reversed(unfinished):
+    for run in reversed(list(unfinished)):
         if run.id == run_id and directory in (None, run.sync_dir):
             return run
     record = read_record(Path(directory)) if directory else {}
     settings = Settings(project=record.get("project", "uncategorized"), run_id=run_id)
     settings.mode = "offline" if directory else "disabled"
-    run = Run(settings, Config(), Place(directory and Path(directory), run_id, is_known=True))
-    run._history.step = step  # noqa: SLF001
-    run._bind_config()  # noqa: SLF001
-    unfinished.append(run)
-    return run
+    target = RunTarget(directory and Path(directory), run_id, is_known=True)
+    return Run(settings, target, {}, sent_at_step=step)
 
 
 def _after_fork(call: Callable[[History], None]) -> None:
-    for run in unfinished:
-        call(run._history)  # noqa: SLF001
+    for history in list(unfinished.values()):
+        call(history)
 
 
 if hasattr(os, "register_at_fork"):

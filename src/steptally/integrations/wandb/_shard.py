@@ -21,12 +21,17 @@ _KEPT_FOLDERS = re.compile(rf"{FILES}|{ARTIFACTS}|{ALERTS_STREAM}|process\d+")
 
 
 class Shard:
-    """A fork or an unpickled copy opens its storage on first use. A disabled run has no folder."""
+    """Holds this process's storage of a run, which a fork or an unpickled copy opens on first use.
+
+    A disabled run has no directory.
+    """
 
     def __init__(self, directory: Path | None) -> None:
         self.directory = directory
         self.when_opened: list[Callable[[HostedStorage], None]] = []
-        self.is_finished = False
+        self.when_finished: list[Callable[[], None]] = []  # The last one is called first.
+        self.starter: int | None = None  # The process that called `init`.
+        self.is_finished = self.is_synced = False
         # By process id, so that a fork takes over neither.
         self._storages: dict[int, HostedStorage] = {}
         self._guards: dict[int, threading.RLock] = {}
@@ -42,7 +47,7 @@ class Shard:
         return self.opened or self.open()
 
     def open(self, *, may_lead: bool = False, first_step: int | None = None) -> HostedStorage:
-        """Take the first place that is free. With `first_step`, rewind the whole run to it."""
+        """Open the first shard that is free. With `first_step`, rewind the whole run to it."""
         if self.directory and not (self.directory / RECORD).exists():
             raise UsageError(f"The run in {self.directory} is not there, so nothing was logged.")
         with self._guards.setdefault(os.getpid(), threading.RLock()):

@@ -18,10 +18,8 @@ from typing import Any
 from steptally.formats.events import proto
 from steptally.integrations import tensorboard
 from steptally.integrations._file_writer import Action
-from steptally.integrations._lenient import Lenient
 from steptally.integrations.wandb._history import History
-from steptally.integrations.wandb._places import update_record
-from steptally.integrations.wandb._shard import Shard
+from steptally.integrations.wandb._setup import update_record
 from steptally.schema.wandb_record import FILES, RECORD, SYNCED
 
 _MODULES = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
@@ -29,8 +27,11 @@ _EVENT_FILES = "events.out.tfevents.*"
 
 
 class Sync:
-    def __init__(self, shard: Shard, history: History, lenient: Lenient) -> None:
-        self._shard, self._history, self._lenient = shard, history, lenient
+    """Wraps the writers' methods from when it is made until `stop`."""
+
+    def __init__(self, history: History) -> None:
+        self._history, self._lenient = history, history.lenient
+        self._shard = shard = history.shard
         self._prefixes: dict[str, str] = {}
         self._own_directories = {str(shard.directory), os.path.join(shard.directory or "", FILES)}
         self._wrapped: list[tuple[type, str, Any]] = []

@@ -1,4 +1,4 @@
-"""wandb's `Table`. Its rows become those of a stream that is named by its key.
+"""wandb's `Table` and charts. A table's rows become those of a stream that is named by its key.
 
 Scripts log a table again with all its earlier rows. So a note keeps the number and the checksum of
 the rows that a key last had, and a table that begins with those adds only the rest.
@@ -6,6 +6,7 @@ the rows that a key last had, and a table that begins with those adds only the r
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from typing import Any
@@ -14,12 +15,14 @@ import orjson
 
 from steptally.integrations._lenient import Lenient, as_key
 from steptally.integrations.wandb._media import Media, as_media
-from steptally.storage.hosted import HostedStorage, as_text, with_free_names
+from steptally.storage.hosted import HostedStorage, as_numpy, as_text, with_free_names
 
 _STEP_COLUMN = re.compile(r"(.*[_/ ])?(step|epoch|iteration)", re.IGNORECASE)
 
 
 class Table:
+    """Named columns, and rows of any values or media."""
+
     def __init__(
         self,
         columns: Iterable[Any] | None = None,
@@ -76,11 +79,12 @@ class Table:
     def iterrows(self) -> Iterator[tuple[int, list[Any]]]:
         return enumerate(self.data)
 
-    def _put(self, storage: HostedStorage, key: str, step: int, lenient: Lenient) -> None:
+    def write_to(self, storage: HostedStorage, key: str, step: int, lenient: Lenient) -> None:
+        """Log the rows that the run does not have yet. wandb has no such method."""
         if storage.output_dir is None or not (lines := list(self.data)):
             return
-        place, note = (storage.output_dir, key), f"table:{key}"
-        first, checksum = self._known_part(lines, place, storage.notes.get(note))
+        where, note = (storage.output_dir, key), f"table:{key}"
+        first, checksum = self._known_part(lines, where, storage.notes.get(note))
         if first >= len(lines):
             return
         folder = storage.folder_for(key)
@@ -102,21 +106,21 @@ class Table:
                     cells.setdefault(name, lenient.copy(subject, cell, convert=saved)[0])
             with lenient.skipping(key):
                 stream.log(cells, root_step=step)
-        self._written[place] = len(lines), _checksum(lines[first:], checksum)
-        storage.note({note: [*self._written[place], first > 0]}, step)
+        self._written[where] = len(lines), _checksum(lines[first:], checksum)
+        storage.note({note: [*self._written[where], first > 0]}, step)
 
     def _known_part(
-        self, lines: list[Any], place: tuple[object, str], note: Any
+        self, lines: list[Any], where: tuple[object, str], note: Any
     ) -> tuple[int, int]:
         """Return the number of first rows that are stored already, and their checksum."""
-        if self.log_mode == "INCREMENTAL" and place in self._written:
-            return self._written[place]
+        if self.log_mode == "INCREMENTAL" and where in self._written:
+            return self._written[where]
         of_columns = _checksum([self.columns], 0)
         count, checksum, has_grown = note or (0, None, False)
         # A new table that only equals the last is a new result, such as that of an evaluation,
         # unless its key's tables grow, or its rows say which step they are from.
         is_dated = any(_STEP_COLUMN.fullmatch(as_text(column)) for column in self.columns)
-        may_go_on = count < len(lines) or has_grown or is_dated or place in self._written
+        may_go_on = count < len(lines) or has_grown or is_dated or where in self._written
         if may_go_on and _checksum(lines[:count], of_columns) == checksum:
             return count, checksum
         return 0, of_columns
@@ -138,3 +142,95 @@ def _comparable(cell: Any) -> Any:
     if isinstance(cell, Media):
         return cell.checksum
     return cell.tolist() if hasattr(cell, "tolist") else as_text(cell)
+
+
+# `wandb.plot`. A chart is stored as the table of its data, so each of these returns one.
+
+
+def line(table: Table, *fields: Any, **looks: Any) -> Table:
+    return table
+
+
+bar = histogram = scatter = line
+
+
+def plot_table(vega_spec_name: str, data_table: Table, *fields: Any, **looks: Any) -> Table:
+    return data_table
+
+
+def line_series(
+    xs: Iterable[Any], ys: Iterable[Any], keys: Any = None, *looks: Any, **more_looks: Any
+) -> Table:
+    """`xs` is one axis for all the lines, or one for each."""
+    xs, ys = list(xs), list(ys)
+    is_shared = not xs or isinstance(xs[0], str) or not isinstance(xs[0], Iterable)
+    names = [f"line_{number}" for number in range(len(ys))] if keys is None else keys
+    lines = zip(names, [xs] * len(ys) if is_shared else xs, ys, strict=True)
+    points = [(x, key, y) for key, *axes in lines for x, y in zip(*axes, strict=False)]
+    return Table(["step", "lineKey", "lineVal"], points)
+
+
+def confusion_matrix(
+    probs: Any = None,
+    y_true: Any = None,
+    preds: Any = None,
+    class_names: Any = None,
+    *looks: Any,
+    **more_looks: Any,
+) -> Table:
+    if y_true is None or (probs is None) == (preds is None):
+        raise ValueError("confusion_matrix needs y_true, and one of probs and preds")
+    actual = as_numpy(y_true).tolist()
+    predicted = (as_numpy(probs).argmax(1) if preds is None else as_numpy(preds)).tolist()
+    counts = Counter(zip(actual, predicted, strict=True))
+    names = {} if class_names is None else dict(enumerate(class_names))
+    present = {*actual, *predicted}
+    classes = sorted(present | names.keys() if present & names.keys() else present)
+    cells = [(names.get(a, a), names.get(p, p), counts[a, p]) for a in classes for p in classes]
+    return Table(["Actual", "Predicted", "nPredictions"], cells)
+
+
+def pr_curve(
+    y_true: Any, y_probas: Any, labels: Any = None, classes_to_plot: Any = None, *_: Any, **__: Any
+) -> Table:
+    def points(hits: Any, misses: Any) -> Iterable[Any]:
+        return zip(hits / (hits + misses), hits / max(hits[-1], 1), strict=True)
+
+    return _curves(["precision", "recall"], points, y_true, y_probas, labels, classes_to_plot)
+
+
+def roc_curve(
+    y_true: Any, y_probas: Any, labels: Any = None, classes_to_plot: Any = None, *_: Any, **__: Any
+) -> Table:
+    def points(hits: Any, misses: Any) -> Iterable[Any]:
+        return [(0.0, 0.0), *zip(misses / max(misses[-1], 1), hits / max(hits[-1], 1), strict=True)]
+
+    return _curves(["fpr", "tpr"], points, y_true, y_probas, labels, classes_to_plot)
+
+
+def _curves(
+    columns: list[str],
+    points: Callable[[Any, Any], Iterable[Any]],
+    y_true: Any,
+    y_probas: Any,
+    labels: Any,
+    wanted: Any,
+) -> Table:
+    """`points` gets the numbers of true and of false positives, as the threshold falls."""
+    import numpy as np
+
+    truth, scores, table = as_numpy(y_true), as_numpy(y_probas), Table(["class", *columns])
+    if scores.ndim != 2 or len(scores) != len(truth):
+        raise ValueError("y_probas needs a row for each of y_true, and a column for each class")
+    classes = np.unique(truth).tolist()
+    # A class may be absent from these samples. Its number is its column all the same.
+    is_numbered = set(classes) <= set(range(scores.shape[1]))
+    for index, each in enumerate(classes):
+        if wanted is None or each in wanted:
+            column = int(each) if is_numbered else index
+            order = np.argsort(-scores[:, column])
+            ends = np.flatnonzero(np.diff(scores[order, column], append=np.nan))
+            hits = np.cumsum(truth[order] == each)[ends]
+            for point in points(hits, ends + 1 - hits):
+                table.add_data(each if labels is None else labels[column], *point)
+    return table

@@ -1,26 +1,28 @@
-"""`wandb.watch`: histograms of a PyTorch model's gradients and parameters."""
+"""Hooks that log by themselves: `watch` on a PyTorch model, and `monitor_gym` on Gymnasium."""
 
-from collections.abc import Callable, Iterator
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
 from itertools import count
 from typing import Any
 
-from steptally.integrations._lenient import Lenient
 from steptally.integrations.wandb._history import History
-from steptally.integrations.wandb._media import Histogram
-from steptally.integrations.wandb._shard import Shard
-from steptally.integrations.wandb._values import take_values
+from steptally.integrations.wandb._media import Histogram, Video
 
 _KINDS = {"gradients": ["gradients"], "parameters": ["parameters"], None: []}
 _KINDS["all"] = ["gradients", "parameters"]
+
+_wrappers: set[object] = set()  # So that a second `init` does not store each video twice.
 
 
 class WatchCalls:
     """The calls of a `Run` that hook a model."""
 
     disabled: bool
-    _shard: Shard
     _history: History
-    _lenient: Lenient
     _hooks: dict[int, list[Any]]  # By each model's id.
 
     def watch(
@@ -35,7 +37,8 @@ class WatchCalls:
         """Log histograms of the gradients, the parameters or all, at every `log_freq`th pass."""
 
         def put(histograms: dict[str, Any]) -> None:
-            take_values(histograms, self._shard.storage, self._history.step, self._lenient)
+            _ = self._history.shard.storage  # First: a fork's open may move the step.
+            self._history.take_values(histograms, self._history.step)
 
         for number, model in enumerate(_listed(models), len(self._hooks) if idx is None else idx):
             if not (self.disabled or id(model) in self._hooks):
@@ -75,3 +78,45 @@ def _add_hooks(
     for name, parameter in model.named_parameters() if log and every > 0 else ():
         if parameter.requires_grad:
             yield parameter.register_hook(hook_for(name, parameter))
+
+
+def monitor_gym(unfinished: Mapping[Any, History]) -> None:
+    """From now on, log each video that Gymnasium finishes to the newest of these runs."""
+    # Before version 1, a recorder writes the file. The old Gym counts only if it is loaded.
+    for package in {"gymnasium"} | ({"gym"} & sys.modules.keys()):
+        with suppress(ImportError):
+            module = import_module(f"{package}.wrappers.monitoring.video_recorder")
+            _wrap(module.VideoRecorder, "close", _path_of_recorder, unfinished)
+    with suppress(ImportError, AttributeError):
+        module = import_module("gymnasium.wrappers.rendering")
+        _wrap(module.RecordVideo, "stop_recording", _path_of_wrapper, unfinished)
+
+
+def _path_of_recorder(recorder: Any) -> str | None:
+    is_writing = recorder.enabled and not recorder._closed and recorder.recorded_frames  # noqa: SLF001
+    return str(recorder.path) if is_writing else None
+
+
+def _path_of_wrapper(wrapper: Any) -> str | None:
+    name = f"{wrapper._video_name}.mp4"  # noqa: SLF001
+    return os.path.join(wrapper.video_folder, name) if wrapper.recorded_frames else None
+
+
+def _wrap(
+    owner: type, name: str, path_of: Callable[[Any], str | None], unfinished: Mapping[Any, History]
+) -> None:
+    original = getattr(owner, name)
+    if original in _wrappers:
+        return
+
+    @functools.wraps(original)
+    def finish_video(recorder: Any) -> None:
+        path = None
+        with suppress(AttributeError):  # It is half made, or of a version that differs.
+            path = path_of(recorder)
+        original(recorder)
+        if path and unfinished and os.path.isfile(path):
+            list(unfinished.values())[-1].log({"videos": Video(path)}, commit=False)
+
+    _wrappers.add(finish_video)
+    setattr(owner, name, finish_video)

@@ -1,32 +1,91 @@
-"""Which directory a run gets. A new run always makes its own; only its id leads back to one."""
+"""What `init` is asked for: its settings, and the directory that they lead to.
+
+A setting comes from `init`'s arguments, or else its `settings=`, or else the environment. A new run
+always makes a directory of its own, and only its id leads back to that.
+"""
 
 import os
 import re
 import shutil
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import orjson
 
 from steptally.errors import ReadError
 from steptally.integrations._lease import absolute
-from steptally.integrations.wandb._settings import Settings
 from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
-from steptally.storage.hosted import HostedStorage, as_folder_name, replace_file
+from steptally.storage.hosted import HostedStorage, as_folder_name, as_text, replace_file
 from steptally.util.notices import warn
 
-_DEFINITIONS = ("step_metrics", "summaries")
+# For each setting that is text, the variable WANDB_...
+_VARIABLES = {
+    "mode": "MODE",
+    "root_dir": "DIR",
+    "project": "PROJECT",
+    "entity": "ENTITY",
+    "run_name": "NAME",
+    "run_id": "RUN_ID",
+    "run_notes": "NOTES",
+    "run_tags": "TAGS",
+    "run_group": "RUN_GROUP",
+    "run_job_type": "JOB_TYPE",
+    "resume": "RESUME",
+    "resume_from": "RESUME_FROM",
+    "fork_from": "FORK_FROM",
+    "config_paths": "CONFIG_PATHS",
+}
+_TEXTS = ("project", "entity", "run_name", "run_id", "run_notes", "run_group", "run_job_type")
+_RESUME_ALIASES = {"true": "auto", "false": None, "none": None}
+_DEFINITIONS = ("step_metrics", "summaries")  # The parts of the record that `define_metric` sets.
 
 
-class Place(NamedTuple):
+class Settings(SimpleNamespace):
+    """It takes any keyword. One that was not given is None."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return None
+
+
+def resolve(given: Settings | Mapping[str, Any] | None, **arguments: Any) -> Settings:
+    values = {name: os.environ.get(f"WANDB_{end}") or None for name, end in _VARIABLES.items()}
+    for source in (vars(given) if isinstance(given, Settings) else given or {}, arguments):
+        values |= {name: value for name, value in source.items() if value is not None}
+    values |= {name: as_text(values[name]) or None for name in _TEXTS if values[name] is not None}
+    settings = Settings(**values)
+
+    for name in ("run_tags", "config_paths"):
+        if isinstance(text := values[name], str):
+            setattr(settings, name, text.split(","))
+    if settings.run_id and set(settings.run_id) & set("/\\#?%:"):
+        raise UsageError(f"The id {settings.run_id!r} must have none of / \\ # ? % and :.")
+    resume = str(settings.resume).lower()
+    settings.resume = _RESUME_ALIASES.get(resume, resume)
+    if settings.resume not in (None, "allow", "must", "never", "auto"):
+        raise UsageError(f"resume={resume!r} is not one of allow, must, never and auto.")
+    if sum(map(bool, (settings.resume, settings.resume_from, settings.fork_from))) > 1:
+        raise UsageError("Give only one of resume, resume_from and fork_from.")
+    if settings.mode not in (None, "online", "offline", "dryrun", "run", "shared", "disabled"):
+        raise UsageError(f"mode={settings.mode!r} is not online, offline, shared or disabled.")
+    settings.mode = settings.mode if settings.mode in ("disabled", "shared") else "offline"
+    settings.project = settings.project or "uncategorized"
+    return settings
+
+
+class RunTarget(NamedTuple):
+    """The run that `init` is to write to."""
+
     directory: Path | None  # None for a disabled run.
     id: str
     is_known: bool = False  # Whether an earlier attempt, or another process, began this run.
@@ -42,17 +101,17 @@ def project_directory(settings: Settings) -> Path:
 
 
 @contextmanager
-def place_for(settings: Settings) -> Iterator[Place]:
+def choose_target(settings: Settings) -> Iterator[RunTarget]:
     """Open the run inside the block, so that of the processes with one id, only one begins it."""
     if settings.mode == "disabled":
-        yield Place(None, settings.run_id or generate_id())
+        yield RunTarget(None, settings.run_id or generate_id())
         return
     project = project_directory(settings)
     project.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         if settings.run_id or settings.resume_from:
             held.enter_context(locked(project))
-        yield _find_place(project, settings)
+        yield _find_target(project, settings)
 
 
 @contextmanager
@@ -85,21 +144,22 @@ def update_record(directory: Path, changes: Row, earlier: Row) -> None:
 
 
 def newest(project: Path, **wanted: object) -> Path | None:
+    """Return the last run that was started whose record has these entries."""
     records = {path.parent: read_record(path.parent) for path in project.glob(f"*/{RECORD}")}
     found = [path for path, record in records.items() if wanted.items() <= record.items()]
     return max(found, key=lambda path: records[path].get("started", 0), default=None)
 
 
-def _find_place(project: Path, settings: Settings) -> Place:
+def _find_target(project: Path, settings: Settings) -> RunTarget:
     run_id, resume = settings.run_id, settings.resume
     if settings.resume_from:
         run_id, directory, first_step = _branch_point(project, settings.resume_from)
         if settings.run_id not in (None, run_id):
             raise UsageError(f"id={settings.run_id!r} is not the run that resume_from names.")
         if not _is_live(directory):
-            return Place(directory, run_id, True, first_step)
+            return RunTarget(directory, run_id, True, first_step)
         warn(f"Another process has {directory} open, so this one joins it, and rewinds nothing.")
-        return Place(directory, run_id, True)
+        return RunTarget(directory, run_id, True)
 
     found = None
     if run_id:
@@ -111,9 +171,9 @@ def _find_place(project: Path, settings: Settings) -> Place:
     if not found and resume == "must":
         raise UsageError(f'resume="must", but {project} has no run with the id {run_id!r}.')
     if found and (resume or settings.mode == "shared" or _is_live(found)):
-        return Place(found, read_record(found)["id"], True)
+        return RunTarget(found, read_record(found)["id"], True)
     if not settings.fork_from:
-        return Place(*_new_directory(project, settings))
+        return RunTarget(*_new_directory(project, settings))
 
     _, parent, first_step = _branch_point(project, settings.fork_from)
     directory, run_id = _new_directory(project, settings)
@@ -121,7 +181,7 @@ def _find_place(project: Path, settings: Settings) -> Place:
     shutil.copytree(parent, directory, symlinks=True, ignore=ignored, dirs_exist_ok=True)
     record = read_record(parent)
     update_record(directory, {name: record[name] for name in _DEFINITIONS if name in record}, {})
-    return Place(directory, run_id, False, first_step)
+    return RunTarget(directory, run_id, False, first_step)
 
 
 def _is_live(run: Path) -> bool:
@@ -130,15 +190,13 @@ def _is_live(run: Path) -> bool:
 
 def _new_directory(project: Path, settings: Settings) -> tuple[Path, str]:
     run_id = settings.run_id or generate_id()
-    name = settings.run_name or run_id
-    for number in count(1):
-        directory = project / as_folder_name(name if number == 1 else f"{name}-{number}")
-        try:
+    name, numbers = settings.run_name or run_id, count(2)
+    directory = project / as_folder_name(name)
+    while True:
+        with suppress(FileExistsError):
             directory.mkdir()  # Of two processes, only one can.
-            break
-        except FileExistsError:
-            continue
-    return directory, run_id
+            return directory, run_id
+        directory = project / as_folder_name(f"{name}-{next(numbers)}")
 
 
 def _crashed(project: Path, name: str | None) -> Path | None:
