@@ -151,6 +151,11 @@ class Lease:
                 return Past(open_run(own).rows(), is_trainers)
         return Past((), is_trainers)
 
+    def follow(self, is_trainers: RowTest, step: int) -> None:
+        """Follow a trainer that will not log below `step`. At 0, it starts from nothing."""
+        past = self.read_past(is_trainers)
+        return self.go_on(past, step) if step else self.begin(past)
+
     def begin(self, past: Past) -> None:
         """Follow a trainer that starts from nothing."""
         if past.trainer_steps:

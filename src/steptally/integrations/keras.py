@@ -80,7 +80,7 @@ class SteptallyCallback(SharedByCopies, Callback):
             done = max(past.trainer_steps, default=epoch * (self.params.get("steps") or 0))
             self._lease.go_on(past, done + 1)
         elif not int(getattr(self.model.optimizer, "iterations", 0)):
-            self._lease.begin(self._lease.read_past(lambda row: "epoch" in row))
+            self._lease.follow(lambda row: "epoch" in row, 0)
         return self._last_step()
 
     def _last_step(self) -> int:

@@ -107,11 +107,7 @@ class SteptallyLogger(SharedByCopies, Logger):
             return
         # Lightning adds the epoch to a row unless the model has chosen the row's step.
         # A validation at step 0 may be this training's own baseline.
-        past = self._lease.read_past(lambda row: "epoch" in row and row["iter"] > 0)
-        if step:
-            self._lease.go_on(past, step)
-        else:
-            self._lease.begin(past)
+        self._lease.follow(lambda row: "epoch" in row and row["iter"] > 0, step)
         self._has_new_hparams = bool(self._hparams)
 
     def save(self) -> None:

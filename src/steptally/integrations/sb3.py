@@ -56,11 +56,7 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
         start = model._num_timesteps_at_start  # noqa: SLF001
         # A loop of short `learn` calls must not cost a new run, or a reading of this one, for each.
         if is_first or 0 < start < self._last_step:
-            past = self._lease.read_past(lambda row: "time/total_timesteps" in row)
-            if start:
-                self._lease.go_on(past, start + 1)
-            else:
-                self._lease.begin(past)
+            self._lease.follow(lambda row: "time/total_timesteps" in row, start + 1 if start else 0)
 
     def _write(
         self, storage: HostedStorage, values: Mapping[str, Any], exclusions: Exclusions, step: int

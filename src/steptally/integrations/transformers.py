@@ -42,13 +42,10 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
         if not state.is_world_process_zero:
             return
         self._directory = None  # The arguments may have changed since the last training.
-        lease = self._lease_for(args, state)
+        # The checkpoint's own step was logged before it was saved.
+        step = state.global_step + 1 if state.global_step else 0
         # An evaluation at step 0 may be this training's own baseline.
-        past = lease.read_past(lambda row: row["iter"] > 0)
-        if state.global_step:  # The checkpoint's own step was logged before it was saved.
-            lease.go_on(past, state.global_step + 1)
-        else:
-            lease.begin(past)
+        self._lease_for(args, state).follow(lambda row: row["iter"] > 0, step)
 
     def on_log(
         self,

@@ -4,7 +4,7 @@ import os
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,7 +20,7 @@ _KEY = "the data"  # For errors. The key is not known yet, and the warning names
 _OVERSHOOT = 0.5  # How far a model's output may stray past 0 or 1, and still mean that range.
 
 
-class Media:
+class MediaValue:
     """A medium as a recipe for the storage. `make` builds that, and is called at once."""
 
     def __init__(self, make: Callable[[], Recipe], caption: object = None) -> None:
@@ -59,7 +59,7 @@ class Classes(list[Any]):
     """The labels of an image's boxes and masks, as dicts with an `id` and a `name`."""
 
 
-class Image(Media):
+class Image(MediaValue):
     """A path, a PIL image, a matplotlib figure, a numpy array (HWC) or a tensor (CHW)."""
 
     def __init__(
@@ -69,12 +69,12 @@ class Image(Media):
         for name in filter(options.get, ("boxes", "classes")):
             self._extras[name], _ = Lenient().copy(name, options[name])
         for name, mask in (options.get("masks") or {}).items():
-            self._extras[f"masks/{name}"] = Media(lambda: _mask(mask))  # noqa: B023  It is called now.
+            self._extras[f"masks/{name}"] = MediaValue(partial(_mask, mask))
             if isinstance(mask, Mapping) and (labels := mask.get("class_labels")):
                 self._extras[f"masks/{name}/classes"] = [[*pair] for pair in labels.items()]
 
 
-class Video(Media):
+class Video(MediaValue):
     """A path, a file object, or pixels as TCHW or BTCHW, which become a GIF."""
 
     def __init__(
@@ -94,7 +94,7 @@ class Video(Media):
         super().__init__(make, caption)
 
 
-class Audio(Media):
+class Audio(MediaValue):
     """A path, or samples with their rate."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Audio(Media):
         super().__init__(make, caption)
 
 
-class Histogram(Media):
+class Histogram(MediaValue):
     """Values to bin, or `np_histogram=(counts, edges)`."""
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
@@ -121,7 +121,7 @@ class Histogram(Media):
         super().__init__(make)
 
 
-class Html(Media):
+class Html(MediaValue):
     """Text, a file object, or the path of an `.html` file."""
 
     def __init__(self, data: Any, inject: bool = True, data_is_not_path: bool = False) -> None:
@@ -135,7 +135,7 @@ class Html(Media):
         super().__init__(make)
 
 
-class Plotly(Media):
+class Plotly(MediaValue):
     """A plotly figure, which is stored as its JSON. A matplotlib figure becomes an image."""
 
     def __init__(self, val: Any) -> None:
@@ -147,7 +147,7 @@ class Plotly(Media):
         super().__init__(make)
 
 
-class Object3D(Media):
+class Object3D(MediaValue):
     """A path, a file object with its `file_type`, an array of points, or a scene as a dict."""
 
     def __init__(self, data_or_path: Any, caption: object = None, **options: Any) -> None:
@@ -166,9 +166,9 @@ class Molecule(Object3D):
     """A path, or a file object with its `file_type`."""
 
 
-def as_media(value: Any) -> Media | None:
+def as_media(value: Any) -> MediaValue | None:
     """Scripts also log figures as they are, and pyplot itself for its current one."""
-    if isinstance(value, Media):
+    if isinstance(value, MediaValue):
         return value
     is_pyplot = isinstance(value, ModuleType) and value.__name__ == "matplotlib.pyplot"
     is_figure = hasattr(type(value), "savefig") or hasattr(type(value), "to_plotly_json")

@@ -228,9 +228,7 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         if leads and not has_past:
             storage.save_config(config)
         else:
-            same = {
-                key for key in config.keys() & earlier if repr(config[key]) == repr(earlier[key])
-            }
+            same = {k for k in config.keys() & earlier if repr(config[k]) == repr(earlier[k])}
             storage.update_config({key: value for key, value in config.items() if key not in same})
         self._shard.starter, self.starting_step = os.getpid(), self.step
         return earlier

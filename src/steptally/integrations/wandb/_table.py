@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from steptally.integrations._lenient import Lenient, as_key
-from steptally.integrations.wandb._media import Media, as_media
+from steptally.integrations.wandb._media import MediaValue, as_media
 from steptally.storage.hosted import HostedStorage, as_numpy, as_text, with_free_names
 
 _STEP_COLUMN = re.compile(r"(.*[_/ ])?(step|epoch|iteration)", re.IGNORECASE)
@@ -100,7 +100,9 @@ class Table:
 
         for line in lines[first:]:
             given, cells = list(zip(names, line, strict=False)), dict[str, Any]()
-            extras = [cell.extras_under(name) for name, cell in given if isinstance(cell, Media)]
+            extras = [
+                cell.extras_under(name) for name, cell in given if isinstance(cell, MediaValue)
+            ]
             for name, cell in [*given, *(item for more in extras for item in more.items())]:
                 with lenient.skipping(subject := f"{key}: {name}"):
                     cells.setdefault(name, lenient.copy(subject, cell, convert=saved)[0])
@@ -139,7 +141,7 @@ def _checksum(lines: list[Any], checksum: int) -> int:
 
 
 def _comparable(cell: Any) -> Any:
-    if isinstance(cell, Media):
+    if isinstance(cell, MediaValue):
         return cell.checksum
     return cell.tolist() if hasattr(cell, "tolist") else as_text(cell)
 
