@@ -1,7 +1,7 @@
 """The registry's entries are whole, and each side loads only its own classes."""
 
 import pytest
-from user_sinks import Lines, Rounding
+from support.user_sinks import Lines, Rounding
 
 from steptally.formats import registry
 from steptally.formats.file import SinkFile

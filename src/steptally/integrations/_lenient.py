@@ -11,25 +11,29 @@ from typing import Any
 
 from steptally.errors import SteptallyError
 from steptally.schema.layout import MAX_KEY_LENGTH, MAX_NESTING, MAX_ROW_BYTES, RESERVED_KEYS
-from steptally.storage.event_storage import EventStorage
-from steptally.storage.values import Items, as_text, check_step, items_now
-from steptally.storage.values.plain_config import check_config, fields_of
-from steptally.storage.values.tolerant import (
+from steptally.storage.hosted import (
+    EventStorage,
+    Items,
     Tolerant,
-    as_file_name,
+    as_text,
+    check_config,
+    check_step,
+    fields_of,
+    items_now,
     outline,
     shortened,
     with_free_names,
 )
 from steptally.util.notices import warn
 
-__all__ = ["Lenient", "as_config", "as_file_name", "as_key", "as_scalar"]
-
 _MAX_WARNINGS = 1000
 
 
 class Lenient:
-    """Remembers which keys it has warned of. Some hosts make text of any object, in silence."""
+    """Logs whatever a host gives it, and warns once for each key that it changes or skips.
+
+    `warns_of_text` is off for hosts whose own loggers make text of any object without a warning.
+    """
 
     def __init__(self, *, warns_of_text: bool = True) -> None:
         self._warns_of_text = warns_of_text
@@ -68,8 +72,8 @@ class Lenient:
             del row[largest]
         return None
 
-    def flat(self, values: Mapping[Any, Any], separator: str) -> dict[str, Any]:
-        """Return the values as they are, with nested keys joined, and all of them fit for a row."""
+    def flat(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        """Return the values as they are, under keys that fit a row. A dot joins nested keys."""
 
         def items(mapping: Mapping[Any, Any], prefix: str, outer: tuple[int, ...]) -> Items:
             found: Items = []
@@ -79,7 +83,7 @@ class Lenient:
                     value = mapping[key]  # A config's entry may raise.
                     is_inner = isinstance(value, Mapping) and id(value) not in outer
                     if is_inner and len(outer) < MAX_NESTING:
-                        found += items(value, name + separator, (*outer, id(value)))
+                        found += items(value, f"{name}.", (*outer, id(value)))
                     else:
                         found.append((name, value))
                 except Exception as error:

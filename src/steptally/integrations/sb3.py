@@ -6,14 +6,17 @@ from functools import partial
 from typing import Any
 
 from steptally.integrations import _media
-from steptally.integrations._callers import calling_host
-from steptally.integrations._copies import SharedByCopies
-from steptally.integrations._extras import needs
+from steptally.integrations._hosts import SharedByCopies, calling_host, needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
-from steptally.storage.hosted import HostedStorage
-from steptally.storage.values import as_numpy, element_count, is_numeric, recipes
-from steptally.storage.values.recipes import Recipe
+from steptally.storage.hosted import (
+    HostedStorage,
+    Recipe,
+    as_numpy,
+    element_count,
+    is_numeric,
+    recipes,
+)
 
 with needs("sb3", "stable-baselines3"):
     import numpy as np
@@ -53,11 +56,7 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
         start = model._num_timesteps_at_start  # noqa: SLF001
         # A loop of short `learn` calls must not cost a new run, or a reading of this one, for each.
         if is_first or 0 < start < self._last_step:
-            past = self._lease.read_past(lambda row: "time/total_timesteps" in row)
-            if start:
-                self._lease.go_on(past, start + 1)
-            else:
-                self._lease.begin(past)
+            self._lease.follow(lambda row: "time/total_timesteps" in row, start + 1 if start else 0)
 
     def _write(
         self, storage: HostedStorage, values: Mapping[str, Any], exclusions: Exclusions, step: int

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from steptally.errors import ReadError
-from steptally.formats.csv.parser import TextTable
 from steptally.formats.cursor import BLOCK_BYTES, Cursor, read_head
 from steptally.formats.events.parser import (
     Events,
@@ -21,13 +20,12 @@ from steptally.formats.events.parser import (
     is_own_event_file_name,
     starts_with_record,
 )
-from steptally.formats.jsonl.documents import LOG_HISTORY, JsonDocument
-from steptally.formats.jsonl.parser import JsonLines
+from steptally.formats.jsonl.documents import LOG_HISTORY
 from steptally.formats.records import Hints, Parser, RawRows, Transposed
+from steptally.formats.registry import parser_class
 from steptally.formats.steps import Block, StepFinder, step_rank
 from steptally.formats.text import BOM, decode, json_encoding
 from steptally.formats.wandb.framing import is_wandb_file
-from steptally.formats.wandb.history import WandbHistory
 from steptally.reading import cache
 from steptally.reading.foreign.verl import Unwrapper
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
@@ -35,13 +33,6 @@ from steptally.util import source
 
 Format = Literal["jsonl", "json", "csv", "events", "wandb"]
 
-_PARSERS: dict[str, type[Parser]] = {
-    "jsonl": JsonLines,
-    "json": JsonDocument,
-    "csv": TextTable,
-    "events": Events,
-    "wandb": WandbHistory,
-}
 _HEAD_BYTES = 16 << 10
 _ENDING_BYTES = [(16 << 10) * 8**power for power in range(5)]
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
@@ -186,7 +177,7 @@ class FileReader:
                         probe, head, final=final
                     )
                     hints = Hints(self.log.settings, self.log.metric, self._wanted)
-                    self.parser = _PARSERS[name](self.cursor, hints)
+                    self.parser = parser_class(name)(self.cursor, hints)
         return self.parser
 
     def _older(self, blocks: Iterator[RawRows], before: float) -> Iterator[RawRows]:

@@ -25,7 +25,7 @@ _LATER_CONFIG = re.compile(r"config\.\d+\.json")
 
 def save_config(directory: HeldPath, config: Row, warn: Callable[[str], None]) -> Row:
     """Store `config` unless it is there already, and return the run's own."""
-    content, path = _encode(config), directory / CONFIG
+    content, path = encode_config(config), directory / CONFIG
     if not path.exists():
         path.write_whole([content])
         return config
@@ -52,13 +52,13 @@ def describe_conflict(directory: HeldPath, config: Row) -> str:
 
 def config_checksum(config: Row) -> int:
     """Each attempt notes this, which tells our `config.json` from, say, a saved model's."""
-    return zlib.crc32(_encode(config))
+    return zlib.crc32(encode_config(config))
 
 
 def retire_config(directory: HeldPath, new: Row, event_files: Iterable[SinkFile[Any]]) -> None:
     """Make way for `new` in a run that has no rows. TensorBoard would show the first hparams."""
     old = (directory / CONFIG).read_bytes()
-    if old == _encode(new) or zlib.crc32(old) not in _checksums(directory):
+    if old == encode_config(new) or zlib.crc32(old) not in _checksums(directory):
         return
     folders = (directory / folder for folder in replaced_folders())
     aside = next(folder for folder in folders if not (folder / CONFIG).exists())
@@ -80,7 +80,7 @@ def _decode(content: bytes) -> Row:
     return config
 
 
-def _encode(config: Row) -> bytes:
+def encode_config(config: Row) -> bytes:
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     return orjson.dumps(name_nonfinite(config), option=options)
 
