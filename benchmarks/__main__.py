@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import shutil
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from benchmarks.sections import (
     footprint,
     growth,
     imports,
+    index,
     loop,
     media,
     memory,
@@ -56,6 +58,7 @@ SECTIONS = {
     "growth": growth.run,
     "recovery": recovery.run,
     "tables": tables.run,
+    "index": index.run,
     "answers": answers.run,
     "status": status.run,
     "watch": watch.run,
@@ -97,6 +100,7 @@ async def measure(options: argparse.Namespace) -> Results:
     # Beside the output, since the system's temporary directory may be in memory.
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=options.output.resolve()) as scratch:
         scale = _SMOKE_SCALE if options.smoke else 1.0
+        os.environ["STEPTALLY_CACHE_DIR"] = os.path.join(scratch, "cache")
         bench = Bench(Path(scratch), options.rounds, scale, options.simulate_stall)
         for name in dict.fromkeys(options.sections):
             print(f"{name}...", end=" ", file=sys.stderr, flush=True)

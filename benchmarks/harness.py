@@ -65,6 +65,7 @@ def run_probe(bench: Bench, name: str, *arguments: object, **environment: str) -
     """Run a module of `benchmarks.probes` in a new process, and return what it printed."""
     settle()
     with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
+        environment.setdefault("STEPTALLY_CACHE_DIR", directory)  # So a read is a first look.
         module = f"benchmarks.probes.{name}"
         command = [sys.executable, "-m", module, directory, *map(str, arguments)]
         return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | environment))

@@ -1,4 +1,4 @@
-"""The cases in which another logger is ahead by more than the noise."""
+"""The cases in which another tool is ahead by more than the noise."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from benchmarks.sections import (
     aggregates,
     calls,
     flush,
+    index,
     loop,
     media,
     rivals,
@@ -33,6 +34,8 @@ _PAIRED = {
     rollouts.CPU: "A rollout's CPU",
     flush.FLUSH: "A row and a flush, beside",
     flush.SHORT_RUN: "Open, 100 rows and close",
+    index.INDEXED: "Indexed reading, CPU beside polars",
+    index.FIRST: "The first look, CPU beside polars",
 }
 _UNPAIRED = {
     (loop.QUIET, loop.CALL_P50): "The median call in a quiet loop, beside",

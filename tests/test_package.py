@@ -20,6 +20,7 @@ from support.cores import compiled
 ROOT = TESTS.parent
 # Each layer may import those that it names, and whatever they may import.
 MAY_IMPORT = {
+    "": set(),  # The package itself, for its version.
     "errors": set(),
     "util": {"errors"},
     "schema": {"util"},
@@ -32,7 +33,7 @@ MAY_IMPORT = {
     "reading": {"formats"},
     "analysis": {"reading"},
     "as_wandb": set(),
-    "cli": {"analysis", "as_wandb"},
+    "cli": {"", "analysis", "as_wandb"},
     "integrations": {"storage", "reading", "as_wandb"},
 }
 EXCEPTIONS = {
@@ -125,6 +126,17 @@ def test_logging_loads_nothing_heavy(script):
         print(heavy & set(sys.modules))
     """).finish()
     assert out == "set()\n"
+
+
+def test_the_commands_help_loads_no_reader(script):
+    out, _ = script("""
+        import sys
+        from steptally.cli import steptally
+
+        steptally.main(["--help"], standalone_mode=False)
+        print({"rich", "steptally.reading", "steptally.core"} & set(sys.modules))
+    """).finish()
+    assert out.endswith("until Ctrl-C.\nset()\n")
 
 
 @pytest.mark.slow

@@ -33,8 +33,8 @@ async def run(bench: Bench) -> None:
             bench.results.add_pairs(IMPORTS, row, [pair])
 
 
-def extract_release(scratch: Path) -> Path | None:
-    command = ["git", "archive", RELEASE, "src"]
+def extract_release(scratch: Path, release: str = RELEASE) -> Path | None:
+    command = ["git", "archive", release, "src"]
     try:
         archive = subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):

@@ -1,12 +1,13 @@
 """The registry's entries are whole, and each side loads only its own classes."""
 
 import pytest
-from support.user_sinks import Lines, Rounding
 
 from steptally.formats import registry
 from steptally.formats.file import SinkFile
 from steptally.schema.layout import BUILT_IN_SINKS
 from steptally.sinks import Csv
+
+from support.user_sinks import Lines, Rounding
 
 
 @pytest.mark.parametrize("name", registry.FORMATS)

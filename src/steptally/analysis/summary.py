@@ -17,7 +17,7 @@ from steptally.analysis.selection import parts_with_steps
 from steptally.analysis.series import Coverage, Progress, shard_name, shard_rows, step_notes
 from steptally.formats.records import Step
 from steptally.reading import cache
-from steptally.reading.index import Outline
+from steptally.reading.outlines import Outline
 from steptally.reading.pooling import OPERATIONS
 from steptally.reading.reader import RunReader
 from steptally.reading.reduction import (

@@ -3,34 +3,65 @@
 import io
 import sys
 import warnings
+from importlib import import_module
 from typing import Any, NoReturn
 
 import click
 
-from steptally.cli.as_wandb import as_wandb
-from steptally.cli.compare import compare
-from steptally.cli.export import export
-from steptally.cli.ls import ls
-from steptally.cli.output import note
-from steptally.cli.plot import plot
-from steptally.cli.rows import rows
-from steptally.cli.status import status
-from steptally.cli.tail import tail
-from steptally.cli.watch import watch
-from steptally.core import COMPILED
 from steptally.errors import SteptallyError, SteptallyWarning
 
 __all__ = ["main"]
 
 _INTERRUPTED = 130
-_CORE = "compiled core" if COMPILED else "pure Python"
+# Each is a function of the module that has its name.
+_COMMANDS = {
+    "ls": "List runs, with their keys, counts and last values.",
+    "status": "Show which runs are alive, and why the others ended.",
+    "watch": "Watch a run, or a folder of runs, until Ctrl-C.",
+    "tail": "Print the last rows of a run.",
+    "rows": "Filter and sort rows, and print their texts in full.",
+    "plot": "Plot runs in the terminal, or to a PNG, SVG or PDF file.",
+    "compare": "Compare runs: last and best values, and config differences.",
+    "export": "Write a run in another format.",
+    "as-wandb": "Run a program that uses wandb, and log to steptally.",
+}
+
+
+class _Commands(click.Group):
+    """Loads a command only to run it. Until then, its name and one line stand in for it."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if name:
+            own = name.replace("-", "_")
+            command = getattr(import_module(f"{__name__}.{own}"), own)
+        return name, command, rest
+
+
+def _print_version(context: click.Context, option: object, is_asked_for: bool) -> None:
+    if is_asked_for:
+        from steptally import COMPILED, __version__
+
+        core = "compiled core" if COMPILED else "pure Python"
+        click.echo(f"steptally, version {__version__} ({core})")
+        context.exit()
 
 
 @click.group(
-    commands=[ls, status, watch, tail, rows, plot, compare, export, as_wandb],
+    cls=_Commands,
+    commands=[click.Command(name, short_help=line) for name, line in _COMMANDS.items()],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the version and exit.",
+)
 def steptally() -> None:
     """Look at training runs: steptally's, and other tools' CSV, JSON lines and event files.
 
@@ -56,7 +87,7 @@ def main() -> NoReturn:
     def show_once(message: Warning | str, *details: Any, **more: Any) -> None:
         if str(message) not in shown:  # A command may read one file several times.
             shown.add(str(message))
-            note(f"warning: {message}")
+            _note(f"warning: {message}")
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", SteptallyWarning)
@@ -73,14 +104,20 @@ def _run() -> int:
         return error.exit_code
     except click.UsageError as error:
         hint = f" See '{error.ctx.command_path} --help'." if error.ctx else ""
-        note(f"error: {' '.join(error.format_message().split())}{hint}")
+        _note(f"error: {' '.join(error.format_message().split())}{hint}")
         return error.exit_code
     except click.ClickException as error:
-        note(f"error: {error.format_message()}")
+        _note(f"error: {error.format_message()}")
     except click.Abort:
         return _INTERRUPTED
     except (SteptallyError, ImportError, OSError) as error:
-        note(f"error: {error}")
+        _note(f"error: {error}")
     except MemoryError:
-        note("error: out of memory. Ask for fewer runs or keys, or allow the process more.")
+        _note("error: out of memory. Ask for fewer runs or keys, or allow the process more.")
     return 1
+
+
+def _note(message: str) -> None:
+    from steptally.cli.output import note  # It loads rich, which `--help` does not need.
+
+    note(message)

@@ -5,21 +5,20 @@ last whole record. A look checks that the file still begins with the bytes that 
 the reader go on, and stores what it gained. An unfinished last record is read anew each time.
 """
 
-import math
 import warnings
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from steptally.errors import SteptallyWarning
 from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, age_s
-from steptally.formats.records import Step
 from steptally.reading import cache
 from steptally.reading.cache import CacheError, Entry
 from steptally.reading.logfile import FileReader, LogFile
+from steptally.reading.outlines import Keys, Outline, extend_outlines
 from steptally.schema.layout import Row
 from steptally.util import source
 
@@ -27,52 +26,10 @@ if TYPE_CHECKING:
     from steptally.reading.columns import Table
     from steptally.reading.segments import Segment
 
-Keys = frozenset[str] | None  # None stands for all.
-
 _SEGMENT_BYTES = 16 << 20  # Of the log.
 # While a file grows, only this much before its new bytes is checked. All is, once it is quiet.
 _LIVE_CHECK_BYTES = 4 << 20
 _USUAL_SHARE = 1 / 3  # Of the log's size.
-
-
-@dataclass(slots=True)
-class Outline:
-    """What can be said of one key's points without reading them."""
-
-    count: int = 0
-    last: Any = None
-    first_step: Step = math.inf  # The lowest, as `last_step` is the highest.
-    last_step: Step = -math.inf
-    is_numeric: bool = False
-    # Each is a value and the first step that had it. NaN is neither.
-    lowest: tuple[float, Step] | None = None
-    highest: tuple[float, Step] | None = None
-    # Some step was not above those before it; some step was below them.
-    needs_reducing: bool = False
-    goes_back: bool = False
-    # Some value was too long for the index, which has its digest instead.
-    has_digests: bool = False
-
-    def extend(self, later: "Outline") -> None:
-        self.count += later.count
-        self.last = later.last if later.count else self.last
-        self.needs_reducing |= later.needs_reducing or later.first_step <= self.last_step
-        self.goes_back |= later.goes_back or later.first_step < self.last_step
-        self.first_step = min(self.first_step, later.first_step)
-        self.last_step = max(self.last_step, later.last_step)
-        self.is_numeric |= later.is_numeric
-        self.has_digests |= later.has_digests
-        if later.lowest and not (self.lowest and self.lowest[0] <= later.lowest[0]):
-            self.lowest = later.lowest
-        if later.highest and not (self.highest and self.highest[0] >= later.highest[0]):
-            self.highest = later.highest
-
-
-def extend_outlines(outlines: dict[str, Outline], later: dict[str, Outline]) -> None:
-    """Keep the keys in the order of their first values."""
-    for key, outline in later.items():
-        if outline.count:
-            outlines.setdefault(key, Outline()).extend(outline)
 
 
 class Look(NamedTuple):

@@ -18,8 +18,9 @@ from steptally.reading.config import read_config
 from steptally.reading.folders import Location, Writers, writers_in
 from steptally.reading.follow import Begin
 from steptally.reading.gaps import warn_of_gaps
-from steptally.reading.index import Keys, LongValuesError, Look, Outline, extend_outlines, look_at
+from steptally.reading.index import LongValuesError, Look, look_at
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
+from steptally.reading.outlines import Keys, Outline, extend_outlines
 from steptally.reading.reduction import Shard
 from steptally.reading.search import find_one_run
 from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME, Row

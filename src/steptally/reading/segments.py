@@ -18,7 +18,7 @@ from steptally.reading import columns
 from steptally.reading.cache import Entry, Span
 from steptally.reading.columns import Column, Table
 from steptally.reading.columns import stack as stack
-from steptally.reading.index import Keys, Outline
+from steptally.reading.outlines import Keys, Outline
 from steptally.schema.layout import STEP
 
 _LONGEST_TEXT = 80

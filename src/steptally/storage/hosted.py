@@ -69,11 +69,11 @@ from steptally.util.json_text import lines_of
 from steptally.util.notices import warn
 
 __all__ = [
-    "AttemptTracker", "Ending", "EventStorage", "HostedStorage", "Items", "OnFull", "Overload", "Recipe",
-    "Stamps", "Stats", "Tolerant", "as_file_name", "as_folder_name", "as_numpy", "as_text",
-    "check_choice", "check_config", "check_output_dir", "check_pending_bytes", "check_shard",
-    "check_step", "element_count", "fields_of", "is_numeric", "items_now", "outline", "pack_row",
-    "recipes", "replace_file", "shortened", "unpack_row", "with_free_names",
+    "AttemptTracker", "Ending", "EventStorage", "HostedStorage", "Items", "OnFull", "Overload",
+    "Recipe", "Stamps", "Stats", "Tolerant", "as_file_name", "as_folder_name", "as_numpy",
+    "as_text", "check_choice", "check_config", "check_output_dir", "check_pending_bytes",
+    "check_shard", "check_step", "element_count", "fields_of", "is_numeric", "items_now", "outline",
+    "pack_row", "recipes", "replace_file", "shortened", "unpack_row", "with_free_names",
 ]  # fmt: skip
 
 Save = Callable[[Path], object]
