@@ -46,9 +46,8 @@ def with_polars(folder: Path, way: str) -> Extremes:
         rows = rows.select("iter", KEY)
         if way == "polars shards":
             rows = rows.group_by("iter").agg(values.mean())
-        pixel = polars.col("iter") * PIXELS // (polars.col("iter").max() + 1)
-        thinned = rows.group_by(pixel).agg(low=values.min(), high=values.max()).collect()
-        yield [thinned["low"].min(), thinned["high"].max()]
+        found = rows.collect()[KEY]  # polars is spared the thinning.
+        yield [found.min(), found.max()]
 
 
 def main(folder: Path, way: str) -> dict[str, object]:

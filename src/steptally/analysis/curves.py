@@ -81,7 +81,7 @@ def thin(steps: Floats, values: Floats, buckets: int) -> tuple[Floats, Floats]:
         for extreme in (np.minimum, np.maximum):
             found = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(ends - starts))
             kept.append(found[found.searchsorted(starts)])
-    indexes = np.unique(np.concatenate(kept))
+    indexes = _without_repeats(np.sort(np.concatenate(kept)))
     return steps[indexes].astype(float), values[indexes]
 
 
@@ -99,7 +99,12 @@ def _slice_starts(steps: Floats, buckets: int) -> NDArray[np.intp]:
     edges = np.linspace(steps[0], steps[-1], buckets, endpoint=False)
     if steps.dtype != float:  # Or else all the steps would be converted, for the search.
         edges = np.append(steps[0], np.ceil(edges[1:]).clip(max=2.0**62).astype(steps.dtype))
-    return np.unique(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
+    return _without_repeats(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
+
+
+def _without_repeats(ordered: NDArray[np.intp]) -> NDArray[np.intp]:
+    """`np.unique` would take longer than all the rest of a thinning."""
+    return ordered.compress(np.append(True, ordered[1:] > ordered[:-1]))
 
 
 def as_floats(values: list[Any] | NDArray[Any]) -> Floats:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from steptally.analysis.selection import QueryError
 from steptally.formats.records import suggest
-from steptally.reading.folders import Location
 from steptally.reading.foreign.wandb_state import read_wandb_labels
 from steptally.reading.reader import RunReader
 from steptally.reading.settings import config_differences, flat_config, spell
@@ -83,7 +82,7 @@ def short_names(runs: list[RunReader]) -> dict[str, str]:
 def _labels(run: RunReader, entries: Sequence[str]) -> dict[str, Any]:
     """wandb and the wandb layer keep these beside the config."""
     wanted = [name for name in ("group", "job_type", "project", "name") if name in entries]
-    files = Location(run.path).wandb_files() if wanted else []
+    files = run.wandb_files() if wanted else []
     record = read_wandb_labels(files) if files else read_record(run.path)
     return {name: record[name] for name in wanted if record.get(name) is not None}
 

@@ -21,7 +21,7 @@ _SETTLING_S = 3.0  # A new run's folder comes before its files.
 _SEARCH_SHARE = 0.003  # Of a core, for new runs in places that are not watched.
 
 
-class Stamps:
+class ChangeDetector:
     """Tells whether any of some files or folders has changed. Take it before reading them."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
@@ -37,7 +37,7 @@ class WatchedRuns:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._runs: dict[Path, _Status] = {}
-        self._folders = Stamps([])
+        self._folders = ChangeDetector([])
         self._search_at = self._settled_at = 0.0
 
     def statuses(self) -> list[RunStatus]:
@@ -50,7 +50,7 @@ class WatchedRuns:
 
     def _search(self) -> None:
         above = {up for run in self._runs for up in run.parents if up.is_relative_to(self._path)}
-        self._folders, start = Stamps({self._path, *above}), time.process_time()
+        self._folders, start = ChangeDetector({self._path, *above}), time.process_time()
         found = list(find_runs(self._path))
         self._search_at = time.monotonic() + (time.process_time() - start) / _SEARCH_SHARE
         self._runs = {path: self._runs.get(path) or _Status(path) for path in found}
@@ -75,7 +75,7 @@ class _Status:
         # A wandb run ends in its last file, and is resumed in a new folder beside its own.
         for file in Location(self._path).wandb_files()[-1:]:
             records += [file, file.parent.parent]
-        self._files = Stamps(records)
+        self._files = ChangeDetector(records)
         self._line, self._ask_at = read_status(self._path), now + _LIVENESS_S
 
 
@@ -89,7 +89,7 @@ class WatchedPoints:
         self._step_key = step_key
         self._readers: dict[str | None, SeriesReader] = {}
         self._keys: list[tuple[Part, str]] = []
-        self._files: Stamps | None = None
+        self._files: ChangeDetector | None = None
         self.series: dict[str, Reduced] = {}
 
     def labels(self) -> list[str]:
@@ -116,8 +116,10 @@ class WatchedPoints:
         parts = [part for part in parts_of(run) if part.stream != TRACE_STREAM]
         folders = [location.path for part in parts for location in part.run.writers.values()]
         # wandb resumes a run in a new folder beside its own.
-        folders += [file.parent.parent for file in Location(self._path).wandb_files()[-1:]]
-        self._files = Stamps([*folders, *(file for part in parts for file in part.run.files())])
+        folders += [file.parent.parent for file in run.wandb_files()[-1:]]
+        self._files = ChangeDetector(
+            [*folders, *(file for part in parts for file in part.run.files())]
+        )
         self._keys = [(part, key) for part in parts for key in part.run.metrics()]
         series: dict[str, Reduced] = {}
         for part in parts:

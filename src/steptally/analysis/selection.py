@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from steptally.errors import ReadError, SteptallyError
 from steptally.formats.records import suggest
-from steptally.reading.folders import Location
-from steptally.reading.reader import RunReader, open_reader
+from steptally.reading.reader import RunReader, open_reader, reader_at
 from steptally.reading.search import find_runs
 from steptally.schema.layout import TRACE_STREAM
 
@@ -34,16 +33,16 @@ class Part(NamedTuple):
 
 def open_runs(paths: Sequence[Path], step_key: str | None) -> list[RunReader]:
     """A folder of runs stands for all of them. A run does not stand for those nested in it."""
-    found: list[Path] = []
+    runs: dict[str, RunReader] = {}
     for path in paths:
         below = find_runs(path)
-        first = next(below, path)
-        found += [path] if first == path else [first, *below]
-    once: dict[str, Path] = {}
-    for path in found:
-        # Each folder of a resumed wandb run stands for the whole run.
-        once.setdefault(os.path.realpath([*Location(path).wandb_files(), path][0]), path)
-    return [open_reader(path, step_key) for path in once.values()]
+        # Where there is no run, opening the path says why.
+        first = next(below, None) or open_reader(path).path
+        for found in [first] if first == path else [first, *below]:
+            run = reader_at(found, step_key)
+            # Each folder of a resumed wandb run stands for the whole run.
+            runs.setdefault(os.path.realpath([*run.wandb_files(), found][0]), run)
+    return list(runs.values())
 
 
 def open_stream(

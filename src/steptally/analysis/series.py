@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.formats.records import SHARD, Step
 from steptally.reading import pooling
-from steptally.reading.folders import Location
 from steptally.reading.foreign.wandb_state import read_wandb_axes
 from steptally.reading.reader import RunReader
 from steptally.reading.reduction import (
@@ -268,7 +267,7 @@ def step_metric_of(run: RunReader, key: str) -> str | None:
     """Return the x axis that wandb's `define_metric` gave the key, unless one was asked for."""
     if run.step_key:
         return None
-    files = Location(run.path).wandb_files()
+    files = run.wandb_files()
     axes = read_wandb_axes(files) if files else read_record(run.path).get("step_metrics", {})
     return definition_of(key, axes)
 

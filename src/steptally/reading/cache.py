@@ -12,8 +12,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import platformdirs
 from fastcrc import crc32
@@ -23,6 +24,8 @@ from steptally.formats.cursor import BLOCK_BYTES, age_s
 from steptally.util import source
 
 T = TypeVar("T")
+# The offset, size and checksum of one value in a file. A plain tuple loads many times as fast.
+Extent = tuple[int, int, int]
 
 # Less is read at once anyway. A file's first block, from which its kind is told, is whole by then.
 MIN_BYTES = 2 * BLOCK_BYTES
@@ -39,14 +42,6 @@ _TRIMMED_SHARE = 0.125  # Of the cap.
 
 class CacheError(Exception):
     """Something in the cache is missing or damaged, or could not be written."""
-
-
-class Span(NamedTuple):
-    """Where one value is in a file of the cache."""
-
-    offset: int
-    size: int
-    checksum: int
 
 
 class Entry:
@@ -72,25 +67,22 @@ class Entry:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         self._write(_HEAD, [crc32.iscsi(data).to_bytes(4), data])
 
-    def read(self, name: str, spans: Iterable[Span]) -> Iterable[Any]:
+    def read(self, name: str, extents: Iterable[Extent]) -> Iterable[Any]:
         try:
             with open(os.path.join(self._folder, name), "rb", buffering=0) as file:
-                for span in spans:
-                    file.seek(span.offset)
-                    if crc32.iscsi(data := file.read(span.size)) != span.checksum:
+                for offset, size, checksum in extents:
+                    file.seek(offset)
+                    if crc32.iscsi(data := file.read(size)) != checksum:
                         raise CacheError(name)
                     yield pickle.loads(data)
         except OSError as error:
             raise CacheError(name) from error
 
-    def write(self, name: str, values: Iterable[object]) -> list[Span]:
+    def write(self, name: str, values: Iterable[object]) -> list[Extent]:
         parts = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
         self._write(name, parts)
-        spans, offset = [], 0
-        for part in parts:
-            spans.append(Span(offset, len(part), crc32.iscsi(part)))
-            offset += len(part)
-        return spans
+        sizes = list(map(len, parts))
+        return list(zip(accumulate(sizes, initial=0), sizes, map(crc32.iscsi, parts), strict=False))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -88,6 +88,9 @@ class RunReader:
     def files(self) -> list[Path]:
         return [log.path for location in self.writers.values() for log in location.logs()]
 
+    def wandb_files(self) -> list[Path]:
+        return self.writers[None].wandb_files() if None in self.writers else []
+
     def has_joined_rows(self) -> bool:
         return any(map(layer_runs.joined_keys, self.writers.values()))
 

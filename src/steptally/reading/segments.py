@@ -5,7 +5,7 @@ only as its digest: bytes, which no logged value is, and which are equal if the 
 """
 
 import marshal
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from steptally.formats.records import Transposed
 from steptally.formats.steps import Block
 from steptally.reading import columns
-from steptally.reading.cache import Entry, Span
+from steptally.reading.cache import Entry, Extent
 from steptally.reading.columns import Column, Table
 from steptally.reading.columns import stack as stack
 from steptally.reading.outlines import Keys, Outline
@@ -25,16 +25,11 @@ _LONGEST_TEXT = 80
 _JOINED_BYTES = 1 << 20  # A smaller segment is joined with the rows that follow it.
 
 
-class _Stored(NamedTuple):
-    span: Span
-    length: int
-    kind: str  # numpy's letter for the values' type.
-
-
 class Segment(NamedTuple):
     name: str
     height: int
-    columns: dict[str, _Stored]
+    # For each key: where its column is, how many values it has, and their type in numpy.
+    columns: dict[str, tuple[Extent, int, str]]
 
 
 def shortened(value: Any) -> Any:
@@ -89,14 +84,14 @@ def append(entry: Entry, segments: list[Segment], table: Table, checksum: int) -
     """Store the rows that follow the segments. `checksum` is the log's, and makes the name."""
     # Each segment stays twice as long as the next, so that a row is rewritten only a few times.
     while segments and segments[-1].height <= 2 * table.height:
-        if sum(stored.span.size for stored in segments[-1].columns.values()) > _JOINED_BYTES:
+        if sum(size for (_, size, _), _, _ in segments[-1].columns.values()) > _JOINED_BYTES:
             break
         table = stack([load(entry, [segments.pop()], None), table])
     name = f"{sum(segment.height for segment in segments)}-{table.height}-{checksum:08x}"
     packed = (tuple(map(_pack, column)) for column in table.columns.values())
     stored = {
-        key: _Stored(span, len(values), values.dtype.char)
-        for (key, (values, _)), span in zip(
+        key: (extent, len(values), str(values.dtype))
+        for (key, (values, _)), extent in zip(
             table.columns.items(), entry.write(name, packed), strict=True
         )
     }
@@ -110,22 +105,23 @@ def load(entry: Entry, segments: list[Segment], keys: Keys) -> Table:
         {key: stored for key, stored in segment.columns.items() if keys is None or key in keys}
         for segment in segments
     ]
-    parts: dict[str, list[_Stored]] = {}
-    for key, stored in (pair for own in chosen for pair in own.items()):
-        parts.setdefault(key, []).append(stored)
-    for key, own in parts.items():
-        length, kinds = sum(part.length for part in own), {p.kind for p in own if p.length}
-        values = np.empty(length, kinds.pop() if len(kinds) == 1 else object)
+    lengths: Counter[str] = Counter()
+    kinds: dict[str, set[str]] = defaultdict(set)
+    for key, (_, length, kind) in (pair for own in chosen for pair in own.items()):
+        lengths[key] += length
+        kinds[key] |= {kind} if length else set()
+    for key, length in lengths.items():
+        values = np.empty(length, kinds[key].pop() if len(kinds[key]) == 1 else object)
         table.columns[key] = Column(
             values, None if length == table.height else np.empty(length, int)
         )
     filled: Counter[str] = Counter()
     first_row = 0
     for segment, wanted in zip(segments, chosen, strict=True):
-        found = entry.read(segment.name, [stored.span for stored in wanted.values()])
-        for (key, stored), (packed, rows) in zip(wanted.items(), found, strict=True):
+        found = entry.read(segment.name, [extent for extent, _, _ in wanted.values()])
+        for (key, (_, length, _)), (packed, rows) in zip(wanted.items(), found, strict=True):
             values, lines = table.columns[key]
-            part = slice(filled[key], filled[key] + stored.length)
+            part = slice(filled[key], filled[key] + length)
             values[part] = _unpack(packed)
             if lines is not None:
                 lines[part] = _unpack(range(segment.height) if rows is None else rows)
