@@ -12,6 +12,7 @@ from benchmarks.sections import (
     index,
     loop,
     media,
+    queries,
     rivals,
     rollouts,
     throughput,
@@ -35,6 +36,7 @@ _PAIRED = {
     flush.FLUSH: "A row and a flush, beside",
     flush.SHORT_RUN: "Open, 100 rows and close",
     index.INDEXED: "Indexed reading, CPU beside polars",
+    queries.SEARCH: "A search, CPU beside DuckDB",
     index.FIRST: "The first look, CPU beside polars",
 }
 _UNPAIRED = {

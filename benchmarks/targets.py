@@ -23,6 +23,7 @@ from benchmarks.sections import (
     media,
     memory,
     pool,
+    queries,
     recovery,
     rivals,
     rollouts,
@@ -247,6 +248,20 @@ _READING = (
     _paired("The first look, CPU over polars'", index.FIRST, 2, index.ONE_KEY),
     _single("The index, over the JSON lines", index.COSTS, 1 / 3, _cell(index.SIZE, index.VALUE)),
     _paired("`steptally --help`, share of fc89883's time", index.HELP, 0.5, index.START),
+    _paired(
+        "Finding rollouts, times less CPU than a scan",
+        queries.LOOKUPS,
+        50,
+        queries.ONE_STEP,
+        queries.LOWEST,
+    ),
+    _paired("A text search, CPU over DuckDB's", queries.SEARCH, 1, queries.TEXT),
+    _single(
+        "Its memory, for ten times the rollouts",
+        queries.MEMORY,
+        _FLAT,
+        _by_round((queries.LARGE, queries.PEAK), (queries.SMALL, queries.PEAK)),
+    ),
     _single(
         "`rows --sort`, memory for ten times the rows",
         answers.SORTING,

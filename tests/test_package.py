@@ -20,7 +20,6 @@ from support.cores import compiled
 ROOT = TESTS.parent
 # Each layer may import those that it names, and whatever they may import.
 MAY_IMPORT = {
-    "": set(),  # The package itself, for its version.
     "errors": set(),
     "util": {"errors"},
     "schema": {"util"},
@@ -33,7 +32,7 @@ MAY_IMPORT = {
     "reading": {"formats"},
     "analysis": {"reading"},
     "as_wandb": set(),
-    "cli": {"", "analysis", "as_wandb"},
+    "cli": {"analysis", "as_wandb"},
     "integrations": {"storage", "reading", "as_wandb"},
 }
 EXCEPTIONS = {
@@ -104,6 +103,12 @@ def test_analysis_neither_prints_nor_catches_warnings():
         assert not re.search(r"(import|from) (click|rich|warnings|steptally\.cli)\b", source), path
 
 
+def test_each_large_class_says_what_it_is_for():
+    nodes = (node for path in SOURCES.values() for node in ast.walk(ast.parse(path.read_text())))
+    large = [n for n in nodes if type(n) is ast.ClassDef and n.end_lineno - n.lineno > 100]
+    assert large and [node.name for node in large if not ast.get_docstring(node)] == []
+
+
 def test_no_imports_go_in_a_circle():
     graphlib.TopologicalSorter({module: imports_of(module) for module in SOURCES}).prepare()
     assert "steptally.storage.stream" in imports_of("steptally.storage.event_storage")
@@ -134,7 +139,7 @@ def test_the_commands_help_loads_no_reader(script):
         from steptally.cli import steptally
 
         steptally.main(["--help"], standalone_mode=False)
-        print({"rich", "steptally.reading", "steptally.core"} & set(sys.modules))
+        print({"rich", "steptally.reading", "steptally.formats"} & set(sys.modules))
     """).finish()
     assert out.endswith("until Ctrl-C.\nset()\n")
 

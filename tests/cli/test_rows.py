@@ -2,13 +2,17 @@
 
 import json
 import math
+import os
 import random
 import sqlite3
 import tracemalloc
 
+import psutil
 import pytest
 
-from steptally import EventStorage
+from steptally import EventStorage, open_run
+from steptally.analysis.splits import split_series
+from steptally.reading.reader import open_reader
 
 
 def write(run, rows):
@@ -192,3 +196,118 @@ def test_what_matches_nothing_is_an_error(cli, run, arguments, status, cause):
     write(run, [*({"reward": n, "task": "math"} for n in range(5)), {"reward": 50, "task": "code"}])
     printed = cli("rows", run, *arguments.split(), status=status)
     assert cause in printed.err and not printed.out
+
+
+CHATS = [
+    [{"role": "user", "content": "What is the FINAL\u00a0answer?"}],
+    [{"role": "assistant", "content": [{"type": "text", "text": "The Final Answer: (4.2)"}]}],
+    [{"role": "user", "content": "Stra\u00dfe " * 30}, {"score": 1234}],
+    "final answer a=b",
+]
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("messages~final answer", [1, 3]),
+        ("messages!~final answer", [0, 2, 4]),
+        ("messages~(4.2)", [1]),
+        ("messages~STRASSE", [2]),
+        ("messages~23", [2]),
+        ("messages~a=b", [3]),
+        ("info~timeout", [4]),
+        ("info/error ~ time", [4]),
+    ],
+)
+@pytest.mark.parametrize("more", [[], ["--where", "iter>=0"], ["--sort", "iter"]])
+def test_a_text_is_found_at_any_depth_in_any_case(cli, run, condition, expected, more):
+    write(run, [*({"messages": chat} for chat in CHATS), {"info": {"error": "Timeout"}}])
+    assert steps(cli, run, "--where", condition, *more) == expected
+
+
+@pytest.mark.parametrize("text", ["f.nal", "content"])
+def test_a_text_is_no_pattern_and_names_are_not_searched(cli, run, text):
+    write(run, [{"messages": chat} for chat in CHATS])
+    assert "is no pattern" in cli("rows", run, "--where", f"messages~{text}", status=1).err
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_groups(cli, run, seed):
+    draw = random.Random(seed)
+    prompts = [1, 2, "1", "a long prompt " * 9, "another long prompt " * 9, None]
+    rows = [{"p": draw.choice(prompts), "r": draw.randrange(9)} for _ in range(300)]
+    write(run, rows)
+    database = sqlite3.connect(":memory:")
+    database.execute("CREATE TABLE t (p, r)")
+    database.executemany("INSERT INTO t VALUES (:p, :r)", rows)
+    for order, options in {
+        "rowid": [],
+        "r": ["--sort=r"],
+        "-r": ["--sort=r", "--descending"],
+    }.items():
+        limit = draw.choice([1, 2, 500])
+        window = f"OVER (PARTITION BY p ORDER BY {order}, rowid)"
+        expected = database.execute(
+            f"SELECT n FROM (SELECT rowid - 1 AS n, row_number() {window} AS place, "
+            f"first_value({order}) {window} AS a, first_value(rowid) {window} AS b FROM t) "
+            f"WHERE place <= {limit} ORDER BY a, b, place"
+        )
+        assert steps(cli, run, "--group-by=p", "-n", limit, *options) == [n for (n,) in expected]
+    database.close()
+    assert json.loads(cli("rows", run, "--group-by=p", "-k", "r", "--json").out.split("\n")[0]) == {
+        "iter": 0,
+        **rows[0],
+    }
+
+
+@pytest.mark.parametrize("sink", ["jsonl", "csv"])
+def test_only_the_chosen_rollouts_are_read(cli, run, sink):
+    draw = random.Random(0)
+    for shard in (0, 1):
+        with EventStorage(run, sinks=[sink], shard=shard) as storage:
+            for number in range(600):
+                text = f'say "{number}",\n' * 1500
+                storage.log({"reward": draw.random(), "text": text}, step=number // 4)
+    for path in run.rglob("*"):
+        os.utime(path, (0, 0))
+    rows = list(open_run(run).rows())
+    queries = {
+        ("--sort", "reward", "-n", 3): sorted(rows, key=lambda row: row["reward"])[:3],
+        ("--where", "iter=70"): [row for row in rows if row["iter"] == 70],
+        ("--where", "iter=70", "--where", 'text~"281"'): [rows[281], rows[881]],
+    }
+    size = sum(path.stat().st_size for path in run.rglob("*"))
+    for query, expected in queries.items():
+        assert (
+            list(map(json.loads, cli("rows", run, "--json", *query).out.splitlines())) == expected
+        )
+        before = psutil.Process().io_counters().read_chars
+        cli("rows", run, *query)
+        assert sink == "csv" or psutil.Process().io_counters().read_chars - before < size / 8
+
+
+def test_a_curve_for_each_task_by_the_runs_step(cli, run, tmp_path):
+    long = "a task with a long description " * 4
+    for rank in range(2):
+        with EventStorage(run, shard=rank) as storage:
+            for step in range(3):
+                for task, reward in (("math", step + rank), ("math", 4.0), (long, -1), (None, 9)):
+                    if (task, rank) != (long, 1):
+                        storage.stream("rollouts").log({"reward": reward, "task": task, "n": step})
+                storage.log({"loss": 1.0}, step=step)
+    assert split_series(open_reader(run).stream("rollouts"), "reward", "task").lines == {
+        "task=math": ([0, 1, 2], [2.25, 2.75, 3.25]),
+        'task="a task with a long description a t...': ([0, 1, 2], [-1, -1, -1]),
+        "task not set": ([0, 1, 2], [9, 9, 9]),
+    }
+    printed = cli("plot", run, "-k", "rollouts:reward", "--split-by", "task").out
+    assert "[task=math]  last 3.25" in printed
+    assert "Did you mean 'task'" in cli("plot", run, "-k", "reward", "--split-by=tsk", status=1).err
+    assert "needs --key" in cli("plot", run, "--split-by", "task", status=2).err
+
+
+def test_of_many_values_the_commonest_get_curves(cli, run):
+    write(run, [{"reward": 1.0, "prompt": max(number, 5)} for number in range(40)])
+    printed = cli("plot", run, "-k", "reward", "--split-by", "prompt")
+    assert printed.out.count("[prompt=") == 12 and "[prompt=5]" in printed.out
+    assert "has 35 values of prompt" in printed.err

@@ -5,9 +5,12 @@ import math
 import random
 
 import pandas as pd
+import polars
 import pytest
+from click.testing import CliRunner
 
 from steptally import EventStorage, ReadError, open_run, open_runs
+from steptally.cli import steptally
 
 
 def write(path, rows, **options):
@@ -95,3 +98,34 @@ def test_settings_that_only_look_alike_stay_apart(tmp_path, settings):
     assert table.groupby("config/x", dropna=False).size().tolist() == [4] * len(settings)
     column = open_runs(tmp_path).to_polars(merge=False)["config/x"].drop_nulls()
     assert set(column) == {json.dumps(setting) for setting in settings if setting is not None}
+
+
+def test_messages_and_arrays_stay_lists_in_polars_and_parquet(run, tmp_path):
+    user, call = {"role": "user", "content": "Hi"}, {"name": "go", "n": 1}
+    rows = [
+        {"chat": [], "ids": [], "grid": [[]], "logprobs": [0, -0.5], "odd": [1]},
+        {"chat": [user, {"role": "assistant", "calls": [call]}], "ids": [2**62], "odd": ["a"]},
+        {"grid": [[1, 2], [3, None]], "logprobs": [-math.inf], "top": [{}], "mask": [True]},
+        {"chat": [{"role": "user", "content": [{"text": "Hi"}]}], "odd": [2**53 + 1, 0.5]},
+    ]
+    with EventStorage(run, sinks=["jsonl"]) as storage:
+        for row in rows:
+            storage.log(row)
+    expected = {
+        "chat": [
+            [],
+            [user | {"calls": None}, {"role": "assistant", "content": None, "calls": [call]}],
+            None,
+            [{"role": "user", "content": '[{"text": "Hi"}]', "calls": None}],
+        ],
+        "ids": [[], [2**62], None, None],
+        "grid": [[[]], None, [[1, 2], [3, None]], None],
+        "logprobs": [[0.0, -0.5], None, [-math.inf], None],
+        "odd": [["1"], ["a"], None, [str(2**53 + 1), "0.5"]],
+        "top": [None, None, ["{}"], None],
+        "mask": [None, None, [True], None],
+    }
+    output = tmp_path / "out.parquet"
+    CliRunner().invoke(steptally, ["export", str(run), "--to", "parquet", "-o", str(output)])
+    for table in (open_run(run).to_polars(), polars.read_parquet(output)):
+        assert table.drop("iter", "_time").to_dict(as_series=False) == expected

@@ -1,6 +1,7 @@
 """Sort runs into groups of seeds by their configs, and name runs by the settings that differ."""
 
 import json
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -45,7 +46,7 @@ def group_runs(runs: list[RunReader], entries: Sequence[str]) -> tuple[list[Grou
     groups: dict[str, Group] = {}
     for run in sorted(runs, key=lambda run: [_order(configs[run], key) for key in keys]):
         own = {key: configs[run][key] for key in keys if key in configs[run]}
-        name = ", ".join(f"{k}={_label(own[k])}" if k in own else f"{k} not set" for k in keys)
+        name = ", ".join(f"{k}={label_of(own[k])}" if k in own else f"{k} not set" for k in keys)
         groups.setdefault(name, Group(name, own, [])).runs.append(run)
     # What differs in every run is a name or a path. What some runs share is a setting.
     mixed = {
@@ -67,7 +68,7 @@ def short_names(runs: list[RunReader]) -> dict[str, str]:
     differences = config_differences({str(run.path): flat_config(run) for run in runs})
     # What differs in every run, such as an id, would make the true settings look needless.
     for key in sorted(differences, key=lambda key: len({*map(spell, differences[key].values())})):
-        own = {run: f"{key}={_label(value)}" for run, value in differences[key].items()}
+        own = {run: f"{key}={label_of(value)}" for run, value in differences[key].items()}
         longer = {run: ", ".join(filter(None, [names[run], own.get(run)])) for run in names}
         fits = max(map(len, longer.values())) <= _MAX_NAME_CHARS
         if fits and len(set(longer.values())) > len(set(names.values())):
@@ -97,14 +98,23 @@ def _keys_of(entry: str, configs: dict[RunReader, dict[str, Any]]) -> list[str]:
     return [key for key in keys if key in differences] or keys
 
 
-def _order(config: dict[str, Any], key: str) -> tuple[int, float, str]:
-    value = config.get(key)
+def _order(config: dict[str, Any], key: str) -> tuple[bool, tuple[int, float, str]]:
+    return key not in config, order_of(config.get(key))
+
+
+def order_of(value: Any) -> tuple[int, float, str]:
+    """A key for sorting values of any type: numbers first, and None last."""
     if isinstance(value, int | float) and value == value:
         return 0, value, spell(value)
-    return 1 if key in config else 2, 0, spell(value)
+    return 1 + (value is None), 0, repr(value) if type(value) is bytes else spell(value)
 
 
-def _label(setting: Any) -> str:
+def group_of(value: Any) -> tuple[bool, Any]:
+    """A key for grouping rows by a value from the index: NaN is NaN, and 1 is 1.0 but not True."""
+    return type(value) is bool, math.nan if value != value else value
+
+
+def label_of(setting: Any) -> str:
     """Text goes without quotes, unless it could then be taken for another value."""
     if isinstance(setting, str) and setting.strip() == setting != "" and "=" not in setting:
         try:

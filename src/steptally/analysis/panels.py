@@ -8,9 +8,11 @@ from steptally.analysis import seeds
 from steptally.analysis.curves import Curve, make_curve
 from steptally.analysis.groups import Group
 from steptally.analysis.keys import by_interest, details
-from steptally.analysis.selection import Part, no_such_key
+from steptally.analysis.selection import Part, QueryError, no_such_key
 from steptally.analysis.series import Reduced, against, read_series, step_metric_of
+from steptally.analysis.splits import split_series
 from steptally.analysis.summary import summarise
+from steptally.formats.records import suggest
 from steptally.schema.layout import HEALTH_STREAM
 
 _DEFAULT_PANELS = 6
@@ -37,6 +39,8 @@ class Plot:
     log: bool
     last_run: bool
     by_shard: bool
+    # The key for each of whose values a run gets a curve.
+    split_by: str | None = None
     notes: list[str] = field(default_factory=list)
     _colours: dict[str, int] = field(default_factory=dict)
 
@@ -48,20 +52,33 @@ class Plot:
             found: dict[Panel, dict[str, Reduced]] = {}
             for title, members in self._choose(pattern).items():
                 for name, part, key in members:
-                    options = {"last_run": self.last_run, "by_shard": self.by_shard}
-                    if not (reduced := read_series(part.run, [key], **options).get(key)):
+                    if not (reduced := self._read(part, key)):
                         continue
                     self.notes += reduced.notes
-                    axis = step_metric_of(part.run, key)
+                    axis = None if self.split_by else step_metric_of(part.run, key)
                     # An axis that was defined and never logged would leave nothing to draw.
                     if places := axis and read_axis(part.run, axis):
                         reduced = against(reduced, places)
                     found.setdefault((title, axis if places else None), {})[name] = reduced
             drawn = {panel: self._curves(panel[0], by_run) for panel, by_run in found.items()}
             if not any(drawn.values()):
-                raise no_such_key(pattern or "*", self._numeric_keys[0])
+                raise self._why_none(pattern or "*")
             panels |= {panel: curves for panel, curves in drawn.items() if curves}
         return panels
+
+    def _read(self, part: Part, key: str) -> Reduced | None:
+        if self.split_by:
+            return split_series(part.run, key, self.split_by.removeprefix(part.label("")))
+        return read_series(part.run, [key], last_run=self.last_run, by_shard=self.by_shard).get(key)
+
+    def _why_none(self, pattern: str) -> QueryError:
+        found = [
+            p for own in self._numeric_keys[0].values() for _, p, k in own if p.matches(k, pattern)
+        ]
+        if not (found and self.split_by):
+            return no_such_key(pattern, self._numeric_keys[0])
+        hint = suggest(self.split_by, list({k: None for part in found for k in part.run.metrics()}))
+        return QueryError(f"no row that has {pattern!r} has {self.split_by!r} too. {hint}")
 
     def _curves(self, title: str, by_run: dict[str, Reduced]) -> list[Curve]:
         if not self.groups:

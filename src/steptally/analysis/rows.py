@@ -1,15 +1,22 @@
-"""Filter and sort a run's rows. The value in a condition is only compared, never evaluated."""
+"""Filter, group and sort a run's rows. The value in a condition is only compared, never evaluated.
+
+What the index can decide is decided there, and only the rows that remain are read from the log.
+"""
 
 import json
 import operator
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from heapq import nlargest, nsmallest
+from dataclasses import dataclass
+from functools import partial
+from heapq import nsmallest
 from itertools import islice
 from typing import Any
 
+from steptally.analysis.groups import group_of
 from steptally.analysis.selection import QueryError, hint_streams, matches
 from steptally.formats.records import SHARD, suggest
 from steptally.reading.reader import RunReader
@@ -18,24 +25,31 @@ from steptally.schema.layout import ROOT_STEP, STEP, Row
 # These say where a row is, and are always given.
 PLACE = (STEP, ROOT_STEP, SHARD)
 
-_OPERATOR = re.compile(r"[<>!=]=|[<>=]")
+_OPERATOR = re.compile(r"[<>!=]=|!~|[<>=~]")
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _MAX_REMEMBERED_TEXTS = 1000
 _MAX_HINT_CHARS = 60
+_SPARE_ROWS = 8  # A group is sorted and cut once it has twice its limit, and these.
 
 
 class Condition:
+    """A key, a sign and a value, as typed after `--where`."""
+
     def __init__(self, key: str, sign: str, text: str) -> None:
         self.key, self._sign = key.strip(), sign
         self._value = _parse(text := text.strip())
         # Logged text is compared with what was typed, so that `answer=42` finds "42".
-        self._text = self._value if isinstance(self._value, str) else text
+        self.is_search = sign in ("~", "!~")
+        self._text = self._value if isinstance(self._value, str) and not self.is_search else text
 
     def __str__(self) -> str:
         return f"{self.key}{self._sign}{self._text}"
 
     def holds(self, row: Row) -> bool:
+        if self.is_search:
+            values = [value for key, value in row.items() if _is_within(key, self.key)]
+            return _has_text(values, self._text.casefold()) == (self._sign == "~")
         found, wanted = row.get(self.key), self._value
         if ordering := _ORDERINGS.get(self._sign):
             kind = str if isinstance(wanted, str) else int | float
@@ -48,6 +62,8 @@ class Condition:
 
     def near_misses(self, rows: Iterable[Row]) -> str:
         """Say which of the key's values come closest."""
+        if self.is_search:
+            return "The text is looked for as it was typed, and is no pattern."
         nearest: list[Any] = []
         others: dict[str, None] = {}
         for found in (row[self.key] for row in rows if row.get(self.key) is not None):
@@ -68,80 +84,137 @@ def readings(text: str) -> list[Condition]:
     return [Condition(text[: s.start()], s[0], text[s.end() :]) for s in reversed(signs)]
 
 
-def find_rows(
-    run: RunReader,
-    where: Sequence[str],
-    patterns: Sequence[str],
-    notes: list[str],
-    *,
-    sort: str | None,
-    descending: bool,
-    limit: int | None,
-) -> Iterator[Row]:
+@dataclass(frozen=True)
+class Query:
+    where: Sequence[str] = ()
+    # Only these keys are given, and only the rows that have one.
+    patterns: Sequence[str] = ()
+    sort: str | None = None
+    descending: bool = False
+    # The rows of a group come together, and `limit` is for each group.
+    group_by: Sequence[str] = ()
+    limit: int | None = None
+
+
+def find_rows(run: RunReader, query: Query, notes: list[str]) -> Iterator[Row]:
     """Yield the rows that meet the conditions. If there are none, raise an error that says why."""
-    choices = list(map(readings, where))
-    conditions = _check_keys(run, choices, [] if sort is None else [sort], patterns)
-    found: Iterable[Row] = run.rows()
-    for condition in conditions:
-        found = filter(condition.holds, found)
-    if patterns:
-        found = (row for row in found if any(_is_chosen(key, patterns) for key in row))
-    found = islice(found, limit) if sort is None else _sort(found, sort, limit, descending, notes)
-    row = None
-    for row in found:
-        yield {k: row[k] for k in row if k in PLACE or _is_chosen(k, patterns)} if patterns else row
-    if row is None and limit != 0:
+    conditions, patterns = _check_keys(run, query), query.patterns
+    shown, row = [*patterns, *query.group_by], None
+    for row in _select(run, query, conditions, notes):
+        yield {k: row[k] for k in row if k in PLACE or _is_chosen(k, shown)} if patterns else row
+    if row is None and query.limit != 0:
         raise QueryError(_why_none(run, conditions, patterns))
 
 
+def _select(
+    run: RunReader, query: Query, conditions: list[Condition], notes: list[str]
+) -> Iterable[Row]:
+    def choose(rows: Iterable[Row], tests: list[Condition]) -> Iterable[Row]:
+        for condition in tests:
+            rows = filter(condition.holds, rows)
+        if query.patterns:
+            return (row for row in rows if any(_is_chosen(key, query.patterns) for key in row))
+        return rows
+
+    is_ordered = query.sort is not None or bool(query.group_by)
+    if not is_ordered and all(condition.is_search for condition in conditions):
+        return islice(choose(run.rows(), conditions), query.limit)  # The index could spare nothing.
+    from steptally.reading.lookup import all_whole, whole  # It loads numpy.
+
+    outlines = [pair for own in run.outlines(with_reserved=True).values() for pair in own.items()]
+    names = [*(condition.key for condition in conditions), *query.group_by, query.sort or STEP]
+    keys = {key for key, _ in outlines if any(_is_within(key, name) for name in names)}
+    keys |= {key for key, _ in outlines if _is_chosen(key, query.patterns)}
+    long = {key for key, outline in outlines if outline.has_digests}
+    late = [c for c in conditions if any(_is_within(key, c.key) for key in long)]
+    found = choose(
+        run.stubs(keys), [condition for condition in conditions if condition not in late]
+    )
+    if late or query.sort in long:
+        found = choose(map(whole, found), late)
+    if is_ordered:
+        return all_whole(_order(found, query, notes))
+    return map(whole, islice(found, query.limit))
+
+
+def _is_within(key: str, outer: str) -> bool:
+    return key == outer or key.startswith(f"{outer}/")
+
+
 def _is_chosen(key: str, patterns: Iterable[str]) -> bool:
-    return any(matches(key, pattern) or key.startswith(f"{pattern}/") for pattern in patterns)
+    return any(matches(key, pattern) or _is_within(key, pattern) for pattern in patterns)
 
 
-def _check_keys(
-    run: RunReader, choices: list[list[Condition]], keys: list[str], patterns: Iterable[str]
-) -> list[Condition]:
-    """Read until every key has been seen, and return the reading of each condition that fits."""
-    known: Row = {}
-    unseen, wanted = list(patterns), {*keys, *(choice[0].key for choice in choices)}
-    for row in run.rows():
-        if new := [key for key in row if key not in known]:
-            known |= dict.fromkeys(new)
-            unseen = [p for p in unseen if not any(_is_chosen(key, [p]) for key in new)]
-            if not unseen and wanted <= known.keys():
-                break
-    conditions = [next((c for c in choice if c.key in known), choice[-1]) for choice in choices]
-    unseen += [key for key in (*keys, *(c.key for c in conditions)) if key not in known]
-    if unseen:
-        hint = suggest(unseen[0], list(known))
-        if unseen[0] == "step":
-            hint = f"A row's step is {STEP!r}. In a stream, the run's step is {ROOT_STEP!r}."
-        raise QueryError(f"{run.path} has no key {unseen[0]!r}. {hint}{hint_streams(run)}")
-    return conditions
+def _has_text(value: Any, folded: str) -> bool:
+    """Look in every value, however nested, but not in the names of a mapping."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_has_text(item, folded) for item in items)
+    return value is not None and folded in str(value).casefold()
 
 
-def _sort(
-    found: Iterable[Row], key: str, limit: int | None, descending: bool, notes: list[str]
-) -> list[Row]:
-    """Ties stay in write order. Either way: numbers, then text, then NaN, then rows without."""
-    direction = -1 if descending else 1
-    nan_count = 0
+def _check_keys(run: RunReader, query: Query) -> list[Condition]:
+    """Return the reading of each condition that fits. Raise an error for a key that no row has."""
+    choices = list(map(readings, query.where))
+    known: dict[str, None] = {}
 
-    def rank(row: Row) -> tuple[int, Any]:
-        nonlocal nan_count
-        value = row.get(key)
-        if value is None:
-            return 3 * direction, 0
-        if value != value:
-            nan_count += 1
-            return 2 * direction, 0
+    def is_known(key: str, *, may_be_outer: bool) -> bool:
+        return key in known or (may_be_outer and any(_is_within(own, key) for own in known))
+
+    def more_keys() -> Iterator[tuple[Iterable[str], bool]]:
+        """Yield keys from ever dearer places, and whether all that have a value are now known."""
+        yield next(run.rows(), {}), False
+        yield [key for own in run.outlines(with_reserved=True).values() for key in own], True
+        yield from ((row, True) for row in run.rows() if not row.keys() <= known.keys())
+
+    for keys, is_complete in more_keys():
+        known |= dict.fromkeys(keys)
+        fits = [[c for c in own if is_known(c.key, may_be_outer=c.is_search)] for own in choices]
+        unseen = [p for p in query.patterns if not any(_is_chosen(key, [p]) for key in known)]
+        unseen += [query.sort] if query.sort is not None and query.sort not in known else []
+        unseen += [key for key in query.group_by if not is_known(key, may_be_outer=True)]
+        unseen += [own[-1].key for own, fit in zip(choices, fits, strict=True) if not fit]
+        # A longer key, which would win, may be in a later row.
+        is_longest = all(fit[:1] == own[:1] for own, fit in zip(choices, fits, strict=True))
+        if not unseen and (is_complete or is_longest):
+            return [fit[0] for fit in fits]
+    hint = suggest(unseen[0], list(known))
+    if unseen[0] == "step":
+        hint = f"A row's step is {STEP!r}. In a stream, the run's step is {ROOT_STEP!r}."
+    raise QueryError(f"{run.path} has no key {unseen[0]!r}. {hint}{hint_streams(run)}")
+
+
+def _order(found: Iterable[Row], query: Query, notes: list[str]) -> list[Row]:
+    """Return each group's first rows. The groups come in the order of their first rows."""
+    from steptally.reading.segments import shortened
+
+    key, limit = query.sort or "", query.limit
+    direction = -1 if query.descending else 1
+
+    def rank(numbered: tuple[int, Row]) -> tuple[int, Any, int]:
+        """Ties stay in write order. Either way: numbers, then text, then NaN, then rows without."""
+        place, value = numbered[0] * direction, numbered[1].get(key) if query.sort else None
+        if value is None or value != value:
+            return (3 if value is None else 2) * direction, 0, place
         if isinstance(value, int | float):
-            return 0, value
-        return direction, value if isinstance(value, str) else json.dumps(value)
+            return 0, value, place
+        return direction, value if isinstance(value, str) else json.dumps(value), place
 
-    if limit is None:
-        return sorted(found, key=rank, reverse=descending)
-    kept = (nlargest if descending else nsmallest)(limit, found, key=rank)
+    def group(row: Row) -> object:
+        own = [k for name in query.group_by for k in row if _is_within(k, name)]
+        return frozenset((k, group_of(shortened(row[k]))) for k in own if row[k] is not None)
+
+    groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
+    first_of = partial(sorted, key=rank, reverse=query.descending)
+    nan_count = 0
+    for numbered in enumerate(found):
+        (own := groups[group(numbered[1]) if query.group_by else None]).append(numbered)
+        nan_count += (value := numbered[1].get(key)) != value
+        if limit is not None and len(own) > 2 * limit + _SPARE_ROWS:
+            own[:] = first_of(own)[:limit]
+    firsts = [first for own in groups.values() if (first := first_of(own)[:limit])]
+    firsts.sort(key=lambda own: rank(own[0]), reverse=query.descending)
+    kept = [row for own in firsts for _, row in own]
     if hidden := nan_count - sum(row.get(key) != row.get(key) for row in kept):
         notes.append(
             f"NaN sorts last, which left out {hidden:,} of the rows. See --where '{key}=nan'."

@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 
 import click
 
+from steptally.core import COMPILED
 from steptally.errors import SteptallyError, SteptallyWarning
 
 __all__ = ["main"]
 
 _INTERRUPTED = 130
+_CORE = "compiled core" if COMPILED else "pure Python"
 # Each is a function of the module that has its name.
 _COMMANDS = {
     "ls": "List runs, with their keys, counts and last values.",
@@ -40,28 +42,12 @@ class _Commands(click.Group):
         return name, command, rest
 
 
-def _print_version(context: click.Context, option: object, is_asked_for: bool) -> None:
-    if is_asked_for:
-        from steptally import COMPILED, __version__
-
-        core = "compiled core" if COMPILED else "pure Python"
-        click.echo(f"steptally, version {__version__} ({core})")
-        context.exit()
-
-
 @click.group(
     cls=_Commands,
     commands=[click.Command(name, short_help=line) for name, line in _COMMANDS.items()],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.option(
-    "--version",
-    is_flag=True,
-    is_eager=True,
-    expose_value=False,
-    callback=_print_version,
-    help="Show the version and exit.",
-)
+@click.version_option(package_name="steptally", message=f"%(prog)s, version %(version)s ({_CORE})")
 def steptally() -> None:
     """Look at training runs: steptally's, and other tools' CSV, JSON lines and event files.
 

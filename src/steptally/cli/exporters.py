@@ -56,7 +56,7 @@ def write_parquet(read: ReadRows, path: Path) -> int:
 
     found = from_rows(read("Reading"))
     columns = {key: column.as_list(found.height) for key, column in found.columns.items()}
-    table = pyarrow.table({key: frames.with_one_type(values) for key, values in columns.items()})
+    table = pyarrow.table({key: frames.with_one_type(values)[0] for key, values in columns.items()})
     with path.open("xb") as file:
         parquet.write_table(table, file)
     return int(table.num_rows)

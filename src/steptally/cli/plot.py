@@ -21,6 +21,9 @@ from steptally.cli.output import print_notes, print_text
 @options.log_option
 @options.last_run_option
 @click.option("--by-shard", is_flag=True, help="Draw each shard, instead of reducing them.")
+@click.option(
+    "--split-by", metavar="KEY", help="A curve for each value of this key, such as a task."
+)
 @options.group_option
 @options.stat_option
 @options.step_key_option
@@ -33,6 +36,7 @@ def plot(
     log: bool,
     last_run: bool,
     by_shard: bool,
+    split_by: str | None,
     group_by: tuple[str, ...],
     stat: str,
     step_key: str | None,
@@ -46,6 +50,7 @@ def plot(
     Examples:
       steptally plot runs/cartpole
       steptally plot runs/a runs/b --key loss --smooth 0.9 --log
+      steptally plot runs/grpo --key rollouts:reward --split-by task
       steptally plot runs --key 'eval/*' -o eval.png
       steptally plot runs --key return --group-by algo -o seeds.pdf
     """
@@ -53,6 +58,10 @@ def plot(
         raise click.UsageError(f"{output} must end in .pdf, .png or .svg.")
     if group_by and by_shard:
         raise click.UsageError("--by-shard and --group-by exclude each other.")
+    if split_by and (group_by or by_shard or last_run):
+        raise click.UsageError("--split-by excludes --group-by, --by-shard and --last-run.")
+    if split_by and not patterns:
+        raise click.UsageError("--split-by needs --key.")
     options.require_grouping("stat")
     # Imported here, so that the other commands start without numpy.
     from steptally.analysis.panels import Plot
@@ -62,7 +71,7 @@ def plot(
     groups, group_notes = group_runs(runs, group_by)
     parts, notes = choose_parts(runs, patterns, stream)
     names = short_names(runs) if output and not groups else {}
-    reader = Plot(parts, groups, names, stat, smooth, log, last_run, by_shard)
+    reader = Plot(parts, groups, names, stat, smooth, log, last_run, by_shard, split_by)
     try:
         found = reader.panels(patterns)
     finally:  # The notes may explain an error.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from steptally.analysis.rows import PLACE, find_rows, readings
+from steptally.analysis.rows import PLACE, Query, find_rows, readings
 from steptally.analysis.selection import open_stream
 from steptally.cli import transcript
 from steptally.cli.options import PATH, json_option, key_option, step_key_option, stream_option
@@ -20,10 +20,16 @@ from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
     "--where",
     metavar="'KEY<VALUE'",
     multiple=True,
-    help="A condition, with = != < <= > or >=. May be repeated: all must hold.",
+    help="A condition, with = != < <= > >=, or ~ and !~ for text within. May be repeated.",
 )
 @click.option("--sort", metavar="KEY", help="Order by this key, lowest first.")
 @click.option("--descending", is_flag=True, help="Put the highest first.")
+@click.option(
+    "--group-by",
+    metavar="KEY",
+    multiple=True,
+    help="Put together the rows that agree in this key; -n is then for each group.",
+)
 @click.option("-n", "limit", type=click.IntRange(0, 1 << 31), metavar="N", help="Only the first N.")
 @key_option
 @step_key_option
@@ -34,6 +40,7 @@ def rows(
     where: tuple[str, ...],
     sort: str | None,
     descending: bool,
+    group_by: tuple[str, ...],
     limit: int | None,
     patterns: tuple[str, ...],
     step_key: str | None,
@@ -44,6 +51,8 @@ def rows(
     \b
     Examples:
       steptally rows runs/grpo --stream rollouts --where _root_iter=30 --sort reward -n 10
+      steptally rows runs/grpo --stream rollouts --where 'messages~final answer'
+      steptally rows runs/grpo --stream rollouts --group-by prompt_id --sort reward -n 1
       steptally rows runs/grpo --where 'loss>5' --key 'grad*' --json
     """
     if descending and sort is None:
@@ -51,21 +60,20 @@ def rows(
     for text in where:
         if not readings(text):
             raise click.UsageError(
-                f"--where takes a key, one of = != < <= > >= and a value, not {text!r}. "
+                f"--where takes a key, one of = != < <= > >= ~ !~ and a value, not {text!r}. "
                 "In a shell, put it in quotes."
             )
-    run, prefix = open_stream(path, stream, step_key, [*patterns, *where, sort or ""])
+    run, prefix = open_stream(path, stream, step_key, [*patterns, *where, *group_by, sort or ""])
     notes: list[str] = []
-    found = find_rows(
-        run,
-        [text.removeprefix(prefix) for text in where],
-        [pattern.removeprefix(prefix) for pattern in patterns],
-        notes,
+    query = Query(
+        where=[text.removeprefix(prefix) for text in where],
+        patterns=[pattern.removeprefix(prefix) for pattern in patterns],
         sort=sort and sort.removeprefix(prefix),
         descending=descending,
+        group_by=[key.removeprefix(prefix) for key in group_by],
         limit=limit,
     )
-    for index, row in enumerate(found):
+    for index, row in enumerate(find_rows(run, query, notes)):
         if as_json:
             print_json(row, indent=None)
         else:

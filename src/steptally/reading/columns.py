@@ -92,11 +92,6 @@ class Table:
             for key, column in self.columns.items()
         )
 
-    def last_line_of(self, key: str, value: object) -> int | None:
-        column = self.columns.get(key, self.constant(None))
-        found = [index for index, own in enumerate(column.values) if own == value]
-        return int(column.indexes()[found[-1]]) if found else None
-
 
 def from_rows(rows: Iterable[Row], keys: frozenset[str] | None = None) -> Table:
     found: dict[str, tuple[list[Any], list[int]]] = defaultdict(lambda: ([], []), {STEP: ([], [])})

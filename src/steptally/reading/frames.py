@@ -8,7 +8,8 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from types import ModuleType
+from itertools import chain, islice
+from types import ModuleType, NoneType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.errors import SteptallyWarning
@@ -19,7 +20,12 @@ from steptally.schema.layout import STEP
 if TYPE_CHECKING:
     from steptally.reading.columns import Column, Table
 
+# A column's type: that of a plain value, a list of its items' kind, or the kind of each field.
+Kind = type | list["Kind"] | dict[str, "Kind"]
+
 _EXACT_IN_A_FLOAT = 2**53
+# Mappings with more names than this among them hold data in their names, such as tokens.
+_MAX_FIELDS = 64
 
 
 class Request(NamedTuple):
@@ -103,11 +109,26 @@ def _for_pandas(pandas: Any, column: Column, height: int) -> Any:
 
 def _for_polars(polars: Any, column: Column, height: int) -> Any:
     if column.values.dtype == object:
-        return with_one_type(column.as_list(height))
+        values, kind = with_one_type(column.as_list(height))
+        return polars.Series(values, dtype=_polars_type(polars, kind))
     series = polars.Series(column.values)
     if column.lines is None:
         return series
     return polars.Series(dtype=series.dtype).clear(height).scatter(column.lines, series)
+
+
+def _polars_type(polars: Any, kind: Kind) -> Any:
+    """polars would go by the first values, which may be empty lists or lack a field."""
+    if isinstance(kind, list):
+        return polars.List(_polars_type(polars, kind[0]))
+    if isinstance(kind, dict):
+        return polars.Struct({name: _polars_type(polars, own) for name, own in kind.items()})
+    return {
+        NoneType: polars.Null,
+        bool: polars.Boolean,
+        int: polars.Int64,
+        float: polars.Float64,
+    }.get(kind, polars.String)
 
 
 def _deliver(read: Callable[[Request], Table], request: Request) -> tuple[int, dict[str, Column]]:
@@ -142,25 +163,37 @@ def _deliver(read: Callable[[Request], Table], request: Request) -> tuple[int, d
     return table.height, {key: table.columns[key] for key in keys}
 
 
-def with_one_type(values: list[Any]) -> list[Any]:
-    """Arrow columns have one type. Where values have none in common, each becomes text."""
-    if _share_a_type(values):
-        has_floats = float in map(type, values)
-        return [float(v) if has_floats and type(v) is int else v for v in values]
+def with_one_type(values: list[Any]) -> tuple[list[Any], Kind]:
+    """Arrow columns have one type. Only where values have none in common does each become text.
+
+    So chat messages stay a list of structs, even if their `content` must become text.
+    """
+    types = set(map(type, values)) - {NoneType}
+    if types == {list}:
+        items = list(chain.from_iterable(filter(None, values)))
+        typed, kind = with_one_type(items)
+        if typed is not items:
+            rest = iter(typed)
+            values = [value and list(islice(rest, len(value))) for value in values]
+        return values, [kind]
+    names = dict.fromkeys(chain.from_iterable(filter(None, values))) if types == {dict} else {}
+    if 0 < len(names) <= _MAX_FIELDS:
+        fields = {n: with_one_type([(value or {}).get(n) for value in values]) for n in names}
+        structs = [
+            None if value is None else {name: own[index] for name, (own, _) in fields.items()}
+            for index, value in enumerate(values)
+        ]
+        return structs, {name: kind for name, (_, kind) in fields.items()}
+    if int in types and types <= {int, float}:
+        whole = [value for value in values if type(value) is int]
+        limit = _EXACT_IN_A_FLOAT if float in types else 2**63
+        if -limit <= min(whole) and max(whole) < limit:
+            if float not in types:
+                return values, int
+            return [None if value is None else float(value) for value in values], float
+    elif len(types) <= 1 and dict not in types:
+        return values, next(iter(types), NoneType)
     return [
         value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for value in values
-    ]
-
-
-def _share_a_type(values: list[Any]) -> bool:
-    types = set(map(type, values)) - {type(None)}
-    if types == {list}:
-        items = [item for value in values for item in value or ()]
-        return len(set(map(type, items)) - {type(None)}) <= 1 and _share_a_type(items)
-    if int in types:
-        # A float holds an integer exactly only up to 2**53.
-        limit = 1 << (53 if float in types else 63)
-        fits = all(-limit <= value < limit for value in values if type(value) is int)
-        return fits and types <= {int, float}
-    return len(types) <= 1 and dict not in types
+    ], str

@@ -32,24 +32,39 @@ _LIVE_CHECK_BYTES = 4 << 20
 _USUAL_SHARE = 1 / 3  # Of the log's size.
 
 
+class Question(NamedTuple):
+    log: LogFile
+    step_key: str | None
+    keys: Keys  # The columns to load.
+    # Unless final, an unfinished last record is waited for.
+    final: bool = True
+    # Raise LongValuesError if the index has only digests of some of the keys' values.
+    whole_values: bool = False
+    # The columns are loaded a segment at a time, by `Look.rows`, and there is no table.
+    is_streamed: bool = False
+
+
 class Look(NamedTuple):
     """What one look at a log found."""
 
-    log: LogFile
+    question: Question
     outlines: dict[str, Outline]
-    table: "Table | None"  # The keys that were asked for, if any were.
+    table: "Table | None"  # None if no keys were asked for.
+    parts: "Iterator[Table]"
     # Each block's offset in the file, and the number of its first row.
     block_offsets: "array[int]"
     block_rows: "array[int]"
 
-    def rows_near(self, key: str, value: object) -> Iterator[Row]:
-        """Read from the block in which a key last had this value, if it ever had."""
-        if self.table and (line := self.table.last_line_of(key, value)) is not None:
-            offset = self.block_offsets[bisect_right(self.block_rows, line) - 1]
-            reader = FileReader(self.log, quiet=True)
-            if offset <= BLOCK_BYTES or reader.skip_to(offset - 1):
-                for block in reader.blocks(final=True):
-                    yield from block.flat_rows()
+    def rows(self) -> Iterator[Row]:
+        """Yield the keys that were asked for, row by row. It can be called once."""
+        count = 0
+        try:
+            for part in self.parts:
+                yield from part.rows()
+                count += part.height
+        except CacheError:
+            table = _update(self.question._replace(is_streamed=False))[0].table
+            yield from table.rows(count) if table else ()
 
 
 @dataclass
@@ -67,56 +82,40 @@ class _Head:
     is_settled: bool = False
 
 
-class _Question(NamedTuple):
-    log: LogFile
-    step_key: str | None
-    keys: Keys
-    final: bool
-    whole_values: bool
-
-
 class LongValuesError(Exception):
     """Whole values were asked for, and the index has only the digests of some."""
 
 
-def look_at(
-    log: LogFile,
-    step_key: str | None,
-    keys: Keys,
-    *,
-    final: bool = True,
-    whole_values: bool = False,
-    stepless_key: str | None = None,
-) -> Look:
-    """Bring a log's index up to date, and return its outlines and the columns of `keys`.
+def look_at(question: Question, stepless_key: str | None = None) -> Look:
+    """Bring a log's index up to date, and answer from it.
 
     With `stepless_key`, rows that have no step are reported only if they have that key.
     """
-    question = _Question(log, step_key, keys, final, whole_values)
-    is_large = source.stat(log.path).size >= cache.MIN_BYTES
-    identity = (log.path, step_key, log.settings, log.before, log.metric, log.restarts)
-    entry = cache.entry_for(identity) if is_large else None
-    # Another reader may replace a segment between our reading the head and reading that.
-    for is_fresh in (False, False, True) if entry else ():
-        with suppress(CacheError):
-            found = (update := _Update(question, entry, is_fresh=is_fresh)).run()
-            break
-    else:
-        found = (update := _Update(question, None, is_fresh=True)).run()
-    reader = update.head.reader
+    look, reader = _update(question)
     try:
-        reader.steps.report(stepless_key, final=final)
+        reader.steps.report(stepless_key, final=question.final)
     finally:
         for fault in reader.cursor.faults:
             warnings.warn(fault, SteptallyWarning, stacklevel=2)
-    return found
+    return look
+
+
+def _update(question: Question) -> tuple[Look, FileReader]:
+    log = question.log
+    identity = (log.path, question.step_key, log.settings, log.before, log.metric, log.restarts)
+    entry = cache.entry_for(identity) if source.stat(log.path).size >= cache.MIN_BYTES else None
+    # Another reader may replace a segment between our reading the head and reading that.
+    for is_fresh in (False, False, True) if entry else ():
+        with suppress(CacheError):
+            return _Update(question, entry, is_fresh=is_fresh).run()
+    return _Update(question, None, is_fresh=True).run()
 
 
 class _Update:
     """One try at bringing an index up to date. Without an entry it all happens in memory."""
 
-    def __init__(self, question: _Question, entry: Entry | None, *, is_fresh: bool) -> None:
-        log, step_key, self._keys, self._final, self._whole_values = question
+    def __init__(self, question: Question, entry: Entry | None, *, is_fresh: bool) -> None:
+        log, step_key, self._keys, self._final, self._whole_values, _ = self._question = question
         self._entry = entry
         self._stat = source.stat(log.path)
         self._unstored: list[Table] = []
@@ -125,11 +124,11 @@ class _Update:
         self._is_settled = age_s(self._stat) > cache.CLOCK_GRAIN_S
         if stored is None or is_fresh or not self._still_fits(stored):
             stored = _Head(FileReader(log, step_key, quiet=True))
-        self.head = stored
-        self.head.reader.cursor.writer_open = log.writer_open
+        self._head = stored
+        self._head.reader.cursor.writer_open = log.writer_open
 
-    def run(self) -> Look:
-        head, entry, final = self.head, self._entry, self._final
+    def run(self) -> tuple[Look, FileReader]:
+        head, entry, final = self._head, self._entry, self._final
         self._check_values()
         is_news = head.stat != self._stat or (self._is_settled and not head.is_settled)
         if is_news or not head.is_settled:
@@ -144,7 +143,9 @@ class _Update:
             self._keep(table, is_stored=False)
         if entry and head.reader.cursor.stale:
             raise CacheError("the file was rewritten")
-        return Look(head.reader.log, head.outlines, self._table(), head.offsets, head.rows)
+        loaded = None if self._question.is_streamed or self._keys == frozenset() else self._table()
+        look = Look(self._question, head.outlines, loaded, self._parts(), head.offsets, head.rows)
+        return look, head.reader
 
     def _still_fits(self, stored: _Head) -> bool:
         """Say whether the file begins with the bytes that the index was made from."""
@@ -167,7 +168,7 @@ class _Update:
 
     def _read_on(self, *, final: bool) -> Iterator["Table"]:
         """Yield the new rows, a segment's worth at a time."""
-        head, cursor = self.head, self.head.reader.cursor
+        head, cursor = self._head, self._head.reader.cursor
         tables, start = [], cursor.offset
         with closing(head.reader.column_blocks(None, final=final)) as blocks:
             for block in filter(lambda each: each.height, blocks):
@@ -188,7 +189,7 @@ class _Update:
     def _keep(self, table: "Table", *, is_stored: bool) -> None:
         from steptally.reading import segments
 
-        head = self.head
+        head = self._head
         extend_outlines(head.outlines, segments.outlines_of(table))
         self._check_values()
         if self._entry and is_stored:
@@ -198,21 +199,28 @@ class _Update:
             self._unstored.append(table.only(self._keys))
 
     def _store_head(self, entry: Entry) -> None:
-        head = self.head
+        head = self._head
         if not head.reader.cursor.stale:
             head.stat, head.is_settled = self._stat, self._is_settled
             entry.write_head(head)
             entry.remove(self._files - {segment.name for segment in head.segments})
 
     def _check_values(self) -> None:
-        for key, outline in self.head.outlines.items() if self._whole_values else ():
+        for key, outline in self._head.outlines.items() if self._whole_values else ():
             if outline.has_digests and (self._keys is None or key in self._keys):
                 raise LongValuesError
 
-    def _table(self) -> "Table | None":
-        if self._keys == frozenset():
-            return None
+    def _table(self) -> "Table":
         from steptally.reading import segments
 
-        stored = [segments.load(self._entry, self.head.segments, self._keys)] if self._entry else []
+        stored = (
+            [segments.load(self._entry, self._head.segments, self._keys)] if self._entry else []
+        )
         return segments.stack([*stored, *self._unstored])
+
+    def _parts(self) -> Iterator["Table"]:
+        from steptally.reading import segments
+
+        if entry := self._entry:
+            yield from (segments.load(entry, [each], self._keys) for each in self._head.segments)
+        yield from self._unstored

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from steptally.reading.config import read_config
 from steptally.reading.folders import Location, Writers, writers_in
 from steptally.reading.follow import Begin
 from steptally.reading.gaps import warn_of_gaps
-from steptally.reading.index import LongValuesError, Look, look_at
+from steptally.reading.index import LongValuesError, Look, Question, look_at
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.outlines import Keys, Outline, extend_outlines
 from steptally.reading.reduction import Shard
@@ -111,7 +111,7 @@ class RunReader:
     def metrics(self) -> list[str]:
         return list({key: None for outlines in self.outlines().values() for key in outlines})
 
-    def outlines(self) -> dict[Shard, dict[str, Outline]]:
+    def outlines(self, *, with_reserved: bool = False) -> dict[Shard, dict[str, Outline]]:
         """Return an outline of each metric, for each shard that has rows."""
         found: dict[Shard, dict[str, Outline]] = {}
         for shard, location in self.writers.items():
@@ -123,7 +123,7 @@ class RunReader:
                 tables = replace(self, _writers={shard: location}).tables(None)
                 by_shard = {name: outlines_of(table) for name, table in tables.items()}
             for name, own in by_shard.items():
-                found[name] = {key: own[key] for key in own if key not in NOT_METRICS}
+                found[name] = {k: own[k] for k in own if with_reserved or k not in NOT_METRICS}
         return found
 
     def tables(self, keys: Keys, stepless_key: str | None = None) -> dict[Shard, "Table"]:
@@ -177,32 +177,42 @@ class RunReader:
         steps, values = (table.columns.get(name, table.constant(None)) for name in (STEP, _VALUE))
         return steps.values.tolist(), values.values.tolist()
 
+    def stubs(self, keys: Iterable[str]) -> Iterator[Row]:
+        """Yield what the index has of those keys, in the order of `rows`. See `lookup.whole`."""
+        from steptally.reading.lookup import stubs_of  # It loads numpy.
+
+        shards: list[Iterable[Row]] = []
+        for shard, location in self.writers.items():
+            if layer_runs.joined_keys(location):  # The index has lines, and these are not its rows.
+                shards.append(replace(self, _writers={shard: location}).rows())
+            else:
+                looks = self._looks(
+                    location, frozenset({STEP, TIME, SHARD, *keys}), is_streamed=True
+                )
+                shards.append(chain(*(stubs_of(look, shard) for look in looks)))
+        return by_time(shards)
+
     def whole_values(self, digests: Iterable[tuple[str, bytes]]) -> dict[bytes, Any]:
         """Find the values that keys' digests stand for, without reading the other rows."""
-        from steptally.reading.segments import shortened
-
-        def search(rows: Iterable[Row], needed: set[bytes]) -> None:
-            for row in rows if needed - found.keys() else ():
-                found.update((own, row[k]) for k, own in wanted if shortened(row.get(k)) == own)
-                if needed <= found.keys():
-                    break
+        from steptally.reading.lookup import values_of
 
         wanted = set(digests)
         found: dict[bytes, Any] = {}
         for location in self.writers.values():
-            looks = self._looks(location, frozenset(key for key, _ in wanted))
-            for look, (key, digest) in product(looks, wanted):
-                if digest not in found:
-                    search(look.rows_near(key, digest), {digest})
-        # Not every format can be read from its middle.
-        search(self.rows(), {digest for _, digest in wanted})
+            if missing := {(key, digest) for key, digest in wanted if digest not in found}:
+                for look in self._looks(location, frozenset(key for key, _ in missing)):
+                    found |= values_of(look, missing)
         return found
 
-    def _looks(self, location: Location, keys: Keys, **options: Any) -> list[Look]:
+    def _looks(
+        self, location: Location, keys: Keys, stepless_key: str | None = None, **options: bool
+    ) -> list[Look]:
         # Only once lines are joined is it known which have a step under another key.
         step_key = None if self.step_key and layer_runs.joined_keys(location) else self.step_key
-        logs = _checked_logs(location)
-        return [look_at(log, step_key, keys, final=self.final, **options) for log in logs]
+        return [
+            look_at(Question(log, step_key, keys, self.final, **options), stepless_key)
+            for log in _checked_logs(location)
+        ]
 
     def _needs_joining(self, location: Location, outlines: dict[str, Outline]) -> bool:
         """Joining lines changes nothing for a key that has one value a step."""

@@ -41,7 +41,7 @@ def config_differences(configs: Mapping[Any, dict[str, Any]]) -> dict[str, dict[
 
 def told_apart(settings: list[Any]) -> list[Any]:
     """Give the settings one type, but never make two of them equal: they would form one group."""
-    typed = frames.with_one_type(settings)
+    typed, _ = frames.with_one_type(settings)
     if len(set(map(spell, typed))) == len(set(map(spell, settings))):
         return typed
     return [None if setting is None else spell(setting) for setting in settings]

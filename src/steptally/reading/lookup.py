@@ -1,0 +1,111 @@
+"""Choose rows by the index's columns, and then read only those rows from the log."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from steptally.errors import ReadError
+from steptally.formats.csv.parser import TextTable
+from steptally.formats.records import SHARD
+from steptally.reading.index import Look
+from steptally.reading.logfile import FileReader
+from steptally.reading.reduction import Shard, differs
+from steptally.reading.segments import shortened
+from steptally.schema.layout import Row
+
+
+class Stub(dict[str, Any]):
+    """Some keys of a row, as the index has them. `whole` reads all of it."""
+
+    __slots__ = ("finder", "number")
+    finder: "_RowFinder"
+    number: int
+
+
+def stubs_of(look: Look, shard: Shard) -> Iterator[Stub]:
+    finder = _RowFinder(look, shard)
+    for number, row in enumerate(look.rows()):
+        stub = Stub(row)
+        stub.finder, stub.number = finder, number
+        if shard is not None:
+            stub[SHARD] = shard
+        yield stub
+
+
+def whole(row: Row) -> Row:
+    """Return the row that a stub stands for. Each log's are quickest in their order."""
+    return row.finder.read(row) if isinstance(row, Stub) else row
+
+
+def all_whole(rows: Iterable[Row]) -> list[Row]:
+    """Read the rows of stubs that come in any order."""
+    found = list(rows)
+    for index in sorted(range(len(found)), key=lambda at: getattr(found[at], "number", 0)):
+        found[index] = whole(found[index])
+    return found
+
+
+def values_of(look: Look, digests: set[tuple[str, bytes]]) -> dict[bytes, Any]:
+    """Return the values of those of the keys' digests that this log has."""
+    numbers: dict[tuple[str, bytes], int] = {}
+    for key, column in look.table.columns.items() if look.table else ():
+        if column.values.dtype == object:
+            pairs = zip(column.indexes().tolist(), column.values, strict=True)
+            numbers |= {(key, value): at for at, value in pairs if (key, value) in digests}
+    stubs: dict[int, Stub] = defaultdict(Stub)
+    finder = _RowFinder(look, None)
+    for (key, digest), number in numbers.items():
+        stub = stubs[number]
+        stub[key], stub.finder, stub.number = digest, finder, number
+    rows = zip(stubs.values(), all_whole(stubs.values()), strict=True)
+    return {digest: row[key] for stub, row in rows for key, digest in stub.items()}
+
+
+class _RowFinder:
+    """Reads on through one log, and skips the blocks that hold no row that is asked for."""
+
+    def __init__(self, look: Look, shard: Shard) -> None:
+        self._look = look
+        self._shard = shard
+        self._may_skip = True
+        self._next: int  # The number of the row that `_rows` gives next.
+        self._start(self._new_reader(), 0)
+
+    def read(self, stub: Stub) -> Row:
+        self._go_near(stub.number)
+        row = next(islice(self._rows, stub.number - self._next, None), {})
+        self._next = stub.number + 1
+        if self._shard is not None:
+            row[SHARD] = self._shard
+        if not any(differs(shortened(row.get(key)), value) for key, value in stub.items()):
+            return row
+        if not self._may_skip:
+            path = self._look.question.log.path
+            raise ReadError(f"{path} was rewritten during the reading; read it again.")
+        # In some formats a record may begin in the block before its own.
+        self._may_skip = False
+        self._start(self._new_reader(), 0)
+        return self.read(stub)
+
+    def _go_near(self, number: int) -> None:
+        look = self._look
+        block = bisect_right(look.block_rows, number) - 1
+        is_ahead = self._next <= number
+        is_near = is_ahead and look.block_rows[max(block - 1, 0)] <= self._next
+        if block and self._may_skip and not is_near:
+            offset, reader = look.block_offsets[block], self._new_reader()
+            # A table would be read to its end, to tell whether the offset is within quotes.
+            is_table = isinstance(reader.find_parser(final=True), TextTable)
+            if not is_table and reader.skip_to(offset - 1) and reader.cursor.offset == offset:
+                return self._start(reader, look.block_rows[block])
+        if not is_ahead:
+            self._start(self._new_reader(), 0)
+
+    def _new_reader(self) -> FileReader:
+        return FileReader(self._look.question.log, self._look.question.step_key, quiet=True)
+
+    def _start(self, reader: FileReader, number: int) -> None:
+        self._rows = (row for block in reader.blocks(final=True) for row in block.flat_rows())
+        self._next = number
