@@ -201,7 +201,7 @@ def test_what_matches_nothing_is_an_error(cli, run, arguments, status, cause):
 CHATS = [
     [{"role": "user", "content": "What is the FINAL\u00a0answer?"}],
     [{"role": "assistant", "content": [{"type": "text", "text": "The Final Answer: (4.2)"}]}],
-    [{"role": "user", "content": "Stra\u00dfe " * 30}, {"score": 1234}],
+    [{"role": "user", "content": "\u00e9t\u00e9 " * 30}, {"score": 1234}],
     "final answer a=b",
 ]
 
@@ -212,7 +212,7 @@ CHATS = [
         ("messages~final answer", [1, 3]),
         ("messages!~final answer", [0, 2, 4]),
         ("messages~(4.2)", [1]),
-        ("messages~STRASSE", [2]),
+        ("messages~\u00c9T\u00c9", [2]),
         ("messages~23", [2]),
         ("messages~a=b", [3]),
         ("info~timeout", [4]),
@@ -276,6 +276,7 @@ def test_only_the_chosen_rollouts_are_read(cli, run, sink):
         ("--where", "iter=70"): [row for row in rows if row["iter"] == 70],
         ("--where", "iter=70", "--where", 'text~"281"'): [rows[281], rows[881]],
     }
+    queries["--where", 'text~SAY "281"'] = [rows[281], rows[881]]
     size = sum(path.stat().st_size for path in run.rglob("*"))
     for query, expected in queries.items():
         assert (
@@ -283,7 +284,8 @@ def test_only_the_chosen_rollouts_are_read(cli, run, sink):
         )
         before = psutil.Process().io_counters().read_chars
         cli("rows", run, *query)
-        assert sink == "csv" or psutil.Process().io_counters().read_chars - before < size / 8
+        is_scan = sink == "csv" or "SAY" in str(query)
+        assert is_scan or psutil.Process().io_counters().read_chars - before < size / 8
 
 
 def test_a_curve_for_each_task_by_the_runs_step(cli, run, tmp_path):

@@ -7,8 +7,9 @@ import tracemalloc
 
 import pytest
 
-from steptally import EventStorage, open_run
+from steptally import EventStorage
 from steptally.analysis.summary import summarise
+from steptally.reading.reader import open_reader
 
 
 def aggregate(value, count):
@@ -127,7 +128,7 @@ def test_a_summary_does_not_hold_the_rows(run):
     write_rows(run, *([{"iter": step, "text": text} for step in steps] for _ in range(2)))
     tracemalloc.start()
     try:
-        summary = summarise(open_run(run)).keys["text"]
+        summary = summarise(open_reader(run)).keys["text"]
         assert (summary.count, summary.last) == (6000, text)
         assert tracemalloc.get_traced_memory()[1] < 6000 * len(text)
     finally:

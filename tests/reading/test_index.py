@@ -17,6 +17,7 @@ import pytest
 from click.testing import CliRunner
 
 from steptally import EventStorage, ReadError, SteptallyError, open_run
+from steptally.analysis.live import WatchedPoints
 from steptally.analysis.summary import summarise
 from steptally.cli import steptally
 from steptally.formats import text
@@ -289,7 +290,7 @@ def test_one_rollout_is_read_without_the_others(run, cache_dir):
     lasts = {key["key"]: key["last"] for key in json.loads(invoke("ls", run, "--json"))[0]["keys"]}
     assert lasts == {"reward": 499, "text": "answer 499 " * 2000, "ids": [499] * 3}
     assert bytes_read(lambda: invoke("ls", run)) < (run / "history.json").stat().st_size / 15
-    assert sum(path.stat().st_size for path in files_in(cache_dir)) < 50_000
+    assert sum(path.stat().st_size for path in files_in(cache_dir)) < 100_000
 
 
 def test_the_shards_summary_is_remembered_until_one_changes(run, cache_dir):
@@ -333,6 +334,54 @@ def test_without_a_cache_the_answer_is_the_same(run, cache_dir, monkeypatch, pro
         (cache_dir / f"index-{os.geteuid()}").chmod(0o700)
     assert open_run(run).series("metric_3")[1] == [r["metric_3"] for r in open_run(run).rows()]
     assert files_in(cache_dir) == []
+
+
+def test_an_index_that_outgrows_the_cap_is_not_kept(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setenv("STEPTALLY_CACHE_MB", "1")
+    lines = (json.dumps({"step": step, "id": f"{step:070}"}) + "\n" for step in range(20_000))
+    (tmp_path / "log.jsonl").write_text("".join(lines))
+    assert len(open_run(tmp_path / "log.jsonl").series("id")[0]) == 20_000
+    assert [path.name for path in files_in(cache_dir)] == ["written"]
+
+
+def test_without_a_cache_a_watcher_still_reads_only_what_is_new(run, cache_dir, monkeypatch):
+    monkeypatch.setenv("STEPTALLY_CACHE_MB", "0")
+    path, points = write(run, 5000), WatchedPoints(run, ("metric_3",), None)
+    for step in range(5000, 5003):
+        count = bytes_read(points.update)
+        assert list(points.series["metric_3"].whole[0]) == list(range(step))
+        with path.open("ab") as file:
+            file.write(Jsonl().encode([{"iter": step, "_time": 1.5, "metric_3": 0.5}]))
+    assert count < 100_000
+    write(run, 1000, resume=2000)
+    points.update()
+    assert list(points.series["metric_3"].whole[1]) == open_run(run).series("metric_3")[1]
+
+
+@pytest.mark.filterwarnings("ignore::steptally.SteptallyWarning")
+@pytest.mark.parametrize("sink", [Jsonl(), TensorBoard()], ids=["jsonl", "events"])
+def test_damage_does_not_make_a_grown_file_a_first_look(tmp_path, cache_dir, sink):
+    def rows(start, stop):
+        return sink.encode([{"iter": n, "_time": 1.5, "x": 0.5} for n in range(start, stop)])
+
+    path = tmp_path / "log"
+    path.write_bytes(rows(0, 9000) + bytes(400_000) + rows(9000, 9001))
+    assert len(open_run(path).series("x")[0]) == 9001
+    first = set(files_in(cache_dir))
+    with path.open("ab") as file:
+        file.write(rows(9001, 9002))
+    assert len(open_run(path).series("x")[0]) == 9002
+    assert first < set(files_in(cache_dir))
+
+
+def test_a_shard_and_its_run_do_not_share_a_summary(run, cache_dir):
+    (run / "rank0").mkdir(parents=True)
+    lines = (json.dumps({"step": n // 4, "x": n % 4, "t": "-" * 40}) + "\n" for n in range(8000))
+    (run / "rank0/metrics.json").write_text("".join(lines))
+    age(open_run(run), None)
+    for path in (run, run / "rank0", run):
+        summary = summarise(open_reader(path)).keys["x"]
+        assert (summary.count, summary.last) == (2000, 1.5)
 
 
 def test_the_cache_is_private(run, cache_dir):

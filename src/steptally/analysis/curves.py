@@ -44,6 +44,7 @@ def make_curve(
 ) -> Curve:
     steps, values = series
     is_counted = isinstance(steps, np.ndarray) and steps.dtype == np.int64
+    is_counted = is_counted and (abs(steps[:: max(len(steps) - 1, 1)].astype(float)) < 2**53).all()
     # A long series is not copied unless it must be. Whole steps stay integers until it is thinned.
     steps, values = steps if is_counted else as_floats(steps), as_floats(values)
     count = len(steps)
@@ -98,7 +99,7 @@ def thin_band(steps: Floats, band: tuple[Floats, Floats], buckets: int) -> tuple
 def _slice_starts(steps: Floats, buckets: int) -> NDArray[np.intp]:
     edges = np.linspace(steps[0], steps[-1], buckets, endpoint=False)
     if steps.dtype != float:  # Or else all the steps would be converted, for the search.
-        edges = np.append(steps[0], np.ceil(edges[1:]).clip(max=2.0**62).astype(steps.dtype))
+        edges = np.append(steps[0], np.ceil(edges[1:]).astype(steps.dtype))
     return _without_repeats(np.searchsorted(steps, edges).clip(max=len(steps) - 1))
 
 

@@ -48,7 +48,8 @@ class Condition:
 
     def holds(self, row: Row) -> bool:
         if self.is_search:
-            values = [value for key, value in row.items() if _is_within(key, self.key)]
+            if (values := row.get(self.key)) is None:  # A mapping's values have keys of their own.
+                values = [value for key, value in row.items() if _is_within(key, self.key)]
             return _has_text(values, self._text.casefold()) == (self._sign == "~")
         found, wanted = row.get(self.key), self._value
         if ordering := _ORDERINGS.get(self._sign):
@@ -117,10 +118,21 @@ def _select(
         return rows
 
     is_ordered = query.sort is not None or bool(query.group_by)
-    if not is_ordered and all(condition.is_search for condition in conditions):
-        return islice(choose(run.rows(), conditions), query.limit)  # The index could spare nothing.
-    from steptally.reading.lookup import all_whole, whole  # It loads numpy.
+    if not (is_ordered or conditions):
+        return islice(choose(run.rows(), []), query.limit)
+    from steptally.reading.lookup import SievingReader, all_whole, whole  # It loads numpy.
 
+    if (
+        all(condition.is_search for condition in conditions)
+        and conditions
+        and not run.has_joined_rows()
+    ):
+        # The index could spare nothing, since every text must be read.
+        first = conditions[0]
+        rows = choose(
+            run.rows(begin=partial(SievingReader, frozenset({first.key}), first.holds)), conditions
+        )
+        return _order(rows, query, notes) if is_ordered else islice(rows, query.limit)
     outlines = [pair for own in run.outlines(with_reserved=True).values() for pair in own.items()]
     names = [*(condition.key for condition in conditions), *query.group_by, query.sort or STEP]
     keys = {key for key, _ in outlines if any(_is_within(key, name) for name in names)}
@@ -150,7 +162,11 @@ def _has_text(value: Any, folded: str) -> bool:
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return any(_has_text(item, folded) for item in items)
-    return value is not None and folded in str(value).casefold()
+    if value is None:
+        return False
+    if folded.isascii():  # This is several times as quick where the text is not all ASCII.
+        return folded.encode() in str(value).encode(errors="surrogatepass").lower()
+    return folded in str(value).casefold()
 
 
 def _check_keys(run: RunReader, query: Query) -> list[Condition]:

@@ -94,7 +94,7 @@ def summarise(run: RunReader) -> Summary:
     reduction, goes_back = _Reduction({}, {}, False), False
     if unreduced:
         starts = starts_of(run.writers)
-        question = ("summary", run.step_key, starts, run.has_joined_rows())
+        question = ("summary", run.step_key, list(outlines), starts, run.has_joined_rows())
         reduction = cache.remember(question, run.files(), partial(_reduce, run, unreduced, starts))
         goes_back = not starts and any(s.goes_back for o in unreduced.values() for s in o.values())
     for (key, shard), summary in reduction.alone.items():
@@ -228,7 +228,8 @@ def _restore_long_values(run: RunReader, summaries: list[tuple[str, KeySummary]]
     lasts = [(key, each.last) for key, each in summaries]
     lasts += [(key, each.ahead.value) for key, each in summaries if each.ahead]
     if digests := [(key, value) for key, value in lasts if type(value) is bytes]:
-        found = run.whole_values(digests)
+        # Not every format can be read from its middle.
+        found = cache.remember(digests, run.files(), partial(run.whole_values, digests))
         for _, summary in summaries:
             if type(summary.last) is bytes:
                 summary.last = found.get(summary.last)

@@ -362,12 +362,13 @@ def array_as_json(array: Any) -> bytes | None:
 
 
 def transpose(
-    lines: bytes, wanted: frozenset[str] | None
+    lines: bytes, wanted: frozenset[str] | None, is_trusting: bool = False
 ) -> tuple[int, list[tuple[str, bytes, str, Any]]] | None:
     """Return None: the reader parses the lines. Where it can, the C gives their count and columns.
 
     A column is its key as JSON spells it, nested ones joined; the rows that have a value, as
-    uint32; and a struct code with packed numbers, or "" with a list.
+    uint32; and a struct code with packed numbers, or "" with a list. If it is trusting, it may pass
+    a line whose other keys have misspelt numbers in a list.
     """
 
 

@@ -88,6 +88,12 @@ class Cursor:
         self.checksum = crc32.iscsi(data, self.checksum)
         self._anchor = (self._anchor + data[-_ANCHOR_BYTES:])[-_ANCHOR_BYTES:]
 
+    def pass_over(self, count: int) -> None:
+        """Consume damage, which must count in the checksum too."""
+        end = self.offset + count
+        while data := self.read_at(self.offset, min(BLOCK_BYTES, end - self.offset)):
+            self.consume(data)
+
     def is_unchanged_from(self, offset: int, checksum: int) -> bool:
         """Read what was consumed again, from where `checksum` was this cursor's, and compare."""
         for start in range(offset, self.offset, BLOCK_BYTES):

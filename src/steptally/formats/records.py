@@ -3,7 +3,7 @@
 import difflib
 import heapq
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class Transposed(NamedTuple):
 
     height: int
     columns: dict[str, Packed]
+    # Gives its whole rows after all, if the columns are only those that were asked for.
+    parse: Callable[[], RawRows] | None = None
 
 
 class Hints(NamedTuple):
@@ -50,6 +52,8 @@ class Hints(NamedTuple):
     settings: Mapping[str, Any]  # Its entry in the manifest.
     metric: str | None  # The key of its values, where a tool keeps a file for each.
     wanted: frozenset[str] | None  # Other keys may be left out, where that is quicker.
+    # Columns only serve to choose the blocks to parse, so other keys need not be checked.
+    is_sieving: bool = False
 
 
 class Parser(ABC):

@@ -48,8 +48,10 @@ class Lines:
 
     def __init__(self, cursor: Cursor, *, is_own: bool = False, is_json: bool = False) -> None:
         self.cursor = cursor
+        self.blocks_at_once = 1
         self.tail = b""
         self.tail_is_zero_filled = False
+        self._long_line_bytes = 0  # Long lines come in runs, and each is then taken in one read.
         self._encoding = _UTF8
         self._is_settled = is_own
         self._is_json = is_json
@@ -58,20 +60,23 @@ class Lines:
         """Yield whole lines, many at a time. What follows the last line end is left in `tail`."""
         cursor = self.cursor
         self.tail, self.tail_is_zero_filled = b"", False
-        while data := cursor.peek(BLOCK_BYTES):
+        while data := cursor.peek(max(self.blocks_at_once * BLOCK_BYTES, self._long_line_bytes)):
             hole_bytes = 0
             if not (end := self._whole_lines(data)):
                 data, hole_bytes = self._read_long_line()
                 end = self._whole_lines(data)
-            block = data[: end or None]
+                self._long_line_bytes = min(end + end // 8, 8 * BLOCK_BYTES)
+            block = data = data[: end or None]
             if self._encoding != _UTF8:
                 block = block.decode(self._encoding, "replace").encode()
             block = block.removeprefix(codecs.BOM_UTF8)
             if not end:
                 self.tail = block.rstrip(b"\0\x1a")  # Ctrl-Z is how DOS programs end a file.
                 return
-            cursor.consume(data[:end])
-            cursor.offset += hole_bytes
+            if hole_bytes:
+                cursor.pass_over(end + hole_bytes)
+            else:
+                cursor.consume(data)
             self.tail_is_zero_filled = False
             yield block
 

@@ -20,7 +20,7 @@ import platformdirs
 from fastcrc import crc32
 
 from steptally.errors import SteptallyError
-from steptally.formats.cursor import BLOCK_BYTES, age_s
+from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, age_s
 from steptally.util import source
 
 T = TypeVar("T")
@@ -89,9 +89,20 @@ class Entry:
             with suppress(OSError):
                 os.unlink(os.path.join(self._folder, name))
 
+    def leftovers(self) -> set[str]:
+        """Return the files that are too old for another reader to be writing its head for them."""
+        with suppress(OSError):
+            names = set(source.listing(folder := Path(self._folder)).files) - {_HEAD}
+            return {name for name in names if age_s(source.stat(folder / name)) > LIVE_SECONDS}
+        return set()
+
+    def give_up(self) -> None:
+        """Write no more."""
+        self._is_writable = False
+
     def has_room(self, size: float) -> bool:
         try:
-            return self._is_writable and size <= _cap(self._root) * (1 - _TRIMMED_SHARE)
+            return self._is_writable and size < _cap(self._root) * (1 - _TRIMMED_SHARE)
         except OSError:
             return False
 
@@ -104,7 +115,7 @@ class Entry:
                 file.writelines(parts)
             os.replace(file.name, os.path.join(self._folder, name))
         except OSError as error:
-            self._is_writable = False
+            self.give_up()
             self.remove([draft])
             raise CacheError(name) from error
 

@@ -63,7 +63,7 @@ class Table:
     def constant(self, value: Any) -> Column:
         if value is None:
             return _column([], [], self.height)
-        return Column(_typed([value]).repeat(self.height))
+        return Column(typed([value]).repeat(self.height))
 
     def only(self, keys: frozenset[str] | None) -> "Table":
         kept = {key: c for key, c in self.columns.items() if keys is None or key in keys}
@@ -112,7 +112,7 @@ def from_block(block: Block | Transposed, keys: frozenset[str] | None) -> Table:
     for key, (rows, code, values) in block.columns.items():
         if keys is None or key in keys:
             lines = None if len(rows) == 4 * block.height else np.frombuffer(rows, np.uint32)
-            columns[key] = Column(np.frombuffer(values, code) if code else _typed(values), lines)
+            columns[key] = Column(np.frombuffer(values, code) if code else typed(values), lines)
     return Table(block.height, columns)
 
 
@@ -279,10 +279,10 @@ def _join(parts: list[tuple[int, Column]], height: int) -> Column:
 
 
 def _column(values: list[Any], lines: list[int], height: int) -> Column:
-    return Column(_typed(values), None if len(lines) == height else np.array(lines, int))
+    return Column(typed(values), None if len(lines) == height else np.array(lines, int))
 
 
-def _typed(values: list[Any]) -> NDArray[Any]:
+def typed(values: list[Any]) -> NDArray[Any]:
     types = set(map(type, values))
     if types == {float}:
         return np.array(values, np.float64)

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 _SEGMENT_BYTES = 16 << 20  # Of the log.
 # While a file grows, only this much before its new bytes is checked. All is, once it is quiet.
 _LIVE_CHECK_BYTES = 4 << 20
-_USUAL_SHARE = 1 / 3  # Of the log's size.
+_MAX_WATCHED = 1024
+# Where the cache cannot be used, a watcher keeps its heads here, each with the columns it asks for.
+_watched: "dict[object, tuple[_Head, list[Table]]]" = {}
 
 
 class Question(NamedTuple):
@@ -100,10 +102,15 @@ def look_at(question: Question, stepless_key: str | None = None) -> Look:
     return look
 
 
-def _update(question: Question) -> tuple[Look, FileReader]:
+def _identity(question: Question) -> str:
+    """Return all that a log's rows depend on, besides its bytes."""
     log = question.log
-    identity = (log.path, question.step_key, log.settings, log.before, log.metric, log.restarts)
-    entry = cache.entry_for(identity) if source.stat(log.path).size >= cache.MIN_BYTES else None
+    return ascii((log.path, question.step_key, log.settings, log.before, log.metric, log.restarts))
+
+
+def _update(question: Question) -> tuple[Look, FileReader]:
+    is_large = source.stat(question.log.path).size >= cache.MIN_BYTES
+    entry = cache.entry_for(_identity(question)) if is_large else None
     # Another reader may replace a segment between our reading the head and reading that.
     for is_fresh in (False, False, True) if entry else ():
         with suppress(CacheError):
@@ -118,12 +125,15 @@ class _Update:
         log, step_key, self._keys, self._final, self._whole_values, _ = self._question = question
         self._entry = entry
         self._stat = source.stat(log.path)
-        self._unstored: list[Table] = []
-        stored: _Head | None = entry.read_head() if entry else None
+        self._name = (_identity(question), self._keys)
+        stored: _Head | None
+        self._unstored: list[Table]
+        stored, self._unstored = (None, []) if self._final else _watched.pop(self._name, (None, []))
+        stored = stored or (entry.read_head() if entry else None)
         self._files = {segment.name for segment in stored.segments} if stored else set()
         self._is_settled = age_s(self._stat) > cache.CLOCK_GRAIN_S
         if stored is None or is_fresh or not self._still_fits(stored):
-            stored = _Head(FileReader(log, step_key, quiet=True))
+            stored, self._unstored = _Head(FileReader(log, step_key, quiet=True)), []
         self._head = stored
         self._head.reader.cursor.writer_open = log.writer_open
 
@@ -132,7 +142,7 @@ class _Update:
         self._check_values()
         is_news = head.stat != self._stat or (self._is_settled and not head.is_settled)
         if is_news or not head.is_settled:
-            is_stored = bool(entry and entry.has_room(self._stat.size * _USUAL_SHARE))
+            is_stored = bool(entry and entry.has_room(0) and not self._unstored)
             head.reader.find_parser(final=final)
             for table in self._read_on(final=False):
                 self._keep(table, is_stored=is_stored)
@@ -145,6 +155,8 @@ class _Update:
             raise CacheError("the file was rewritten")
         loaded = None if self._question.is_streamed or self._keys == frozenset() else self._table()
         look = Look(self._question, head.outlines, loaded, self._parts(), head.offsets, head.rows)
+        if self._unstored and not final and head.reader.cursor.offset >= cache.MIN_BYTES:
+            self._keep_watching()
         return look, head.reader
 
     def _still_fits(self, stored: _Head) -> bool:
@@ -169,22 +181,23 @@ class _Update:
     def _read_on(self, *, final: bool) -> Iterator["Table"]:
         """Yield the new rows, a segment's worth at a time."""
         head, cursor = self._head, self._head.reader.cursor
-        tables, start = [], cursor.offset
+        gatherer, start = None, cursor.offset
         with closing(head.reader.column_blocks(None, final=final)) as blocks:
             for block in filter(lambda each: each.height, blocks):
-                from steptally.reading import segments  # It loads numpy.
+                from steptally.reading.segments import Gatherer  # It loads numpy.
 
-                tables.append(segments.from_block(block))
+                gatherer = gatherer or Gatherer()
+                gatherer.add(block)
                 head.height += block.height
                 if cursor.offset - head.offsets[-1] >= BLOCK_BYTES // 2:
                     head.offsets.append(cursor.offset)
                     head.rows.append(head.height)
                     head.checksums.append(cursor.checksum)
                 if cursor.offset - start >= _SEGMENT_BYTES:
-                    yield segments.stack(tables)
-                    tables, start = [], cursor.offset
-        if tables:
-            yield segments.stack(tables)
+                    yield gatherer.table()
+                    gatherer, start = None, cursor.offset
+        if gatherer:
+            yield gatherer.table()
 
     def _keep(self, table: "Table", *, is_stored: bool) -> None:
         from steptally.reading import segments
@@ -192,18 +205,33 @@ class _Update:
         head = self._head
         extend_outlines(head.outlines, segments.outlines_of(table))
         self._check_values()
-        if self._entry and is_stored:
-            segments.append(self._entry, head.segments, table, head.reader.cursor.checksum)
-            self._files.add(head.segments[-1].name)
-        else:
+        if not (self._entry and is_stored):
             self._unstored.append(table.only(self._keys))
+            return
+        cursor = head.reader.cursor
+        segments.append(self._entry, head.segments, table, cursor.checksum)
+        self._files.add(head.segments[-1].name)
+        if not self._entry.has_room(
+            segments.stored_bytes(head.segments) * cursor.size / cursor.offset
+        ):
+            self._entry.remove(self._files)  # Or it would push all else out, and then itself.
+            self._entry.give_up()
+            raise CacheError("the index is larger than the cache")
 
     def _store_head(self, entry: Entry) -> None:
         head = self._head
         if not head.reader.cursor.stale:
             head.stat, head.is_settled = self._stat, self._is_settled
             entry.write_head(head)
-            entry.remove(self._files - {segment.name for segment in head.segments})
+            entry.remove((self._files | entry.leftovers()) - {each.name for each in head.segments})
+
+    def _keep_watching(self) -> None:
+        from steptally.reading import segments
+
+        self._head.stat, self._head.is_settled = self._stat, self._is_settled
+        _watched[self._name] = self._head, [segments.stack(self._unstored)]
+        if len(_watched) > _MAX_WATCHED:
+            del _watched[next(iter(_watched))]
 
     def _check_values(self) -> None:
         for key, outline in self._head.outlines.items() if self._whole_values else ():

@@ -110,6 +110,8 @@ class FileReader:
     With `key`, a table's other columns may be left out.
     """
 
+    is_sieving = False
+
     def __init__(
         self,
         log: LogFile,
@@ -176,7 +178,7 @@ class FileReader:
                     name = self.log.settings.get("format") or detect_format(
                         probe, head, final=final
                     )
-                    hints = Hints(self.log.settings, self.log.metric, self._wanted)
+                    hints = Hints(self.log.settings, self.log.metric, self._wanted, self.is_sieving)
                     self.parser = parser_class(name)(self.cursor, hints)
         return self.parser
 

@@ -2,18 +2,20 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from steptally.errors import ReadError
 from steptally.formats.csv.parser import TextTable
 from steptally.formats.records import SHARD
+from steptally.formats.steps import Block
+from steptally.reading.columns import from_block
 from steptally.reading.index import Look
-from steptally.reading.logfile import FileReader
+from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.reduction import Shard, differs
 from steptally.reading.segments import shortened
-from steptally.schema.layout import Row
+from steptally.schema.layout import STEP, Row
 
 
 class Stub(dict[str, Any]):
@@ -45,6 +47,36 @@ def all_whole(rows: Iterable[Row]) -> list[Row]:
     for index in sorted(range(len(found)), key=lambda at: getattr(found[at], "number", 0)):
         found[index] = whole(found[index])
     return found
+
+
+class SievingReader(FileReader):
+    """Leaves out a block in which every row has `keys`, and they show that no row passes `test`.
+
+    That spares the parsing of all other keys, such as the arrays beside a rollout's text.
+    """
+
+    is_sieving = True
+
+    def __init__(
+        self, keys: frozenset[str], test: Callable[[Row], bool], log: LogFile, step_key: str | None
+    ) -> None:
+        super().__init__(log, step_key)
+        self._keys = keys
+        self._test = test
+
+    def blocks(self, *, final: bool) -> Generator[Block, None, None]:
+        for block in self.column_blocks(self._keys, final=final):
+            if isinstance(block, Block):
+                yield block
+                continue
+            table = from_block(block, None)
+            is_known = all(
+                key in table.columns and table.columns[key].lines is None for key in self._keys
+            )
+            if not is_known or any(map(self._test, table.rows())):
+                rows = block.parse().rows if block.parse else list(table.rows())
+                yield Block([row[STEP] for row in rows], rows, STEP)
+        self.steps.report(final=final)
 
 
 def values_of(look: Look, digests: set[tuple[str, bytes]]) -> dict[bytes, Any]:
@@ -79,7 +111,7 @@ class _RowFinder:
         self._next = stub.number + 1
         if self._shard is not None:
             row[SHARD] = self._shard
-        if not any(differs(shortened(row.get(key)), value) for key, value in stub.items()):
+        if not any(differs(shortened(row.get(key)), shortened(own)) for key, own in stub.items()):
             return row
         if not self._may_skip:
             path = self._look.question.log.path

@@ -109,7 +109,8 @@ class RunReader:
         return by_time(shards)
 
     def metrics(self) -> list[str]:
-        return list({key: None for outlines in self.outlines().values() for key in outlines})
+        looks = [look for each in self.writers.values() for look in self._looks(each, _NO_KEYS)]
+        return [key for key in _outlines(looks) if key not in NOT_METRICS]
 
     def outlines(self, *, with_reserved: bool = False) -> dict[Shard, dict[str, Outline]]:
         """Return an outline of each metric, for each shard that has rows."""
@@ -120,8 +121,11 @@ class RunReader:
             if SHARD in outlines or self._needs_joining(location, outlines):
                 from steptally.reading.segments import outlines_of  # It loads numpy.
 
-                tables = replace(self, _writers={shard: location}).tables(None)
-                by_shard = {name: outlines_of(table) for name, table in tables.items()}
+                # Joining changes only the keys that repeat a step.
+                kept = {} if SHARD in outlines or self.step_key else outlines
+                keys = frozenset(key for key in kept if kept[key].needs_reducing) or None
+                tables = replace(self, _writers={shard: location}).tables(keys)
+                by_shard = {name: kept | outlines_of(table) for name, table in tables.items()}
             for name, own in by_shard.items():
                 found[name] = {k: own[k] for k in own if with_reserved or k not in NOT_METRICS}
         return found
@@ -137,7 +141,10 @@ class RunReader:
             table = _stack(looks)
             outlines = {k: v for k, v in _outlines(looks).items() if keys is None or k in keys}
             if self._needs_joining(location, outlines):
-                lines = _stack(self._looks(location, None)).rows()
+                # Other keys decide only which line has the step key, and not a key's points.
+                lines = _stack(
+                    self._looks(location, None if self.step_key else keys and keys | {TIME})
+                ).rows()
                 table = columns.from_rows(self._joined(lines, location, stepless_key), keys)
             # An export has its shards in a column.
             found |= columns.by_shard(table) if shard is None else {shard: table}

@@ -6,13 +6,14 @@ only as its digest: bytes, which no logged value is, and which are equal if the 
 
 import marshal
 from collections import Counter, defaultdict
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from fastcrc import crc64
 from numpy.typing import NDArray
 
-from steptally.formats.records import Transposed
+from steptally.formats.records import SHARD, Packed, Transposed
 from steptally.formats.steps import Block
 from steptally.reading import columns
 from steptally.reading.cache import Entry, Extent
@@ -22,6 +23,7 @@ from steptally.reading.outlines import Keys, Outline
 from steptally.schema.layout import STEP
 
 _LONGEST_TEXT = 80
+_CODES = {"f": "d", "i": "q"}  # By numpy's kind.
 _JOINED_BYTES = 1 << 20  # A smaller segment is joined with the rows that follow it.
 
 
@@ -39,12 +41,46 @@ def shortened(value: Any) -> Any:
     return value
 
 
-def from_block(block: Block | Transposed) -> Table:
-    table = columns.from_block(block, None)
-    for values, _ in table.columns.values():
-        if values.dtype == object:
-            values[:] = list(map(shortened, values))
-    return table
+class Gatherer:
+    """Joins a log's blocks into one table. Its numbers stay bytes until then, which is quicker."""
+
+    def __init__(self) -> None:
+        self.height = 0
+        # For each key and block: the block's first row, and its part of the column.
+        self._parts: dict[str, list[tuple[int, Packed]]] = defaultdict(list, {STEP: []})
+
+    def add(self, block: Block | Transposed) -> None:
+        found = block.columns if isinstance(block, Transposed) else _transposed(block)
+        for key, part in found.items():
+            if not part.code and key != SHARD:
+                part = part._replace(values=list(map(shortened, part.values)))
+            self._parts[key].append((self.height, part))
+        self.height += block.height
+
+    def table(self) -> Table:
+        return Table(self.height, {key: self._column(own) for key, own in self._parts.items()})
+
+    def _column(self, parts: list[tuple[int, Packed]]) -> Column:
+        codes = {part.code for _, part in parts if part.rows}
+        if len(codes) == 1 and (code := codes.pop()):
+            values = np.frombuffer(b"".join([p.values for _, p in parts if p.rows]), code)
+        else:
+            lists = (memoryview(p.values).cast(p.code) if p.code else p.values for _, p in parts)  # type: ignore[call-overload]
+            values = columns.typed(list(chain.from_iterable(lists)))
+        if len(values) == self.height:
+            return Column(values)
+        rows = np.frombuffer(b"".join([part.rows for _, part in parts]), np.uint32)
+        firsts = np.array([first for first, _ in parts], int)
+        return Column(values, rows + firsts.repeat([len(part.rows) // 4 for _, part in parts]))
+
+
+def _transposed(block: Block) -> dict[str, Packed]:
+    found = {}
+    for key, column in columns.from_rows(block.flat_rows()).columns.items():
+        code = _CODES.get(column.values.dtype.kind, "")
+        values = column.values.tobytes() if code else column.values.tolist()
+        found[key] = Packed(column.indexes().astype(np.uint32).tobytes(), code, values)
+    return found
 
 
 def outlines_of(table: Table) -> dict[str, Outline]:
@@ -80,11 +116,15 @@ def _outline(values: NDArray[Any], steps: NDArray[Any], *, is_rising: bool) -> O
     return outline
 
 
+def stored_bytes(segments: list[Segment]) -> int:
+    return sum(size for segment in segments for (_, size, _), _, _ in segment.columns.values())
+
+
 def append(entry: Entry, segments: list[Segment], table: Table, checksum: int) -> None:
     """Store the rows that follow the segments. `checksum` is the log's, and makes the name."""
     # Each segment stays twice as long as the next, so that a row is rewritten only a few times.
     while segments and segments[-1].height <= 2 * table.height:
-        if sum(size for (_, size, _), _, _ in segments[-1].columns.values()) > _JOINED_BYTES:
+        if stored_bytes(segments[-1:]) > _JOINED_BYTES:
             break
         table = stack([load(entry, [segments.pop()], None), table])
     name = f"{sum(segment.height for segment in segments)}-{table.height}-{checksum:08x}"

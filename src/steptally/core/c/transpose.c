@@ -37,6 +37,7 @@ typedef struct {
     PyObject *wanted, *lookup;
     Buffer fields;
     uint32_t rows, first, last;
+    int is_trusting; /* The spelling of a list of numbers is not checked here. */
 } Scan;
 
 #define FIELD(scan, index) (&ITEMS(Field, (scan)->fields)[index])
@@ -165,6 +166,8 @@ static inline bool scan_value(Scan *scan, Value *value, bool is_wanted, int dept
 static bool skip_container(Scan *scan, char closing, int depth)
 {
     Value inner;
+    size_t digits = scan->is_trusting && closing == ']' ? strspn(scan->at, "0123456789,.-e ") : 0;
+    scan->at += scan->at[digits] == ']' ? digits : 0;
     if (skip(scan, closing))
         return true;
     do {
@@ -353,7 +356,7 @@ PyObject *transpose(PyObject *module, PyObject *arguments)
     (void)module;
     PyObject *block;
     Scan scan = {.first = NO_FIELD};
-    if (!PyArg_ParseTuple(arguments, "SO", &block, &scan.wanted))
+    if (!PyArg_ParseTuple(arguments, "SO|p", &block, &scan.wanted, &scan.is_trusting))
         return NULL;
     Py_ssize_t size = PyBytes_Size(block);
     scan.at = PyBytes_AsString(block);

@@ -157,4 +157,5 @@ class Events(Parser):
             return False
         problem = f"a bad checksum; {end - start:,} bytes up to the next record were left out"
         cursor.warn(f"byte {start}", problem)
-        return cursor.skip_to(end)
+        cursor.pass_over(end - start)
+        return cursor.offset == end

@@ -3,6 +3,7 @@
 import gc
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import orjson
@@ -61,13 +62,17 @@ def _fault_of(line: bytes) -> str:
     return "what is not a whole JSON object was left out"
 
 
-def transpose(block: bytes, keys: frozenset[str] | None) -> Transposed | None:
+def transpose(
+    block: bytes, keys: frozenset[str] | None, is_trusting: bool = False
+) -> Transposed | None:
     """Return those keys, or all, unless the block has anything that needs the general parser."""
-    if (found := core.transpose(block, keys and keys | {STEP, TIME, NONFINITE})) is None:
+    if (
+        found := core.transpose(block, keys and keys | {STEP, TIME, NONFINITE}, is_trusting)
+    ) is None:
         return None
     height, columns = found
     try:
-        if not block.isascii():
+        if not (keys is None or is_trusting or block.isascii()):
             block.decode()  # The core has not looked inside the texts that were not asked for.
         names = orjson.loads('["{}"]'.format('","'.join([column[0] for column in columns])))
     except ValueError:
@@ -85,6 +90,7 @@ class JsonLines(Parser):
     def __init__(self, cursor: Cursor, hints: Hints) -> None:
         super().__init__(cursor, hints)
         self._lines = Lines(cursor, is_json=True)
+        self._is_sieving = hints.is_sieving
         self._next_line = 1
 
     def skip_to(self, offset: int) -> bool:
@@ -99,9 +105,13 @@ class JsonLines(Parser):
         self, keys: frozenset[str] | None, *, final: bool
     ) -> Iterator[RawRows | Transposed]:
         for block in self._lines.blocks():
-            if transposed := transpose(block, keys):
+            if transposed := transpose(block, keys, self._is_sieving):
+                # Each column of a block has a fixed cost, which more rows then share.
+                self._lines.blocks_at_once = min(1 + len(transposed.columns) // 64, 8)
                 self._next_line += transposed.height
-            yield transposed or self._parse_block(block)
+                yield transposed._replace(parse=partial(self._parse_again, block))
+            else:
+                yield self._parse_block(block)
         yield from self._parse_tail() if final else ()
 
     def _parse_block(self, block: bytes) -> RawRows:
@@ -114,6 +124,11 @@ class JsonLines(Parser):
         for marked in [row for row in parsed.rows if NONFINITE in row]:
             restore_nonfinite(marked)
         return parsed
+
+    def _parse_again(self, block: bytes) -> RawRows:
+        """Parse the block that was transposed last."""
+        self._next_line -= block.count(b"\n")
+        return self._parse_block(block)
 
     def _parse_tail(self) -> Iterator[RawRows]:
         tail = self._lines.tail.strip()
