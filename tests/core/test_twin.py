@@ -45,6 +45,7 @@ def random_call(chance):
     step = chance.choice([chance.randrange(-3, 400), np.int32(chance.randrange(400)), 7.0, True])
     key, value = next(iter(row.items()), ("a", 1))
     columns, steps = random_rows.batch(chance)
+    number = chance.choice([-0.0, 3, 2**53 + 1, 2**63, True, np.inf, np.nan, chance.random()])
     return chance.choice(
         [
             *[lambda stream: stream.appender.log(row)] * 6,
@@ -58,6 +59,8 @@ def random_call(chance):
             lambda stream: stream.appender.put_all(row),
             *[lambda stream: stream.appender.step()] * 2,
             lambda stream: stream.appender.observe("seen", 1.5),
+            lambda stream: stream.appender.observe(key, number),
+            lambda stream: stream.appender.put("seen/min", number),
             *[lambda stream: stream.appender.log_batch(columns, steps)] * 4,
             lambda stream: stream.appender.log_batch(columns, steps=steps),
             lambda stream: stream.put_media("note", recipes.text("note", "text"), None),
@@ -83,20 +86,52 @@ def random_observation(draw):
 
 
 @needs_compiled
-@pytest.mark.parametrize("seed", range(2))
-def test_the_same_observations_give_the_same_bits(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "options"), [(0, {}), (1, {}), (2, {"std": True, "quantiles": (0, 0.3, 0.99)})]
+)
+def test_the_same_observations_give_the_same_bits(seed, options, monkeypatch):
     def rows_of(core):
         draw, (_, (stream, _)) = np.random.default_rng(seed), open_streams(core, monkeypatch)
         for count in [1500, *[6] * 200]:
             for _ in range(count):
                 try:
-                    stream.appender.observe("seen", *random_observation(draw))
+                    stream.appender.observe("seen", *random_observation(draw), **options)
                 except (TypeError, ValueError) as error:
                     yield repr(error)
             stream.appender.log({})
             yield repr(stream.last_row() | {"_time": 0})
 
     assert list(rows_of(compiled)) == list(rows_of(twin))
+
+
+@needs_compiled
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", "i8"])
+@pytest.mark.parametrize("options", [{}, {"std": True, "quantiles": [0.01, 0.5, 0.9]}])
+def test_long_masked_arrays_give_the_same_bits(dtype, options, monkeypatch):
+    def rows_of(core):
+        draw, (_, (stream, _)) = np.random.default_rng(0), open_streams(core, monkeypatch)
+        for count in (1, 5, 40):
+            for size in draw.integers(1, 6000, count):
+                values = draw.normal(0, 50, size).astype(dtype)
+                mask = [draw.random(size) > 0.3] * (size % 2)
+                stream.appender.observe("seen", values, *mask, **options)
+                stream.appender.observe("seen", values[0], **options)
+            stream.appender.step()
+            yield repr(stream.last_row() | {"_time": 0})
+
+    assert list(rows_of(compiled)) == list(rows_of(twin))
+
+
+@needs_compiled
+def test_the_c_ends_a_step_of_plain_observations_itself():
+    general, values = NoShortcuts(), np.arange(9.0)
+    appender = compiled.Appender(random_rows.Queue(compiled).queue, 0, 0, None, general)
+    for end in (appender.step, partial(appender.log, {"a": 1}), partial(appender.log, {}, 7)):
+        appender.observe("masked", values, values > 3)
+        for number in range(2000):
+            appender.observe("single", number)
+        end()
+    assert (general.calls, appender.iter, appender.pending) == ([], 7, {})
 
 
 def play(core, seed, monkeypatch):

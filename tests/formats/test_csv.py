@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from steptally import EventStorage, open_run, read_stats
 from steptally.formats.csv.file import CsvFile
+from steptally.formats.csv.syntax import Header
 from steptally.formats.file import Context
+from steptally.formats.registry import encoder_for
 from steptally.formats.spelling import escape_formula, unescape_formula
 from steptally.sinks import Csv, Jsonl
 from steptally.util.disk import Anchor
@@ -39,6 +41,20 @@ def test_many_late_keys_in_a_batch_cost_one_rewrite(run, disk):
         for n in range(50):
             storage.log({f"key{n}": n})
     assert len(disk.calls()) == 1
+
+
+@pytest.mark.parametrize(
+    ("waiting", "expected"),
+    [
+        ([["a", "c"], ["a", "d", "b"]], ["a", "b", "c", "d"]),
+        ([["a", "c"], ["a", "_extra"], ["a", "d"]], ["a", "b", "c"]),
+        ([["a", "\x001", "c"]], ["a", "b"]),
+        ([[str(n) for n in range(2048)]], ["a", "b"]),
+    ],
+)
+def test_one_rewrite_adds_the_columns_of_waiting_batches(waiting, expected):
+    first, *later = [Header(tuple(columns), b"\n") for columns in (["a", "b"], *waiting)]
+    assert list(encoder_for(Csv()).foresee(first, [None, *later]).columns) == expected
 
 
 def test_keys_past_the_column_limit_share_one_cell(run):

@@ -1,6 +1,8 @@
 """`observe` of arrays, with its options, and the row that aggregates join. numpy is the judge."""
 
+import itertools
 import math
+import sys
 import threading
 import tracemalloc
 from collections import deque
@@ -330,6 +332,57 @@ def test_threads_lose_no_value_while_steps_end(run):
         list(pool.map(work, range(4)))
     assert sum(count for _, count in series(run, "plain/count")) == 80_000
     assert sum(count for _, count in series(run, "more/count")) == 1600
+
+
+def test_no_value_is_lost_between_the_core_and_python(run):
+    """The core begins keys and ends steps with no lock, while other threads are in Python."""
+
+    def work(kind):
+        ready.wait()
+        for n in range(1500):
+            storage.observe("r", [1.0] if kind == 0 else 1.0)
+            if kind == 1 and n % 9 == 0:
+                storage.count("frames")
+            if kind == 2 and n % 500 < 100:
+                storage.observe("more", np.ones(3000), std=True)
+            if kind > 1 and n % 2:
+                storage.step()
+
+    ready, interval = threading.Barrier(4), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with EventStorage(run) as storage, ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sum(count for _, count in series(run, "r/count")) == 6000
+    assert sum(count for _, count in series(run, "more/count")) == 900_000
+    assert series(run, "frames/total")[-1][1] == 167
+
+
+@pytest.mark.parametrize("options", [None, {}, {"std": True}])
+def test_a_step_that_ends_at_any_instant_of_an_observation_loses_nothing(run, options):
+    def profile(frame, event, _):
+        if event in ("call", "c_return") and next(events) == instant:
+            storage.step()
+            storage.observe("r", 1.0)
+
+    with EventStorage(run) as storage:
+        for instant in range(200):
+            events = itertools.count()
+            storage.observe("r", 1.0)
+            sys.setprofile(profile)
+            try:
+                if options is None:
+                    storage.count("frames")
+                else:
+                    storage.observe("more" if options else "r", [1.0], **options)
+            finally:
+                sys.setprofile(None)
+            storage.observe("r", 1.0, int(next(events) <= instant))
+            storage.step()
+    assert sum(count for _, count in series(run, "r/count")) == (600 if options == {} else 400)
+    assert sum(count for _, count in series(run, "more/count")) == (200 if options else 0)
 
 
 def test_aggregates_join_a_row_at_the_counter_or_past_it(run):

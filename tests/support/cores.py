@@ -20,6 +20,8 @@ if importlib.util.find_spec("steptally.core._compiled"):
 needs_compiled = pytest.mark.skipif(compiled is None, reason="the extension is not built")
 CORES = [pytest.param(compiled, id="C", marks=needs_compiled), pytest.param(twin, id="twin")]
 
+_OF_AGGREGATES = ("array_moments", "deviations", "fill_buckets", "masked_floats")
+
 
 class NoShortcuts:
     """Stands where a stream would, and notes the calls that the C passed on."""
@@ -35,6 +37,8 @@ class NoShortcuts:
 
 def use_core(core, monkeypatch):
     for name in ("Appender", "Queue", "learn_scalar", "measure", "split", "transpose"):
+        monkeypatch.setattr(steptally.core, name, getattr(core, name))
+    for name in (*_OF_AGGREGATES, "csv_held_keys", "csv_widened"):
         monkeypatch.setattr(steptally.core, name, getattr(core, name))
     monkeypatch.setattr(rows, "_scalar_types_shown", set())
 

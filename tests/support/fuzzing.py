@@ -18,7 +18,7 @@ from steptally.sinks import Csv, Jsonl, TensorBoard
 from steptally.storage.values import rows
 from steptally.storage.values.log_batch import ColumnRows
 
-from support import random_rows, scanning
+from support import random_rows, scanning, widening
 from support.cores import NoShortcuts, compiled
 
 SINKS = [Jsonl(), Csv(), TensorBoard()]
@@ -76,6 +76,7 @@ def decode_and_encode(data):
                 orjson.loads(line)
             for sink in SINKS:
                 encoder_for(sink).encode_natively([run], None)
+            encoder_for(Csv()).encode_natively([run], widening.CLOSED)
             assert run.rows()
             assert len(run.first_nonfinite()) <= 1
 
@@ -90,9 +91,11 @@ def outcome_of(measure, data):
 def fuzz(rounds, seed):
     chance, sound, outcomes = random.Random(seed), sound_records(), Counter()
     files = [scanning.random_file(chance) for _ in range(300)]
+    held = [Csv().csv_syntax.encode(widening.CLOSED, widening.rows(chance, 3))[0] for _ in files]
     for _ in range(rounds):
         sink, header, body, in_stream = chance.choice(files)
         scanning.check_block(sink, header, scanning.damage(chance, sink, body), in_stream)
+        widening.check_block(damage(chance, chance.choice(held)))
         data = damage(chance, b"".join(chance.sample(sound, chance.choice([1, 1, 3]))))
         try:
             decode_and_encode(data)

@@ -47,7 +47,7 @@ def measure_growth():
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
     column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
-    long = key * 100
+    long, held = key * 100, f'1,"{{""{key}"":2}}"\n'.encode()
     line = b'{"iter":1,"_time":2,"_root_iter":3,"frames/total":4,"frames/per_second":5}\n'
     values.insert(-1, [long, {key: long}])
     # Takes over the cache of checked keys. That goes by address, which can depend on the length.
@@ -81,6 +81,12 @@ def measure_growth():
             for weight in (column, column > 5, -column, column[::2], column[1:], 2, text)
         ],
         lambda: appender.log(row, step=appender.iter),
+        lambda: (appender.observe(key, values[0]), appender.observe(key, 1), appender.step()),
+        *[lambda: appender.observe(key, floats, floats > 0, std=True, quantiles=[0.5])] * 2,
+        lambda: appender.step(),
+        lambda: (compiled.fill_buckets(b"", floats), compiled.deviations(floats, 0.5)),
+        lambda: compiled.csv_held_keys(b",", held),
+        lambda: compiled.csv_widened(b",", 1, {key: 0}, held),
         lambda: appender.log_batch({key: [1.0, 2.0, 3.0]}),
         *[
             lambda steps=steps: appender.log_batch({key: column}, steps)

@@ -28,8 +28,14 @@ else:
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
 array_as_json = _core.array_as_json
+array_moments = _core.array_moments
+csv_held_keys = _core.csv_held_keys
+csv_widened = _core.csv_widened
+deviations = _core.deviations
+fill_buckets = _core.fill_buckets
 last_counts = _core.last_counts
 learn_scalar = _core.learn_scalar
+masked_floats = _core.masked_floats
 measure = _core.measure
 scan_csv = _core.scan_csv
 scan_events = _core.scan_events

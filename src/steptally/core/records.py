@@ -180,7 +180,7 @@ class ParsedRows(Protocol):
 
     def csv(
         self,
-        places: list[int],
+        places: list[int | tuple[str, bytes]],
         width: int,
         delimiter: bytes,
         quote: bytes,
@@ -188,7 +188,7 @@ class ParsedRows(Protocol):
         encode_cell: Callable[[Any], bytes],
         /,
     ) -> bytearray:
-        """`places` has the column of each of `flat_keys`."""
+        """`places` has the column of each of `flat_keys`, or its key and label in `_extra`."""
 
     def events(self, starts: list[bytes], /) -> bytearray:
         """`starts` has, for each of `flat_keys`, its Summary.Value up to the float."""

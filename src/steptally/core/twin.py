@@ -161,6 +161,9 @@ class Appender:
         self, queue: Queue, stream: int, step: int, root: "Appender | None", general: Calls
     ) -> None:
         self.pending: Pending = {}
+        # `Aggregates` keeps these two here, because the C's shortcuts end steps too.
+        self.windows: dict[str, bytes] = {}
+        self.sums_written_at = 0.0
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
         self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
         self.put, self.put_all, self.observe = general.put, general.put_all, general.observe
@@ -361,6 +364,22 @@ def array_as_json(array: Any) -> bytes | None:
     """
 
 
+def array_moments(values: Any, /) -> tuple[float, float, float, float] | None:
+    """Return None, and `moments_of` uses numpy. The C gives the sum, the count and the extremes."""
+
+
+def masked_floats(values: Any, mask: Any, /) -> bytes | None:
+    """Return None, and numpy applies the mask. The C gives the floats that count, as doubles."""
+
+
+def deviations(values: Any, origin: float, /) -> tuple[float, float] | None:
+    """Return None, and `deviations_of` uses numpy. The C gives that result for weights of 1."""
+
+
+def fill_buckets(buckets: bytes, values: Any, /) -> bytes | None:
+    """Return None, and the `Sketch` sorts. The C gives its buckets with these doubles added."""
+
+
 def transpose(
     lines: bytes, wanted: frozenset[str] | None
 ) -> tuple[int, list[tuple[str, bytes, str, Any]]] | None:
@@ -369,6 +388,24 @@ def transpose(
     A column is its key as JSON spells it, nested ones joined; the rows that have a value, as
     uint32; and a struct code with packed numbers, or "" with a list.
     """
+
+
+def csv_held_keys(delimiter: bytes, block: bytes, /) -> tuple[int, dict[str, None]]:
+    """Take no row, and `CsvFile` reads them all. The next function does likewise.
+
+    The C takes a block's first rows, and gives their size and the keys in their `_extra` cells.
+    """
+    return 0, {}
+
+
+def csv_widened(
+    delimiter: bytes, added: int, places: dict[str, int] | None, block: bytes, /
+) -> tuple[int, bytes]:
+    """The C gives the size of the rows that it takes, and those rows with `added` more cells.
+
+    With `places`, those cells replace `_extra`, and have its values.
+    """
+    return 0, b""
 
 
 def scan_jsonl(wants_root: bool, block: bytes, /) -> Scanned:

@@ -4,7 +4,7 @@ Neither does any I/O. `formats/file.py` has the part of a format that does.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO, Generic, NamedTuple, TypeVar
 
 from steptally import core
@@ -113,6 +113,10 @@ class Encoder(Generic[S]):
     def join(self, first: bytes, state: FileState, rest: bytes, later: FileState) -> bytes:
         """Join the bytes of two parts of a batch, so that all of them suit the `later` state."""
         return first + rest
+
+    def foresee(self, state: FileState, later: Iterable[FileState]) -> FileState:
+        """Return the state to give a file that needs `state` now, and the `later` ones soon."""
+        return state
 
     def _encode(self, rows: list[Row], state: FileState) -> tuple[bytes, FileState]:
         return self.sink.encode(rows), None

@@ -97,7 +97,7 @@ class Stream:
         self.appender: core.Appender = core.Appender(to.queue, number, start.step, above, self)
         self.appender.next_step += start.has_ended
         has_jsonl = BUILT_IN_SINKS["jsonl"] in self.sink_names
-        self.aggregates = Aggregates(start, self.appender.pending, self._hold, has_jsonl=has_jsonl)
+        self.aggregates = Aggregates(start, self.appender, self._hold, has_jsonl=has_jsonl)
         self.max_row_bytes = to.queue.max_row_bytes
         self._to = to
         self._root = root

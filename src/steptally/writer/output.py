@@ -271,7 +271,8 @@ class Output:
             chunk = await self._host.encode_again(first.batch, self)
             self._hold(first, chunk)
         if file.is_due_to_rewrite or not self._fits(chunk):
-            await in_thread(file.approach, chunk.state)
+            later = (entry.chunk.state for entry in self._backlog if entry.chunk)
+            await in_thread(file.approach, self._encoder.foresee(chunk.state, later))
             self._note_state()
             return
 

@@ -208,7 +208,7 @@ static PyObject *appender_new(PyTypeObject *type, PyObject *arguments, PyObject 
     self->iter = self->next_step = step;
     if (!(self->last_body = PyMem_Calloc(1, sizeof(Body))))
         PyErr_NoMemory();
-    if (!self->last_body || !(self->pending = PyDict_New()))
+    if (!self->last_body || !(self->pending = PyDict_New()) || !(self->windows = PyDict_New()))
         Py_CLEAR(self);
     return (PyObject *)self;
 }
@@ -221,6 +221,7 @@ static int appender_traverse(Appender *self, visitproc visit, void *arg)
     Py_VISIT(self->root);
     Py_VISIT(self->general);
     Py_VISIT(self->pending);
+    Py_VISIT(self->windows);
     Py_VISIT(self->get_prefix);
     return 0;
 }
@@ -232,6 +233,7 @@ static void appender_dealloc(Appender *self)
     Py_XDECREF((PyObject *)self->root);
     Py_XDECREF(self->general);
     Py_XDECREF(self->pending);
+    Py_XDECREF(self->windows);
     Py_XDECREF(self->get_prefix);
     Py_XDECREF(self->last_kept);
     forget_newest(self);
@@ -265,6 +267,8 @@ static PyMemberDef members[] = {
     {"next_step", T_LONGLONG, offsetof(Appender, next_step), 0, NULL},
     {"reserved_end", T_ULONGLONG, offsetof(Appender, reserved_end), READONLY, NULL},
     {"turn", T_LONGLONG, offsetof(Appender, turn), READONLY, NULL},
+    {"windows", T_OBJECT, offsetof(Appender, windows), READONLY, NULL},
+    {"sums_written_at", T_DOUBLE, offsetof(Appender, sums_written_at), 0, NULL},
     {"get_prefix", T_OBJECT, offsetof(Appender, get_prefix), 0, NULL},
     {0},
 };

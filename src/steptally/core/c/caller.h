@@ -150,7 +150,8 @@ typedef struct Appender {
     PyObject_HEAD
     Queue *queue;
     struct Appender *root;
-    PyObject *general, *pending, *get_prefix;
+    PyObject *general, *pending, *windows, *get_prefix;
+    double sums_written_at;
     long long iter, next_step, turn;
     unsigned long long reserved_end;
     uint16_t stream;
@@ -173,6 +174,7 @@ PyObject *shortcut_log_batch(Appender *self, PyObject *const *args, Py_ssize_t c
 PyObject *shortcut_observe(Appender *self, PyObject *const *args, Py_ssize_t count,
                            PyObject *names);
 PyObject *shortcut_put_all(Appender *self, PyObject *values);
+bool prepare_observing(void);
 
 #define COUNTER_STAYS (-1)
 

@@ -1,6 +1,7 @@
 /* The module, and the few helpers that every file uses. */
 #include "caller.h"
 #include "reader.h"
+#include "statistics.h"
 #include "writer.h"
 
 PyTypeObject *QueueType, *AppenderType, *RowsType;
@@ -82,8 +83,14 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 
 static PyMethodDef functions[] = {
     {"array_as_json", array_as_json, METH_O, NULL},
+    {"array_moments", array_moments, METH_O, NULL},
+    {"csv_held_keys", csv_held_keys, METH_VARARGS, NULL},
+    {"csv_widened", csv_widened, METH_VARARGS, NULL},
+    {"deviations", deviations, METH_VARARGS, NULL},
+    {"fill_buckets", fill_buckets, METH_VARARGS, NULL},
     {"last_counts", last_counts, METH_O, NULL},
     {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
+    {"masked_floats", masked_floats, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
     {"scan_csv", scan_csv, METH_VARARGS, NULL},
     {"scan_events", scan_events, METH_VARARGS, NULL},
@@ -106,7 +113,8 @@ PyMODINIT_FUNC PyInit__compiled(void)
 {
     prepare_digits();
     prepare_crc();
-    PyObject *module = prepare_packing() ? PyModule_Create(&definition) : NULL;
+    PyObject *module =
+        prepare_packing() && prepare_observing() ? PyModule_Create(&definition) : NULL;
     if (module && add_type(module, &queue_spec, &QueueType) &&
         add_type(module, &appender_spec, &AppenderType) && add_type(module, &rows_spec, &RowsType))
         return module;

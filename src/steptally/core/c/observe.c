@@ -1,19 +1,48 @@
-/* `observe` with no options, for a key that this step has already. It only adds the four fields of
- * a `Moments` to that key's inbox, which storage/aggregates/ opens, empties and closes. */
+/* `observe` without a window, and the values that a key with no options gives the row which ends
+ * the step.
+ *
+ * The step's sums are a dict, as storage/aggregates/sums.py describes it. An observation adds the
+ * four fields of a `Moments` to its key's inbox; or, with options, its floats as they are. The
+ * collector is off while the sums are in hand, since making a container could run a finalizer that
+ * ends the step. */
 #include "shortcuts.h"
+#include "statistics.h"
 
 #include <math.h>
 
 #define INBOX_ITEMS 2048
-#define PART_VALUES (1 << 15)
-#define EXACT_IN_A_DOUBLE 0x1p53
+#define FLOATS_BYTES (1 << 18)
+#define MAX_KEY_LENGTH 1000 /* Python sees whether a longer one has room for its suffixes. */
+#define MAX_NAMED_KEYS 4096
+#define CLAIM Py_None
+#define CLOSURE Py_False
 
-enum { WEIGHTED_SUM, WEIGHT, LOWEST, HIGHEST, FIELD_COUNT };
+static PyObject *builtin_sum, *perf_counter, *options_name, *floats_name;
+static PyObject *names_by_key; /* The keys that each observed key has in a row. */
 
-typedef struct {
-    Py_buffer view;
-    Layout layout;
-} Array;
+static PyObject *import_from(const char *module, const char *name)
+{
+    PyObject *library = PyImport_ImportModule(module);
+    PyObject *found = library ? PyObject_GetAttrString(library, name) : NULL;
+    Py_XDECREF(library);
+    return found;
+}
+
+bool prepare_observing(void)
+{
+    builtin_sum = import_from("builtins", "sum");
+    perf_counter = builtin_sum ? import_from("time", "perf_counter") : NULL;
+    options_name = perf_counter ? PyUnicode_InternFromString("options") : NULL;
+    floats_name = options_name ? PyUnicode_InternFromString("floats") : NULL;
+    names_by_key = floats_name ? PyDict_New() : NULL;
+    return names_by_key != NULL;
+}
+
+static void drop_fields(PyObject **fields)
+{
+    for (int field = 0; field < FIELD_COUNT; field++)
+        Py_XDECREF(fields[field]);
+}
 
 static bool is_plain_weight(PyObject *weight)
 {
@@ -42,96 +71,59 @@ static bool number_fields(PyObject *value, PyObject *weight, PyObject **fields)
     return true;
 }
 
-static inline double real_at(const void *data, Layout layout, Py_ssize_t index)
+/* Python's own `sum` adds them up, because how that rounds depends on the version. */
+static PyObject *sum_of_field(PyObject *inbox, int field)
 {
-    Number number = read_raw(layout, (const char *)data + (size_t)index * layout.size);
-    return layout.type == REAL      ? number.real
-           : layout.type == SIGNED  ? (double)number.whole
-           : layout.type == BOOLEAN ? number.bits != 0
-                                    : (double)number.bits;
+    Py_ssize_t count = PyList_Size(inbox) / FIELD_COUNT;
+    if (count == 1)
+        return Py_NewRef(PyList_GetItem(inbox, field));
+    PyObject *items = PyTuple_New(count);
+    for (Py_ssize_t at = 0; items && at < count; at++)
+        PyTuple_SetItem(items, at, Py_NewRef(PyList_GetItem(inbox, at * FIELD_COUNT + field)));
+    PyObject *sum = items ? PyObject_CallFunctionObjArgs(builtin_sum, items, NULL) : NULL;
+    Py_XDECREF(items);
+    return sum;
 }
 
-/* Inlined, so that each usual layout gets a loop of its own. */
-__attribute__((always_inline)) static inline bool sum_up(const Array *values, Layout layout,
-                                                         const Array *weights, double *found)
+static PyObject *extreme_of_field(PyObject *inbox, int field, int comparison)
 {
-    Py_ssize_t count = values->view.len / values->view.itemsize;
-    double sum = 0, total = weights ? 0 : (double)count, lowest = INFINITY, highest = -INFINITY;
-    if (count > PART_VALUES)
-        return false;
-    for (Py_ssize_t index = 0; index < count; index++) {
-        double value = real_at(values->view.buf, layout, index);
-        double weight = weights ? real_at(weights->view.buf, weights->layout, index) : 1;
-        if (weight == 0)
-            continue;
-        if (weight < 0)
-            return false;
-        sum += value * weight;
-        if (weights)
-            total += weight;
-        lowest = lowest < value ? lowest : value;
-        highest = highest > value ? highest : value;
+    PyObject *best = PyList_GetItem(inbox, field);
+    for (Py_ssize_t at = field + FIELD_COUNT, end = PyList_Size(inbox); at < end;
+         at += FIELD_COUNT) {
+        PyObject *item = PyList_GetItem(inbox, at);
+        int is_better = PyObject_RichCompareBool(item, best, comparison);
+        if (is_better < 0)
+            return NULL;
+        best = is_better ? item : best;
     }
-    memcpy(found, (double[]){sum, total, lowest + 0.0, highest + 0.0}, FIELD_COUNT * sizeof sum);
-    return isfinite(sum) && total < EXACT_IN_A_DOUBLE &&
-           (layout.type == REAL || (-EXACT_IN_A_DOUBLE < lowest && highest < EXACT_IN_A_DOUBLE));
+    return Py_NewRef(best);
 }
 
-static bool sum_up_any(const Array *values, const Array *weights, double *found)
+/* As Python's `combine`, to which it leaves a NaN. The fields must be dropped in any case. */
+static Result combine(PyObject *inbox, PyObject **fields)
 {
-    const Py_buffer *view = &values->view;
-    if (weights &&
-        (weights->view.ndim != view->ndim ||
-         memcmp(weights->view.shape, view->shape, (size_t)view->ndim * sizeof(Py_ssize_t))))
-        return false;
-    if (!weights && values->layout.type == REAL && values->layout.size == sizeof(double))
-        return sum_up(values, (Layout){REAL, sizeof(double)}, NULL, found);
-    if (!weights && values->layout.type == REAL && values->layout.size == sizeof(float))
-        return sum_up(values, (Layout){REAL, sizeof(float)}, NULL, found);
-    if (!weights && values->layout.type == SIGNED && values->layout.size == sizeof(int64_t))
-        return sum_up(values, (Layout){SIGNED, sizeof(int64_t)}, NULL, found);
-    return sum_up(values, values->layout, weights, found);
-}
-
-static bool take_array(PyObject *given, Array *array)
-{
-    char code;
-    return view_numbers(given, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT, &array->view, &code,
-                        &array->layout);
-}
-
-/* If no value has a weight, the fields stay NULL. */
-static bool array_fields(PyObject *value, PyObject *weight, PyObject **fields)
-{
-    Array values, weights;
-    double found[FIELD_COUNT];
-    if (!take_array(value, &values))
-        return false;
-    bool has_weights = weight && take_array(weight, &weights);
-    bool is_summed = values.view.ndim && (has_weights || !weight) &&
-                     sum_up_any(&values, has_weights ? &weights : NULL, found);
-    PyBuffer_Release(&values.view);
-    if (has_weights)
-        PyBuffer_Release(&weights.view);
-    for (int field = 0; is_summed && found[WEIGHT] > 0 && field < FIELD_COUNT; field++) {
-        bool is_whole = field == WEIGHT ? found[WEIGHT] == floor(found[WEIGHT])
-                                        : field != WEIGHTED_SUM && values.layout.type != REAL;
-        fields[field] = (is_whole ? PyLong_FromDouble : PyFloat_FromDouble)(found[field]);
+    for (int field = 0; field < FIELD_COUNT; field++) {
+        fields[field] = field < LOWEST
+                            ? sum_of_field(inbox, field)
+                            : extreme_of_field(inbox, field, field == LOWEST ? Py_LT : Py_GT);
+        if (!fields[field])
+            return RAISED;
     }
-    return is_summed;
+    PyObject *sum = fields[WEIGHTED_SUM];
+    return PyFloat_CheckExact(sum) && isnan(PyFloat_AsDouble(sum)) ? PASSED_ON : DONE;
 }
 
-static PyObject *open_inbox(const Appender *self, PyObject *key)
+static PyObject *new_inbox(PyObject **fields)
 {
-    PyObject *sums = pending_sums(self);
-    PyObject *inbox = sums && PyDict_Check(sums) ? PyDict_GetItem(sums, key) : NULL;
-    bool has_room = inbox && PyList_CheckExact(inbox) && PyList_Size(inbox) < INBOX_ITEMS;
-    return has_room && !self->queue->refusal ? inbox : NULL;
+    PyObject *inbox = PyList_New(FIELD_COUNT);
+    for (int field = 0; inbox && field < FIELD_COUNT; field++)
+        PyList_SetItem(inbox, field, Py_NewRef(fields[field]));
+    return inbox;
 }
 
 static Result add_to_inbox(PyObject *inbox, PyObject **fields)
 {
-    for (int field = 0; field < FIELD_COUNT && fields[field]; field++)
+    for (int field = 0; field < FIELD_COUNT; field++)
         if (PyList_Append(inbox, fields[field]) < 0) {
             PyList_SetSlice(inbox, PyList_Size(inbox) - field, PY_SSIZE_T_MAX, NULL);
             return RAISED;
@@ -139,7 +131,127 @@ static Result add_to_inbox(PyObject *inbox, PyObject **fields)
     return DONE;
 }
 
-static Result try_observe(Appender *self, PyObject *key, PyObject *value, PyObject *weight)
+/* Give the key a new inbox, which has just these fields. */
+static Result set_inbox(Appender *self, PyObject *key, PyObject **fields)
+{
+    PyObject *sums = pending_sums(self), *inbox = new_inbox(fields);
+    sums = sums ? Py_NewRef(sums) : inbox ? PyDict_New() : NULL;
+    bool is_set = inbox && sums && PyDict_SetItem(sums, key, inbox) == 0 &&
+                  PyDict_SetItem(self->pending, Py_None, sums) == 0;
+    Py_XDECREF(inbox);
+    Py_XDECREF(sums);
+    return is_set ? DONE : RAISED;
+}
+
+static Result add_to_full_inbox(Appender *self, PyObject *key, PyObject *inbox, PyObject **fields)
+{
+    PyObject *all = PyList_GetSlice(inbox, 0, PY_SSIZE_T_MAX), *combined[FIELD_COUNT] = {0};
+    Result result = all && add_to_inbox(all, fields) == DONE ? combine(all, combined) : RAISED;
+    if (result == DONE)
+        result = set_inbox(self, key, combined);
+    drop_fields(combined);
+    Py_XDECREF(all);
+    return result;
+}
+
+static bool is_open(const Appender *self, PyObject *sums)
+{
+    return appender_can_hold(self) == ACCEPTED && !(sums && PyDict_GetItem(sums, CLOSURE));
+}
+
+static Result add_to_sums(Appender *self, PyObject *key, PyObject **fields)
+{
+    PyObject *sums = pending_sums(self), *inbox = sums ? PyDict_GetItem(sums, key) : NULL;
+    if (!is_open(self, sums))
+        return PASSED_ON;
+    if (inbox ? !PyList_CheckExact(inbox)
+              : !is_plain_key(key, (Text){0}) || PyUnicode_GetLength(key) > MAX_KEY_LENGTH)
+        return PASSED_ON;
+    if (!fields[WEIGHT])
+        return DONE;
+    if (inbox && PyList_Size(inbox) < INBOX_ITEMS)
+        return add_to_inbox(inbox, fields);
+    if (inbox && PyDict_GetItem(sums, CLAIM))
+        return PASSED_ON;
+    bool collects = PyGC_Disable();
+    Result result =
+        inbox ? add_to_full_inbox(self, key, inbox, fields) : set_inbox(self, key, fields);
+    if (collects)
+        PyGC_Enable();
+    return result;
+}
+
+static Result observe_plainly(Appender *self, PyObject *key, PyObject *value, PyObject *weight)
+{
+    PyObject *fields[FIELD_COUNT] = {0};
+    bool is_read = number_fields(value, weight, fields) || array_fields(value, weight, fields);
+    /* The sums are fetched only now: taking an array can run Python, and that can end the step. */
+    Result result = PyErr_Occurred() ? RAISED
+                    : is_read        ? add_to_sums(self, key, fields)
+                                     : PASSED_ON;
+    drop_fields(fields);
+    return result;
+}
+
+typedef struct {
+    PyObject *weight, *std, *quantiles; /* NULL unless it was given. */
+} Given;
+
+/* `options` are a key's `Options`, whose quantiles are in order. */
+static bool has_options(PyObject *options, Given given)
+{
+    PyObject *quantiles = PyTuple_GetItem(options, 1);
+    if (!quantiles || PyTuple_GetItem(options, 0) != (given.std ? given.std : Py_False) ||
+        PyTuple_GetItem(options, 2) != Py_None)
+        return false;
+    Py_ssize_t count = PyTuple_Size(quantiles);
+    if (!given.quantiles)
+        return count == 0;
+    bool is_list = PyList_CheckExact(given.quantiles);
+    if (!(is_list || PyTuple_CheckExact(given.quantiles)) || Py_SIZE(given.quantiles) != count)
+        return false;
+    for (Py_ssize_t at = 0; at < count; at++) {
+        PyObject *one = (is_list ? PyList_GetItem : PyTuple_GetItem)(given.quantiles, at);
+        if (!(PyFloat_CheckExact(one) || PyLong_CheckExact(one)) ||
+            PyObject_RichCompareBool(one, PyTuple_GetItem(quantiles, at), Py_EQ) != 1)
+            return false;
+    }
+    return true;
+}
+
+static Result add_floats(PyObject *floats, Text added)
+{
+    Py_ssize_t size = PyByteArray_CheckExact(floats) ? PyByteArray_Size(floats) : FLOATS_BYTES;
+    if (size >= FLOATS_BYTES)
+        return PASSED_ON;
+    if (PyByteArray_Resize(floats, size + (Py_ssize_t)added.size) < 0)
+        return RAISED;
+    copy_bytes(PyByteArray_AsString(floats) + size, added.data, added.size);
+    return DONE;
+}
+
+/* Add to the `floats` of a key that is `Detailed` in this step already. */
+static Result observe_in_detail(Appender *self, PyObject *key, PyObject *value, Given given)
+{
+    Type type;
+    Number number;
+    Text added = {(const char *)&number.real, sizeof number.real};
+    if (read_number(value, &type, &number) ? type != REAL || given.weight
+                                           : !counted_floats(value, given.weight, &added))
+        return PASSED_ON;
+    PyObject *sums = pending_sums(self), *detailed = sums ? PyDict_GetItem(sums, key) : NULL;
+    if (!detailed || PyList_CheckExact(detailed) || !is_open(self, sums))
+        return PASSED_ON;
+    PyObject *options = PyObject_GetAttr(detailed, options_name);
+    PyObject *floats = options ? PyObject_GetAttr(detailed, floats_name) : NULL;
+    bool is_alike = floats && has_options(options, given);
+    Result result = is_alike ? add_floats(floats, added) : PyErr_Occurred() ? RAISED : PASSED_ON;
+    Py_XDECREF(options);
+    Py_XDECREF(floats);
+    return result;
+}
+
+static Result try_observe(Appender *self, PyObject *key, PyObject *value, Given given)
 {
     Prefix prefix;
     if (!PyUnicode_CheckExact(key) || !PyUnicode_GetLength(key))
@@ -147,24 +259,111 @@ static Result try_observe(Appender *self, PyObject *key, PyObject *value, PyObje
     if (!read_prefix(self, &prefix))
         return RAISED;
     key = prefix.text.size ? PyUnicode_Concat(prefix.string, key) : Py_NewRef(key);
-    PyObject *fields[FIELD_COUNT] = {0};
-    bool is_read =
-        key && (number_fields(value, weight, fields) || array_fields(value, weight, fields));
-    /* Only now: taking an array can run Python, and that can end the step. */
-    PyObject *inbox = is_read && !PyErr_Occurred() ? open_inbox(self, key) : NULL;
-    Result result = inbox ? add_to_inbox(inbox, fields) : PyErr_Occurred() ? RAISED : PASSED_ON;
-    for (int field = 0; field < FIELD_COUNT; field++)
-        Py_XDECREF(fields[field]);
+    Result result = !key ? RAISED
+                    : given.std || given.quantiles
+                        ? observe_in_detail(self, key, value, given)
+                        : observe_plainly(self, key, value, given.weight);
     Py_XDECREF(key);
     Py_XDECREF(prefix.string);
     return result;
 }
 
+static bool read_given(PyObject *const *args, Py_ssize_t count, PyObject *names, Given *given)
+{
+    *given = (Given){.weight = count == 3 ? args[2] : NULL};
+    for (Py_ssize_t at = 0; names && at < PyTuple_Size(names); at++) {
+        PyObject *name = PyTuple_GetItem(names, at);
+        PyObject **option = !PyUnicode_CompareWithASCIIString(name, "weight") ? &given->weight
+                            : !PyUnicode_CompareWithASCIIString(name, "std")  ? &given->std
+                            : !PyUnicode_CompareWithASCIIString(name, "quantiles")
+                                ? &given->quantiles
+                                : NULL;
+        if (!option || *option)
+            return false;
+        *option = args[count + at];
+    }
+    return count == 2 || count == 3;
+}
+
 PyObject *shortcut_observe(Appender *self, PyObject *const *args, Py_ssize_t count, PyObject *names)
 {
-    PyObject *weight;
-    Result result = PASSED_ON;
-    if (count >= 2 && read_option(args + 1, count - 1, names, "weight", &weight))
-        result = try_observe(self, args[0], args[1], count == 2 && !names ? NULL : weight);
+    Given given;
+    bool is_usual = read_given(args, count, names, &given);
+    Result result = is_usual ? try_observe(self, args[0], args[1], given) : PASSED_ON;
     return finish(self, result, "observe", args, count, names);
+}
+
+/* Return, borrowed, the keys of the mean, the two extremes and the count. */
+static PyObject *names_of(PyObject *key)
+{
+    static const char *const suffixes[FIELD_COUNT] = {"mean", "min", "max", "count"};
+    PyObject *names = PyDict_GetItem(names_by_key, key);
+    if (names)
+        return names;
+    if (PyDict_Size(names_by_key) == MAX_NAMED_KEYS)
+        PyDict_Clear(names_by_key);
+    names = PyTuple_New(FIELD_COUNT);
+    for (int at = 0; names && at < FIELD_COUNT; at++) {
+        PyObject *name = PyUnicode_FromFormat("%U/%s", key, suffixes[at]);
+        if (!name || PyTuple_SetItem(names, at, name) < 0)
+            Py_CLEAR(names);
+    }
+    bool is_kept = names && PyDict_SetItem(names_by_key, key, names) == 0;
+    Py_XDECREF(names);
+    return is_kept ? names : NULL;
+}
+
+static bool read_exactly(PyObject *value, double *real)
+{
+    Type type;
+    Number number;
+    if (!read_number(value, &type, &number))
+        return false;
+    *real = type == REAL ? number.real : (double)number.whole;
+    return type == REAL || fabs(*real) < EXACT_IN_A_DOUBLE;
+}
+
+static Result add_statistics(PyObject *row, PyObject *key, PyObject **fields)
+{
+    double sum, weight;
+    if (!read_exactly(fields[WEIGHTED_SUM], &sum) || !read_exactly(fields[WEIGHT], &weight))
+        return PASSED_ON;
+    PyObject *names = names_of(key);
+    /* Python's sum starts from 0, and so is never -0.0. */
+    PyObject *mean = names ? PyFloat_FromDouble((sum + 0.0) / weight) : NULL;
+    PyObject *values[FIELD_COUNT] = {mean, fields[LOWEST], fields[HIGHEST], fields[WEIGHT]};
+    bool is_added = mean != NULL;
+    for (int at = 0; is_added && at < FIELD_COUNT; at++)
+        is_added = PyDict_SetItem(row, PyTuple_GetItem(names, at), values[at]) == 0;
+    Py_XDECREF(mean);
+    return is_added ? DONE : RAISED;
+}
+
+Result resolve_sums(Appender *self, PyObject *sums, PyObject *row)
+{
+    PyObject *key, *inbox;
+    Result result = DONE;
+    bool collects = PyGC_Disable();
+    for (Py_ssize_t position = 0; result == DONE && PyDict_Next(sums, &position, &key, &inbox);) {
+        PyObject *fields[FIELD_COUNT] = {0};
+        /* Neither a claim nor a closure is a list. A window that ends needs a note in the journal.
+         */
+        bool is_plain = PyList_CheckExact(inbox) && !PyDict_GetItem(self->windows, key);
+        result = is_plain ? combine(inbox, fields) : PASSED_ON;
+        if (result == DONE)
+            result = add_statistics(row, key, fields);
+        drop_fields(fields);
+    }
+    if (collects)
+        PyGC_Enable();
+    return result;
+}
+
+bool note_sums_written(Appender *self)
+{
+    PyObject *now = PyObject_CallNoArgs(perf_counter);
+    if (now)
+        self->sums_written_at = PyFloat_AsDouble(now);
+    Py_XDECREF(now);
+    return !PyErr_Occurred();
 }

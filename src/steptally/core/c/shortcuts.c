@@ -89,19 +89,38 @@ static Result freeze_all(Appender *self, PyObject *values, const Prefix *prefix,
     return result;
 }
 
-static Result log_with_pending(Appender *self, PyObject *values, const Prefix *prefix)
+/* Write a row of the values that were put, the sums and `frozen`, which may be NULL. */
+static Result write_with_pending(Appender *self, PyObject *frozen, const int64_t *step,
+                                 const int64_t *root_step)
 {
-    PyObject *frozen = NULL, *row = PyDict_New();
-    Result result = row ? freeze_all(self, values, prefix, &frozen) : RAISED;
-    if (result == DONE &&
-        (!merge_newest(self) || PyDict_Update(row, self->pending) || PyDict_Update(row, frozen)))
+    PyObject *row = PyDict_New(), *key, *value;
+    Result result = row && merge_newest(self) ? DONE : RAISED;
+    PyObject *sums = pending_sums(self);
+    for (Py_ssize_t at = 0; result == DONE && PyDict_Next(self->pending, &at, &key, &value);)
+        if (value != sums) /* At a given step, what was put needs a row of its own. */
+            result = step ? PASSED_ON : PyDict_SetItem(row, key, value) == 0 ? DONE : RAISED;
+    if (result == DONE && step && *step < self->iter) /* A finalizer has logged meanwhile. */
+        result = PASSED_ON;
+    if (result == DONE && sums)
+        result = resolve_sums(self, sums, row);
+    if (result == DONE && frozen && PyDict_Update(row, frozen) < 0)
         result = RAISED;
     if (result == DONE)
-        result = pack_map(empty_scratch(), row, row_limit(self), 0)
-                     ? write_row(self, NULL, NULL, unix_time(), true)
+        result = PyDict_Size(row) && pack_map(empty_scratch(), row, row_limit(self), 0)
+                     ? write_row(self, step, root_step, unix_time(), true)
                      : PASSED_ON;
-    Py_XDECREF(frozen);
     Py_XDECREF(row);
+    return result == DONE && sums && !note_sums_written(self) ? RAISED : result;
+}
+
+static Result log_with_pending(Appender *self, PyObject *values, const Prefix *prefix,
+                               const int64_t *step, const int64_t *root_step)
+{
+    PyObject *frozen = NULL;
+    Result result = freeze_all(self, values, prefix, &frozen);
+    if (result == DONE)
+        result = write_with_pending(self, frozen, step, root_step);
+    Py_XDECREF(frozen);
     return result;
 }
 
@@ -124,8 +143,9 @@ static inline Result try_log(Appender *self, PyObject *values, PyObject *given_s
                              : pack_map(empty_scratch(), values, row_limit(self), 0))
             result =
                 write_row(self, type == SIGNED ? &step.whole : NULL, root_step, unix_time(), false);
-    } else if (type == NOTHING && !root_step && !pending_sums(self)) {
-        result = log_with_pending(self, values, &prefix);
+    } else {
+        int64_t given = step.whole;
+        result = log_with_pending(self, values, &prefix, type == SIGNED ? &given : NULL, root_step);
     }
     Py_XDECREF(prefix.string);
     return result;
@@ -189,7 +209,7 @@ static Result try_step(Appender *self)
     Body *body = empty_scratch();
     if (PyDict_Size(self->pending)) {
         if (pending_sums(self))
-            return PASSED_ON;
+            return write_with_pending(self, NULL, NULL, NULL);
         if (!merge_newest(self))
             return RAISED;
         bool is_packed = pack_map(body, self->pending, row_limit(self), 0);

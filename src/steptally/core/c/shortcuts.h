@@ -63,11 +63,15 @@ static inline bool has_pending(const Appender *self)
     return self->newest_count || PyDict_Size(self->pending);
 }
 
-/* The step's aggregates, which only Python can turn into values; NULL if there are none. */
+/* The step's aggregates; NULL if there are none. */
 static inline PyObject *pending_sums(const Appender *self)
 {
     return PyDict_GetItem(self->pending, Py_None);
 }
+
+/* observe.c. The first adds the sums' values to `row`, and runs no Python. */
+Result resolve_sums(Appender *self, PyObject *sums, PyObject *row);
+bool note_sums_written(Appender *self);
 
 /* Publish the row in `scratch`. If `ends_turn`, it holds all the pending values. */
 static inline Result write_row(Appender *self, const int64_t *step, const int64_t *root_step,

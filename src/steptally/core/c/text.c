@@ -13,11 +13,9 @@ static inline bool is_number(const Cell *cell)
     return cell->type == REAL ? cell->size != 0 : cell->type == SIGNED || cell->type == UNSIGNED;
 }
 
-/* Add the bytes that a sink's own Python gives for a rare value. */
-static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cell *cell)
+/* Add the bytes that a sink's own Python gives for a rare value, which is given up. */
+static bool add_encoded(Buffer *out, PyObject *encode, PyObject *value)
 {
-    take_gil(rows);
-    PyObject *value = cell_object(rows, cell);
     PyObject *encoded = value ? PyObject_CallFunctionObjArgs(encode, value, NULL) : NULL;
     char *bytes;
     Py_ssize_t size;
@@ -27,6 +25,12 @@ static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cel
     Py_XDECREF(value);
     Py_XDECREF(encoded);
     return is_bytes;
+}
+
+static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cell *cell)
+{
+    take_gil(rows);
+    return add_encoded(out, encode, cell_object(rows, cell));
 }
 
 /* Return false at a NaN or an infinity, which its row must name under `_nonfinite`. */
@@ -130,6 +134,57 @@ typedef struct {
     size_t width;
 } Line;
 
+/* Where a key's values go: into its column, or else into the last one, which is `_extra`. */
+typedef struct {
+    size_t column;
+    PyObject *held_key; /* NULL if it has a column. */
+    Text label;         /* What comes before its number in `_extra`. Empty: ask Python. */
+} Place;
+
+#define PLACE_OF(cell) (&places[ITEMS(Key, rows->keys)[(cell)->key].leaf])
+
+static bool add_extra_from_python(Buffer *out, Rows *rows, const Cell *row, const Place *places,
+                                  Dialect dialect)
+{
+    take_gil(rows);
+    PyObject *held = PyDict_New();
+    FOR_EACH_LEAF(cell, row + 1, row) {
+        if (!held || !PLACE_OF(cell)->held_key)
+            continue;
+        PyObject *value = cell_object(rows, cell);
+        if (!value || PyDict_SetItem(held, PLACE_OF(cell)->held_key, value) < 0)
+            Py_CLEAR(held);
+        Py_XDECREF(value);
+    }
+    return add_encoded(out, dialect.encode_cell, held);
+}
+
+static bool add_extra(Buffer *out, Rows *rows, const Cell *row, const Place *places,
+                      Dialect dialect)
+{
+    size_t start = out->size;
+    char separator = '{';
+    buffer_add_byte(out, dialect.quote);
+    FOR_EACH_LEAF(cell, row + 1, row) {
+        const Place *place = PLACE_OF(cell);
+        if (!place->held_key)
+            continue;
+        char *at = buffer_room(out, 1 + place->label.size + MAX_DIGITS);
+        if (!at)
+            return true;
+        if (!place->label.size || !is_number(cell)) {
+            out->size = start;
+            return add_extra_from_python(out, rows, row, places, dialect);
+        }
+        *at++ = separator;
+        separator = ',';
+        buffer_used(out, write_digits(copy_bytes(at, place->label.data, place->label.size), cell));
+    }
+    buffer_add_byte(out, '}');
+    buffer_add_byte(out, dialect.quote);
+    return true;
+}
+
 static inline char *add_delimiters(Buffer *out, size_t count, char delimiter)
 {
     char *at = buffer_room(out, count + MAX_DIGITS);
@@ -163,11 +218,18 @@ static bool add_line(Buffer *out, Rows *rows, Line line, Dialect dialect)
     return true;
 }
 
-static bool read_places(const Rows *rows, PyObject *list, Py_ssize_t width, size_t *places)
+static bool read_places(const Rows *rows, PyObject *list, Py_ssize_t width, Place *places)
 {
     for (size_t leaf = 0; leaf < COUNT(uint32_t, rows->leaves); leaf++) {
-        PyObject *place = PyList_GetItem(list, (Py_ssize_t)leaf);
-        if (!place || (places[leaf] = PyLong_AsSize_t(place)) >= (size_t)width) {
+        PyObject *given = PyList_GetItem(list, (Py_ssize_t)leaf);
+        Place *place = &places[leaf];
+        Py_ssize_t size = 0;
+        if (given && PyTuple_Check(given) &&
+            !PyArg_ParseTuple(given, "Uy#", &place->held_key, &place->label.data, &size))
+            return false;
+        place->label.size = (size_t)size;
+        place->column = given && !place->held_key ? PyLong_AsSize_t(given) : 0;
+        if (!given || place->column >= (size_t)width) {
             PyErr_SetString(PyExc_ValueError, "csv() needs a column for each key");
             return false;
         }
@@ -185,7 +247,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
                           &line_end, &end_size, &dialect.encode_cell))
         return NULL;
     const Key *keys = ITEMS(Key, rows->keys);
-    size_t *places = PyMem_Calloc(COUNT(uint32_t, rows->leaves), sizeof *places);
+    Place *places = PyMem_Calloc(COUNT(uint32_t, rows->leaves), sizeof *places);
     Line line = {PyMem_Calloc((size_t)width, sizeof *line.cells),
                  PyMem_Calloc((size_t)width / 64 + 1, sizeof *line.filled), (size_t)width};
     bool is_whole = (places && line.cells && line.filled) || PyErr_NoMemory();
@@ -195,13 +257,20 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
             break;
+        bool has_extra = false;
         FOR_EACH_LEAF(cell, row + 1, row) {
-            size_t column = places[keys[cell->key].leaf];
+            const Place *place = &places[keys[cell->key].leaf];
+            if (place->held_key) {
+                has_extra = true;
+                continue;
+            }
+            size_t column = place->column;
             line.cells[column] = cell;
             line.filled[column / 64] |= (uint64_t)1 << column % 64;
         }
         size_t start = out.size;
-        is_whole = add_line(&out, rows, line, dialect);
+        is_whole = add_line(&out, rows, line, dialect) &&
+                   (!has_extra || add_extra(&out, rows, row, places, dialect));
         claim_ahead(out.data + start, out.size - start);
         buffer_add(&out, line_end, (size_t)end_size);
     }

@@ -11,10 +11,10 @@ Giving them columns changes each row differently, so meanwhile a place is also a
 import csv
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import islice
-from typing import BinaryIO
+from itertools import chain, islice
+from typing import BinaryIO, TypeVar
 
 from steptally import core
 from steptally.formats.csv.sink import Csv
@@ -22,10 +22,13 @@ from steptally.formats.csv.syntax import Header
 from steptally.formats.file import BlockScanner, Context, Extent, SinkFile
 from steptally.formats.jsonl.sink import parse_line
 from steptally.schema.layout import EXTRA, MAX_COLUMNS, TIME, Row
-from steptally.util.disk import CHUNK_BYTES, HeldPath
+from steptally.util.disk import HeldPath
+
+T = TypeVar("T")
 
 _REWRITES = 3  # With the last two, and the rows themselves, that is under ten times the file.
 _FREE_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 18
 
 
 class CsvFile(SinkFile[Csv]):
@@ -110,23 +113,41 @@ class CsvFile(SinkFile[Csv]):
             self._context.progress()
 
     def _with_columns(self, new_columns: tuple[str, ...]) -> Iterator[bytes]:
-        syntax = self._syntax
+        syntax, added = self._syntax, len(new_columns)
         with self.path.reader() as file:
             names, line_end = _split_line_end(next(syntax.records(file)))
             yield names + syntax.delimiter + syntax.header_cells(new_columns) + line_end
-            # Narrow rows grow manyfold, so a block is only as many as stay small when padded.
-            block_bytes = max(CHUNK_BYTES // len(new_columns), 4096)
-            in_quotes = False
-            while block := file.read(block_bytes) + file.readline():
-                yield syntax.padded(block, len(new_columns), in_quotes=in_quotes)
-                in_quotes ^= block.count(syntax.quote) % 2 == 1
+            widen = partial(core.csv_widened, syntax.delimiter, added, None)
+            for lines, records in self._blocks(file, widen, added):
+                yield from filter(None, (lines, syntax.padded(b"".join(records), added)))
+            # An edit may have left a quote open. What follows that is kept as it is.
+            yield from iter(partial(file.read, _BLOCK_BYTES), b"")
 
-    def _held_rows(self) -> Iterator[tuple[bytes, bytes, bytes]]:
-        """Yield each record, the header first, as its other cells, its last, and its line end."""
-        with self.path.reader() as file:
-            for record in self._syntax.records(file):
-                cells, line_end = _split_line_end(record)
-                yield *self._syntax.split_off_last(cells), line_end
+    def _blocks(
+        self, file: BinaryIO, take: Callable[[bytes], tuple[int, T]], added: int = 0
+    ) -> Iterator[tuple[T, list[bytes]]]:
+        """Yield what the core makes of each block's first rows, and the records that it leaves."""
+        assert self.state
+        # Narrow rows grow manyfold, so a block is only as many as stay small with `added` cells.
+        width = len(self.state.columns)
+        block_bytes = max(_BLOCK_BYTES * width // (width + added), 4096)
+        while block := file.read(block_bytes):
+            size, made = take(block if self._syntax.is_usual else b"")
+            end = file.tell()
+            offset, records = file.seek(end - len(block) + size), []
+            rest = self._syntax.records(file)
+            while offset < end and (record := next(rest, None)):
+                records.append(record)
+                offset += len(record)
+            file.seek(offset)
+            yield made, records
+            if offset < end:  # What follows is no whole record.
+                return
+
+    def _split_record(self, record: bytes) -> tuple[bytes, bytes, bytes]:
+        """Return its other cells, its last, and its line end."""
+        cells, line_end = _split_line_end(record)
+        return *self._syntax.split_off_last(cells), line_end
 
     def _held_values(self, cell: bytes) -> Row | None:
         quote = self._syntax.quote
@@ -136,32 +157,38 @@ class CsvFile(SinkFile[Csv]):
 
     def _held_keys(self) -> list[str] | None:
         keys: Row = {}
-        for count, (_, cell, _) in enumerate(islice(self._held_rows(), 1, None)):
-            if (values := self._held_values(cell)) is None:
-                return None
-            if len(keys) <= MAX_COLUMNS:
-                keys |= dict.fromkeys(values)
-            if not count % 4096:
+        with self.path.reader() as file:
+            next(self._syntax.records(file))
+            find_keys = partial(core.csv_held_keys, self._syntax.delimiter)
+            for found, records in self._blocks(file, find_keys):
+                cells = (self._split_record(record)[1] for record in records)
+                for values in chain([found], map(self._held_values, cells)):
+                    if values is None:
+                        return None
+                    if len(keys) <= MAX_COLUMNS:
+                        keys |= dict.fromkeys(values)
                 self._context.progress()
         return list(keys)
 
     def _with_held_keys(self, keys: list[str]) -> Iterator[bytes]:
         assert self.state
-        syntax, rows = self._syntax, self._held_rows()
-        room = MAX_COLUMNS + 1 - len(self.state.columns)
+        syntax, room = self._syntax, MAX_COLUMNS + 1 - len(self.state.columns)
         new_columns = (*keys[:room], EXTRA) if len(keys) > room else tuple(keys)
-        names, _, line_end = next(rows)
-        yield syntax.delimiter.join([names, *map(syntax.header_cells, zip(new_columns))]) + line_end
-        places = {key: place for place, key in enumerate(new_columns)}
-        padding = (syntax.delimiter + syntax.blank) * len(new_columns)
-        block = bytearray()
-        for cells, cell, line_end in rows:
+        places, added = {key: place for place, key in enumerate(new_columns)}, len(new_columns)
+        padding = (syntax.delimiter + syntax.blank) * added
+
+        def widened(record: bytes) -> bytes:
+            cells, cell, line_end = self._split_record(record)
             values = self._held_values(cell)
-            block += cells + (syntax.held_cells(values, places) if values else padding) + line_end
-            if len(block) >= CHUNK_BYTES:
-                yield bytes(block)
-                block.clear()
-        yield bytes(block)
+            return cells + (syntax.held_cells(values, places) if values else padding) + line_end
+
+        with self.path.reader() as file:
+            names, _, line_end = self._split_record(next(syntax.records(file)))
+            new_names = map(syntax.header_cells, zip(new_columns))
+            yield syntax.delimiter.join([names, *new_names]) + line_end
+            widen = partial(core.csv_widened, syntax.delimiter, added, places)
+            for lines, records in self._blocks(file, widen, added):
+                yield from filter(None, (lines, b"".join(map(widened, records))))
 
     def _read_header(self, file: BinaryIO) -> tuple[int, Header | None]:
         first = next(self._syntax.records(file), None)

@@ -2,12 +2,13 @@
 
 import copy
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, takewhile
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from steptally.formats.csv.syntax import Header, Syntax
+from steptally.formats.csv.syntax import Header, Syntax, json_text
 from steptally.formats.sink import STEP_KEYS, Encoder, Sink, Span
 from steptally.formats.spelling import flatten
 from steptally.schema.layout import MAX_COLUMNS, Row
@@ -77,13 +78,16 @@ class CsvEncoder(Encoder[Csv]):
     """Its state is the file's header. The header that it returns has the rows' new keys too."""
 
     def is_native(self, state: Header | None) -> bool:
-        needs_python = self.sink.csv_syntax.quote_all or (state and state.is_closed)
+        syntax = self.sink.csv_syntax
+        needs_python = syntax.quote_all or (state and state.is_closed and not syntax.is_usual)
         return not needs_python and super().is_native(state)
 
     def encode_natively(
         self, segments: "list[ParsedRows | list[Row]]", state: Header | None
     ) -> tuple[bytes | bytearray, Header | None] | None:
         header = state or self.sink.csv_syntax.empty_header
+        if header.is_closed:
+            return super().encode_natively(segments, header)
         columns = tuple(dict.fromkeys(chain(header.columns, *map(self._flat_keys, segments))))
         if len(columns) > MAX_COLUMNS:
             return None
@@ -94,6 +98,19 @@ class CsvEncoder(Encoder[Csv]):
     def join(self, first: bytes, state: Header | None, rest: bytes, later: Header | None) -> bytes:
         added = len(later.columns) - len(state.columns) if state and later else 0
         return self.sink.csv_syntax.padded(first, added) + rest
+
+    def foresee(self, state: Header | None, later: Iterable[Header | None]) -> Header | None:
+        """One rewrite adds the columns of all the batches that are waiting."""
+        if state is None or state.is_closed:
+            return state
+        columns = dict.fromkeys(state.columns)
+        for header in takewhile(lambda each: not each.is_closed, filter(None, later)):
+            columns |= dict.fromkeys(header.columns)
+        # A name that stands for another tool's repeated column must not get into another file.
+        added = list(columns)[len(state.columns) :]
+        if len(columns) > MAX_COLUMNS or any(key.startswith("\0") for key in added):
+            return state
+        return Header(tuple(columns), state.line_end)
 
     def _flat_keys(self, rows: "ParsedRows | list[Row]") -> Iterable[str]:
         if isinstance(rows, list):
@@ -110,14 +127,25 @@ class CsvEncoder(Encoder[Csv]):
 
     def _encode_parsed(self, rows: "ParsedRows", state: Header) -> bytearray:
         syntax, places = self.sink.csv_syntax, _places(state.columns)
+        counts = Counter(keys := rows.flat_keys())
         return rows.csv(
-            [places[key] for key in rows.flat_keys()],
+            [places[key] if key in places else _held(key, counts[key]) for key in keys],
             len(state.columns),
             syntax.delimiter,
             syntax.quote,
             state.line_end,
             syntax.encode_cell,
         )
+
+
+def _held(key: str, count: int) -> tuple[str, bytes]:
+    """Return a key that goes into `_extra`, and the bytes before its number in that cell.
+
+    With no bytes, Python writes the cell: a row may have the key twice, once of them nested, or the
+    key changes how `json_text` spells numbers.
+    """
+    is_simple = count == 1 and "null" not in key
+    return key, json_text(key).replace(b'"', b'""') + b":" if is_simple else b""
 
 
 def _resolve_dialect(dialect: Any) -> Any:

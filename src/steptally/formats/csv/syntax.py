@@ -53,6 +53,11 @@ class Syntax(NamedTuple):
     def empty_header(self) -> Header:
         return Header((), self.line_end)
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether the core knows how it spells an empty cell, a number and an `_extra` cell."""
+        return self.quote == b'"' and not (self.quote_all or self.blank)
+
     def encode(self, header: Header, rows: Sequence[Row]) -> tuple[bytes, Header]:
         """Return the rows' lines, and `header` with the columns that they add."""
         types = set(map(type, chain.from_iterable(map(dict.values, rows))))
@@ -114,10 +119,10 @@ class Syntax(NamedTuple):
     def header_line(self, header: Header) -> bytes:
         return self.header_cells(header.columns) + header.line_end
 
-    def padded(self, lines: bytes, columns: int, *, in_quotes: bool = False) -> bytes:
+    def padded(self, lines: bytes, columns: int) -> bytes:
         """Add empty cells to each line. A line end between quotes is part of its cell."""
         padding, pieces = (self.delimiter + self.blank) * columns, lines.split(self.quote)
-        for index in range(in_quotes, len(pieces), 2):
+        for index in range(0, len(pieces), 2):
             padded = pieces[index].replace(b"\n", padding + b"\n")
             pieces[index] = padded.replace(b"\r" + padding + b"\n", padding + b"\r\n")
         return self.quote.join(pieces)

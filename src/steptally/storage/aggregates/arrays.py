@@ -7,17 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from steptally import core
 from steptally.storage.aggregates import Moments
 from steptally.storage.values import as_numpy, check_number
 
 Array = NDArray[Any]
 Weights = Array | float  # One for each value, or one for all.
 
-_PART_VALUES = 1 << 15  # Bounds the temporary arrays. As in core/c/observe.c.
+_PART_VALUES = 1 << 15  # Bounds the temporary arrays. As in core/c/statistics.c.
+_LANES = 8
 
 
 def read_numbers(given: Any, what: str) -> tuple[Array, Array | None]:
     """Return an array, a tensor or a list as numbers and, if some are masked, which are not."""
+    if type(given) is np.ndarray and given.dtype.kind in "biuf" and given.itemsize <= 8:
+        return given, None
     try:
         array = _as_array(given, what)
     except Exception as error:
@@ -71,22 +75,63 @@ def counted_parts(values: Array, weights: Weights) -> Iterator[tuple[Array, Weig
     for start in range(0, len(values), _PART_VALUES):
         part = values[start : start + _PART_VALUES]
         its_weights: Any = weights
-        if not isinstance(weights, int | float):
-            its_weights = weights[start : start + _PART_VALUES]
-            is_mask, counted = its_weights.dtype == bool, its_weights.astype(bool, copy=False)
-            part, its_weights = part[counted], 1 if is_mask else its_weights[counted]
+        if not isinstance(weights, (int, float)):
+            part, its_weights = _counted(part, weights[start : start + _PART_VALUES])
         if len(part):
             yield part, its_weights
 
 
+def _counted(values: Array, weights: Array) -> tuple[Array, Weights]:
+    if weights.dtype.kind == "b":
+        kept = core.masked_floats(values, weights)
+        return values[weights] if kept is None else np.frombuffer(kept), 1
+    counted = weights.astype(bool)
+    return values[counted], weights[counted]
+
+
+def packed_floats(values: Array, weights: Weights) -> bytes | None:
+    """Return the values that count as doubles, if they are one part of floats of weight 1."""
+    if len(values) > _PART_VALUES or values.dtype.kind != "f":
+        return None
+    if isinstance(weights, np.ndarray) and weights.dtype.kind == "b":
+        values, weights = _counted(values, weights)
+    return np.asarray(values, float).tobytes() if type(weights) is int and weights == 1 else None
+
+
 def moments_of(values: Array, weights: Weights) -> Moments:
-    """Sum from the first value to the last, as the core does, so that both round alike."""
-    with np.errstate(all="ignore"):
-        if isinstance(weights, np.ndarray):
-            weighted_sum = np.multiply(values, weights, dtype=float).cumsum()[-1]
+    """Add up in the core's order, so that both round alike."""
+    if isinstance(weights, np.ndarray):
+        with np.errstate(all="ignore"):
+            weighted_sum = float(np.multiply(values, weights, dtype=float).cumsum()[-1])
             weight = float(weights.cumsum(dtype=float)[-1])
-            weight = int(weight) if weight.is_integer() and weight < 2**53 else weight
-        else:
-            weighted_sum, weight = values.cumsum(dtype=float)[-1] * weights, weights * len(values)
-    # Adding makes a bool a number, and -0.0 zero.
-    return Moments(float(weighted_sum), weight, values.min().item() + 0, values.max().item() + 0)
+        weight = int(weight) if weight.is_integer() and weight < 2**53 else weight
+        return Moments(weighted_sum, weight, *_extremes(values))
+    found = core.array_moments(values) or (_sum(values), len(values), *_extremes(values))
+    total, count, lowest, highest = found
+    return Moments(total * weights, count * weights, lowest, highest)
+
+
+def deviations_of(values: Array, weights: Weights, origin: float) -> tuple[float, float]:
+    """Return the mean, as measured from `origin`, and the weighted sum of squares around it."""
+    if not isinstance(weights, np.ndarray) and (found := core.deviations(values, origin)):
+        return found[0], found[1] * weights
+    with np.errstate(all="ignore"):
+        shifted = values.astype(float) - origin
+        if isinstance(weights, np.ndarray):
+            mean = float((shifted * weights).sum() / weights.sum(dtype=float))
+            return mean, float(((shifted - mean) ** 2 * weights).sum())
+        mean = _sum(shifted) / len(values)
+        return mean, _sum((shifted - mean) ** 2) * weights
+
+
+def _sum(values: Array) -> float:
+    """Add up every eighth value in a lane of its own, and then the lanes, as the core does."""
+    lanes = np.zeros((math.ceil(len(values) / _LANES), _LANES))
+    lanes.ravel()[: len(values)] = values
+    with np.errstate(all="ignore"):
+        return float(lanes.cumsum(axis=0)[-1].cumsum()[-1])
+
+
+def _extremes(values: Array) -> tuple[float, float]:
+    """Adding makes a bool a number, and -0.0 zero."""
+    return values.min().item() + 0, values.max().item() + 0

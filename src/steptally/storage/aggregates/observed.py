@@ -1,6 +1,7 @@
 """What one key has observed in one step. Single numbers wait in an inbox, to be added in bulk."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ from steptally.schema.layout import Row
 from steptally.storage.aggregates import PLAIN, Options, combine
 from steptally.storage.values import check_number, rows
 
-_INBOX_ITEMS = 2048  # As in core/c/observe.c, so that both cores round alike.
+# As in core/c/observe.c, so that both cores round alike.
+_INBOX_ITEMS = 2048
+_FLOATS_BYTES = 1 << 18
 
 
 class Plain:
@@ -16,8 +19,8 @@ class Plain:
 
     options = PLAIN
 
-    def __init__(self) -> None:
-        self.inbox: list[float] = []
+    def __init__(self, inbox: list[float]) -> None:
+        self.inbox = inbox
 
     def add_number(self, value: float, weight: float) -> None:
         self._add((value * weight, weight, value, value))
@@ -42,28 +45,41 @@ class Plain:
 
 
 class Detailed:
-    """A key with options. `inbox` has each number, and then its weight."""
+    """A key with options. The core reads `options`, and adds to `floats`.
+
+    `floats` has values of weight 1 as packed doubles, unless there is a window, which needs the
+    order. `inbox` has each other number, and then its weight.
+    """
 
     def __init__(self, options: Options) -> None:
         from steptally.storage.aggregates.tally import Tally
 
         self.options = options
         self.inbox: list[float] = []
+        self.floats = bytearray()
         self.tally = Tally(options)
 
     def add_number(self, value: float, weight: float) -> None:
+        if type(value) is float and type(weight) is int and weight == 1 and not self.options.window:
+            self._add_floats(array("d", [value]).tobytes())
+            return
         self.inbox += value, weight
         if len(self.inbox) > _INBOX_ITEMS:
             self._empty_inbox()
 
     def add_array(self, values: Any, weights: Any) -> None:
+        from steptally.storage.aggregates import arrays
+
+        if not self.options.window and (floats := arrays.packed_floats(values, weights)):
+            self._add_floats(floats)
+            return
         self._empty_inbox()  # A window needs the order.
         self.tally = self.tally.add(values, weights)
 
     def statistics(self, window: bytes) -> Row:
         """Return this step's statistics. `window` has the values from earlier steps."""
         self._empty_inbox()
-        return self.tally.statistics(window)
+        return self.tally.add_packed(self.floats.copy()).statistics(window)
 
     def window_pairs(self) -> bytes:
         """Return what this step adds to the window, once `statistics` has been called."""
@@ -71,21 +87,35 @@ class Detailed:
 
     def save(self) -> Row:
         """Return its state for a mark. Emptying the inbox now would change the rounding."""
-        return {"inbox": self.inbox.copy(), "options": [*self.options], "tally": self.tally.save()}
+        waiting = {"inbox": self.inbox.copy(), "floats": array("d", self.floats).tolist()}
+        return waiting | {"options": [*self.options], "tally": self.tally.save()}
+
+    def _add_floats(self, floats: bytes) -> None:
+        if len(self.floats) >= _FLOATS_BYTES:  # The core adds no more, so it needs no copy.
+            self.tally, self.floats = self.tally.add_packed(self.floats), bytearray()
+        self.floats += floats
 
     def _empty_inbox(self) -> None:
         if self.inbox:
             self.tally, self.inbox = self.tally.add(self.inbox[::2], self.inbox[1::2]), []
 
 
-def restored(saved: Row) -> Plain | Detailed:
+Entry = list[float] | Detailed  # In a step's sums a plain key is its bare inbox, which the C makes.
+
+
+def as_observed(entry: Entry) -> Plain | Detailed:
+    return Plain(entry) if isinstance(entry, list) else entry
+
+
+def restored(saved: Row) -> Entry:
     """Undo `save`."""
-    observed: Plain | Detailed = Plain()
-    if "options" in saved:
-        std, quantiles, window = saved["options"]
-        observed = Detailed(Options(std, tuple(quantiles), window))
-        observed.tally = observed.tally.restored(saved["tally"])
+    if "options" not in saved:
+        return list(saved["inbox"])
+    std, quantiles, window = saved["options"]
+    observed = Detailed(Options(std, tuple(quantiles), window))
+    observed.tally = observed.tally.restored(saved["tally"])
     observed.inbox += saved["inbox"]
+    observed.floats += array("d", saved.get("floats", ()))
     return observed
 
 

@@ -4,20 +4,30 @@ Nothing here changes in place, so a call that fails or is interrupted costs no e
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from steptally import core
 from steptally.schema.layout import Row
 from steptally.storage.aggregates import Moments, Options, combine, quantile_name
-from steptally.storage.aggregates.arrays import Array, Weights, counted_parts, moments_of
+from steptally.storage.aggregates.arrays import (
+    Array,
+    Weights,
+    counted_parts,
+    deviations_of,
+    moments_of,
+)
 
 Floats = NDArray[np.float64]
 
 _RECENT = 8192
 _MAX_EXACT = 10_000
 _IGNORED_BITS = 53 - 8
+_BUCKET = np.dtype([("low", float), ("high", float), ("count", np.int64)])  # As in the core.
 
 
 class Sketch(NamedTuple):
@@ -27,51 +37,73 @@ class Sketch(NamedTuple):
     keeps their count and their true extremes. So a bucket is under 0.8% wide, rewards that take
     only a few values stay exact, and so does a quantile that falls between two buckets.
 
-    The buckets are in order. The `loose` values are in no bucket yet.
+    The buckets are packed, and in order. The `loose` values are in no bucket yet.
     """
 
     loose: Floats = np.empty(0)
-    lows: Floats = np.empty(0)
-    highs: Floats = np.empty(0)
-    counts: NDArray[np.int64] = np.empty(0, np.int64)
+    buckets: bytes = b""
 
-    def add(self, values: Floats) -> "Sketch":
-        loose = np.concatenate([self.loose, values])
-        return self._with_bucketed(loose) if len(loose) > _MAX_EXACT else self._replace(loose=loose)
+    def save(self) -> list[Array]:
+        buckets = np.frombuffer(self.buckets, _BUCKET)
+        return [self.loose, *[buckets[name].copy() for name in _BUCKET.names or ()]]
+
+    @classmethod
+    def restored(cls, loose: list[float], *columns: list[float]) -> "Sketch":
+        buckets = np.array(list(zip(*columns, strict=True)), _BUCKET)
+        return cls(np.array(loose, float), buckets.tobytes())
+
+    def add(self, values: Array) -> "Sketch":
+        loose = np.concatenate([self.loose, values]) if len(self.loose) else values
+        if len(loose) > _MAX_EXACT:
+            return Sketch(buckets=_filled(self.buckets, np.ascontiguousarray(loose, float)))
+        return Sketch(loose.astype(float), self.buckets)  # A copy: the caller may change its own.
 
     def quantiles(self, wanted: tuple[float, ...]) -> list[float]:
         """Interpolate between neighbouring ranks, as `numpy.quantile` does."""
-        if len(self.counts):
-            _, lows, highs, counts = self._with_bucketed(self.loose)
+        at_rank: Callable[[int], float]
+        if self.buckets:
+            buckets = np.frombuffer(_filled(self.buckets, self.loose), _BUCKET)
+            ends = buckets["count"].cumsum()
+            count, highest, at_rank = (
+                int(ends[-1]),
+                buckets["high"][-1],
+                partial(_at, buckets, ends),
+            )
         else:
-            lows = highs = np.sort(self.loose)
-            counts = np.ones(len(lows), np.int64)
-        if math.isnan(highs[-1]):
+            values = np.sort(self.loose)
+            count, highest, at_rank = len(values), values[-1], values.item
+        if math.isnan(highest):
             return [math.nan] * len(wanted)
-        ends = counts.cumsum()
-
-        def at_rank(rank: int) -> float:
-            bucket = ends.searchsorted(rank, "right")
-            share = 1 - (ends[bucket] - 1 - rank) / max(counts[bucket] - 1, 1)
-            return _between(float(lows[bucket]), float(highs[bucket]), float(share))
-
-        places = [quantile * (int(ends[-1]) - 1) for quantile in wanted]
+        places = [quantile * (count - 1) for quantile in wanted]
         return [_between(at_rank(int(at)), at_rank(math.ceil(at)), at % 1) for at in places]
 
-    def _with_bucketed(self, loose: Floats) -> "Sketch":
-        loose = np.sort(loose + 0.0)  # -0.0 has other bits.
-        added = _merge_neighbours(loose, loose, np.ones(len(loose), np.int64))
-        both = [np.concatenate(pair) for pair in zip(self[1:], added[1:], strict=True)]
-        order = both[0].argsort(kind="stable")
-        return _merge_neighbours(*[column[order] for column in both])
+
+def _filled(buckets: bytes, loose: Floats) -> bytes:
+    """Return the buckets with the loose values in them."""
+    if filled := core.fill_buckets(buckets, loose):
+        return filled
+    values = np.sort(loose + 0.0)  # -0.0 has other bits.
+    added = _merge_neighbours(values, values, np.ones(len(values), np.int64))
+    both = np.frombuffer(buckets + added, _BUCKET)
+    order = both["low"].argsort(kind="stable")
+    return _merge_neighbours(both["low"][order], both["high"][order], both["count"][order])
 
 
-def _merge_neighbours(lows: Floats, highs: Floats, counts: NDArray[np.int64]) -> Sketch:
-    buckets = lows.view(np.int64) >> _IGNORED_BITS
-    starts = np.flatnonzero(np.diff(buckets, prepend=buckets[:1] - 1))
+def _merge_neighbours(lows: Floats, highs: Floats, counts: NDArray[np.int64]) -> bytes:
+    bits = lows.view(np.int64) >> _IGNORED_BITS
+    starts = np.flatnonzero(np.diff(bits, prepend=bits[:1] - 1))
+    merged = np.empty(len(starts), _BUCKET)
+    merged["low"], merged["count"] = lows[starts], np.add.reduceat(counts, starts)
     with np.errstate(invalid="ignore"):
-        highs = np.maximum.reduceat(highs, starts)
-    return Sketch(np.empty(0), lows[starts], highs, np.add.reduceat(counts, starts))
+        merged["high"] = np.maximum.reduceat(highs, starts)
+    return merged.tobytes()
+
+
+def _at(buckets: Array, ends: Array, rank: int) -> float:
+    """Return the value of that rank, as if each bucket's values were evenly spread."""
+    index = ends.searchsorted(rank, "right")
+    low, high, count = buckets.item(index)
+    return _between(low, high, 1 - (ends.item(index) - 1 - rank) / max(count - 1, 1))
 
 
 def _between(low: float, high: float, share: float) -> float:
@@ -88,15 +120,13 @@ class Spread(NamedTuple):
     mean: float = 0.0
     squares: float = 0.0
 
-    def add(self, values: Floats, weights: Floats) -> "Spread":
+    def add(self, values: Array, weights: Weights, added: float) -> "Spread":
+        """`added` is the values' whole weight."""
         origin = self.origin if self.weight else float(values[0])
-        shifted, added = values - origin, weights.sum()
-        mean = (shifted * weights).sum() / added
+        mean, squares = deviations_of(values, weights, origin)
         weight, gap = self.weight + added, mean - self.mean
-        squares = ((shifted - mean) ** 2 * weights).sum() + gap**2 * self.weight * (added / weight)
-        return Spread(
-            origin, float(weight), self.mean + gap * (added / weight), float(self.squares + squares)
-        )
+        squares += gap * gap * self.weight * (added / weight)
+        return Spread(origin, weight, self.mean + gap * (added / weight), self.squares + squares)
 
 
 class Tally(NamedTuple):
@@ -111,13 +141,12 @@ class Tally(NamedTuple):
     recent: Floats = np.empty((2, 0))
 
     def save(self) -> list[Any]:
-        return [[*self.moments], [*self.spread], [*self.sketch], self.last_values()]
+        return [[*self.moments], [*self.spread], self.sketch.save(), self.last_values()]
 
     def restored(self, saved: list[Any]) -> "Tally":
         """Undo `save`, whose arrays have become lists."""
-        moments, spread, (*floats, counts), window = saved
-        loose, lows, highs = [np.array(each, float) for each in floats]
-        sketch = Sketch(loose, lows, highs, np.array(counts, np.int64))
+        moments, spread, columns, window = saved
+        sketch = Sketch.restored(*columns)
         return Tally(self.options, Moments(*moments), Spread(*spread), sketch, np.array(window))
 
     def add(self, values: Any, weights: Any) -> "Tally":
@@ -128,6 +157,9 @@ class Tally(NamedTuple):
             tally = tally.add_part(*part)
         return tally
 
+    def add_packed(self, floats: bytearray) -> "Tally":
+        return self.add(np.frombuffer(floats), 1) if floats else self
+
     def add_part(self, values: Array, weights: Weights) -> "Tally":
         options, moments, spread, sketch, *_ = self
         if options.window:
@@ -135,12 +167,12 @@ class Tally(NamedTuple):
             longer = self._replace(recent=np.hstack([self.recent, added]))
             is_long = longer.recent.shape[1] > _RECENT
             return Tally(options, window=longer.last_values()) if is_long else longer
+        more = moments_of(values, weights)
         if options.std:
-            with np.errstate(all="ignore"):
-                spread = spread.add(values.astype(float), np.full(len(values), weights, float))
+            spread = spread.add(values, weights, more.weight)
         if options.quantiles:
-            sketch = sketch.add(values.astype(float, copy=False))
-        return Tally(options, combine([*moments, *moments_of(values, weights)]), spread, sketch)
+            sketch = sketch.add(values)
+        return Tally(options, combine([*moments, *more]), spread, sketch)
 
     def statistics(self, earlier: bytes = b"") -> Row:
         """Return them by name. `earlier` has the window's older values, each with its weight."""
