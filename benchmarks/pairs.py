@@ -100,7 +100,7 @@ async def compare_rates(bench: Bench, case: Case, rates: Table, cpu: Table | Non
     """File the rows a second through the flush, and a row's nanoseconds of CPU in all processes."""
 
     async def measure(contender: Contender, rows: list[Row]) -> tuple[float, float]:
-        _warm_free_memory()
+        warm_free_memory()
         start, cpu_start = perf_counter(), process_time()
         await contender.time_burst(rows)
         await contender.flush()
@@ -116,7 +116,7 @@ async def compare_rates(bench: Bench, case: Case, rates: Table, cpu: Table | Non
             bench.results.add_pairs(cpu, case.name, [(our_ns, peer_ns)])
 
 
-def _warm_free_memory() -> None:
+def warm_free_memory() -> None:
     """A virtual machine's host takes free memory back, and a write that needs some of that costs
     eight times as much. So that chance does not decide a slice, each gets memory just used."""
     np.ones(128 << 20, np.uint8)

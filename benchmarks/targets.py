@@ -116,6 +116,12 @@ _LOGGING = (
     _paired("Rows a second, over orjson's", throughput.RATES, 1.3, throughput.THREE_FORMATS),
     _paired("A rollout's call, times cheaper", rollouts.CALLS, 3, ROLLOUTS.name, CHATS.name),
     _paired("Rollouts a second, over orjson's", rollouts.RATES, 0.8, ROLLOUTS.name, CHATS.name),
+    _paired(
+        "Changing keys with the close, time over orjson's",
+        throughput.CLOSED,
+        3,
+        throughput.CHANGING,
+    ),
     _paired("A row and a flush, over a `to_thread` write", flush.FLUSH, 6, flush.ONE_ROW),
     _paired("`observe` of a float, times cheaper", aggregates.NUMBERS, 5, aggregates.ONE_FLOAT),
     _paired(
@@ -124,6 +130,15 @@ _LOGGING = (
         2,
         aggregates.FLOAT64,
         aggregates.FLOAT32,
+    ),
+    _paired("The same, with a mask", aggregates.ARRAYS, 1, *aggregates.MASKED),
+    _paired("The same, with `std` and quantiles", aggregates.ARRAYS, 5, *aggregates.DETAILED),
+    _paired(
+        "`observe` and its row, over a mean logged with orjson",
+        aggregates.STEPS,
+        3,
+        aggregates.AND_A_STEP,
+        aggregates.AND_A_LOG,
     ),
     _paired("A traced `timer`, over an untraced", aggregates.TIMERS, 2, aggregates.IN_A_TASK),
     _paired("`wandb.log`, times cheaper", wandb_layer.CALLS, 1, *wandb_layer.USUAL),
