@@ -112,8 +112,12 @@ _LOGGING = (
     _call(3, calls.SPARSE, calls.FORMATTED, calls.WITH_TEXT, calls.PUTS),
     _paired("`log_batch` of 4,096 rows, times cheaper", calls.CALLS, 50, calls.BATCH),
     _paired("CPU for a row, over orjson's", throughput.CPU, 1, throughput.THREE_FORMATS),
+    _paired("The same, 3 of 10 below 1e-4", throughput.CPU, 1, throughput.SMALL_FLOATS),
     _paired("The same, JSONL alone", throughput.CPU, 0.7, throughput.JSONL_ALONE),
     _paired("Rows a second, over orjson's", throughput.RATES, 1.3, throughput.THREE_FORMATS),
+    _paired("A real rollout's call, times cheaper", rollouts.CALLS, 10, rollouts.REAL),
+    _paired("Real rollouts a second, over orjson's", rollouts.RATES, 1.2, rollouts.REAL),
+    _paired("CPU for a real rollout, over orjson's", rollouts.CPU, 1.4, rollouts.REAL),
     _paired("A rollout's call, times cheaper", rollouts.CALLS, 3, ROLLOUTS.name, CHATS.name),
     _paired("Rollouts a second, over orjson's", rollouts.RATES, 0.8, ROLLOUTS.name, CHATS.name),
     _paired("A row and a flush, over a `to_thread` write", flush.FLUSH, 6, flush.ONE_ROW),
@@ -262,4 +266,7 @@ TARGETS = (*_LOGGING, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
 AIMS = (
     _paired("`log()`, times cheaper", calls.CALLS, 20, calls.TEN_FLOATS),
     _paired("CPU, over orjson's", throughput.CPU, 1 / 3, throughput.THREE_FORMATS),
+    _paired("A real rollout's call, times cheaper", rollouts.CALLS, 20, rollouts.REAL),
+    _paired("Real rollouts a second, over orjson's", rollouts.RATES, 2, rollouts.REAL),
+    _paired("CPU for a real rollout, over orjson's", rollouts.CPU, 1, rollouts.REAL),
 )

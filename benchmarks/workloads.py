@@ -69,6 +69,15 @@ def _with_text(count: int) -> list[Row]:
     return [row | {"phase": _random.choice(("train", "eval"))} for row in floats(10, count)]
 
 
+def _with_small(count: int) -> list[Row]:
+    """Three of the ten need an exponent, or nearly, as a learning rate or a KL divergence does."""
+    scales = dict(zip(_keys(10), [1e-4, 1e-5, 1e-7, *[1] * 7], strict=True))
+    return repeat(
+        [{key: _draw() * scale for key, scale in scales.items()} for _ in range(min(count, BURST))],
+        count,
+    )
+
+
 def _changing(count: int) -> list[Row]:
     """A window of ten keys that slides, so that new columns keep appearing until the end."""
     keys = _keys(_NEW_KEYS + 10)
@@ -100,6 +109,14 @@ def _real_rollouts(count: int) -> list[Row]:
             "logprobs": -generator.gamma(0.2, 2, _TOKENS).astype(np.float32),
         }
         for index in range(count)
+    ]
+
+
+def _listed_rollouts(count: int) -> list[Row]:
+    """As an inference server returns them."""
+    return [
+        row | {key: row[key].tolist() for key in ("token_ids", "logprobs")}
+        for row in _real_rollouts(count)
     ]
 
 
@@ -164,6 +181,7 @@ ONE_FLOAT = Workload("1 float", partial(floats, 1))
 # A loop reuses the memory of its last row. At this cost, where a row lies decides a tenth of it.
 ONE_FLOAT_AT_HAND = Workload("1 float", lambda count: repeat(floats(1, min(count, 250)), count))
 TEN_FLOATS = Workload("10 floats", partial(floats, 10))
+SMALL_FLOATS = Workload("10 floats, 3 small", _with_small)
 WIDE = Workload("200 floats", partial(floats, 200))
 NUMPY_SCALARS = Workload("10 np.float32", partial(floats, 10, number=np.float32))
 NESTED = Workload("nested", _nested)
@@ -173,6 +191,7 @@ FORMATTED = Workload("f-string keys", _formatted)
 WITH_TEXT = Workload("a short string", _with_text)
 CHANGING = Workload("changing keys", _changing)
 REAL_ROLLOUTS = Workload("real rollouts", _real_rollouts, "rollouts")
+LISTED_ROLLOUTS = Workload("real rollouts, as lists", _listed_rollouts, "rollouts")
 ROLLOUTS = Workload("arrays", _rollouts, "rollouts")
 CHATS = Workload("chats", partial(_chats, passage=_english), "rollouts")
 CYRILLIC = Workload("Cyrillic chats", partial(_chats, passage=_cyrillic), "rollouts")

@@ -11,6 +11,7 @@ RATES = Table("Rows a second through the flush: multiple of buffered orjson's", 
 
 THREE_FORMATS = Case("10 floats", slice_rows=50_000, pairs=6)
 JSONL_ALONE = Case("JSONL alone", ours=SteptallyJsonl, slice_rows=50_000, pairs=4)
+SMALL_FLOATS = Case(workloads.SMALL_FLOATS.name, workloads.SMALL_FLOATS, slice_rows=50_000, pairs=4)
 _WIDE = Case(workloads.WIDE.name, workloads.WIDE, slice_rows=2000, pairs=3)
 _SPARSE = Case(workloads.SPARSE.name, workloads.SPARSE, slice_rows=10_000, pairs=3)
 # Keys are new only once in a trial. The CSV's last rewrite, at the close, is not timed.
@@ -20,5 +21,6 @@ _CHANGING = Case(
 
 
 async def run(bench: Bench) -> None:
-    for case in bench.interleave((THREE_FORMATS, JSONL_ALONE, _WIDE, _SPARSE, *[_CHANGING] * 2)):
+    cases = THREE_FORMATS, SMALL_FLOATS, JSONL_ALONE, _WIDE, _SPARSE, *[_CHANGING] * 2
+    for case in bench.interleave(cases):
         await compare_rates(bench, case, RATES, CPU)

@@ -27,7 +27,6 @@ else:
 
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
-array_as_json = _core.array_as_json
 last_counts = _core.last_counts
 learn_scalar = _core.learn_scalar
 measure = _core.measure
@@ -37,3 +36,4 @@ scan_jsonl = _core.scan_jsonl
 split = _core.split
 transpose = _core.transpose
 try_send = _core.try_send
+widen_singles = _core.widen_singles

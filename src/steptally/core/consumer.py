@@ -21,7 +21,6 @@ class Batch:
     end: int
     rows: int
     unusual_bytes: int  # The bytes of the records that only Python can encode.
-    array_bytes: int  # How many of those are arrays in rows.
     ends_at_mark: bool
     outputs_waiting: int = 0
 
@@ -68,11 +67,11 @@ class Consumer:
                 return None
             reserved.fill(self._area, start, None)
             return self.cut(accepted, max_bytes, stops)
-        size, rows, unusual_bytes, array_bytes, ends_at_mark = core.measure(window, max_bytes)
+        size, rows, unusual_bytes, ends_at_mark = core.measure(window, max_bytes)
         if not start < (end := start + size) <= limit:
             raise ValueError(DAMAGED)
         self.position, self._window = end, window
-        return Batch(start, end, rows, unusual_bytes, array_bytes, ends_at_mark)
+        return Batch(start, end, rows, unusual_bytes, ends_at_mark)
 
     def read(self, batch: Batch) -> list[memoryview]:
         """Return views of the batch's bytes, which are valid until it is released."""

@@ -4,14 +4,14 @@
 
 The head has the sizes, the stream, the kind, and the stamps: step, time and the root's step.
 
-- In a ROW, the map is the row.
+- In a ROW, the map is the row. For each array it has a reference: where it starts, its dtype and
+  its shape. The C also packs a long list of one type of number as an array.
+- An ODD_ROW is a ROW with an array that the C does not read: big-endian, or empty with two axes.
 - In COLUMNS, it gives each key's struct code, and an array for each key follows. The rows are at
   consecutive steps from the head's, unless there is a column named `iter`.
 - A MARK has no rows. It is the place of a checkpoint, or of a row that never came.
 - A SPLIT_ROW has a row, and for some of its keys a recipe, or None, for event files to get instead.
 - In MEDIA, the one key has a folder and a recipe: see `formats/media/codecs.py`.
-- Past the first three kinds, the map refers to the arrays, which are copied once and never
-  converted on the caller's side.
 - RESERVED keeps a place for a row that a device is still computing: see `reserved.py`. The row
   that takes it may leave some bytes over.
 
@@ -27,16 +27,17 @@ import ormsgpack
 
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 
-ROW, COLUMNS, MARK, ARRAY_ROW, SPLIT_ROW, MEDIA, SERIALIZED, RESERVED = range(8)
+ROW, COLUMNS, MARK, ODD_ROW, SPLIT_ROW, MEDIA, SERIALIZED, RESERVED = range(8)
 
 HEAD = struct.Struct("<IIIHB?qdq")
 MIN_ROW_WEIGHT = 128  # A narrow row counts as this many bytes, since a wide CSV pads it.
 DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
+_REFERENCE = struct.Struct("<Q3s")  # A uint64 for each axis follows.
 
 Pending = dict[Any, Any]  # A stream's values that no row has taken yet.
-Convert = Callable[["Head", Any], Any]
+Convert = Callable[[Any], Any]
 
 
 class Head(NamedTuple):
@@ -76,19 +77,23 @@ def no_record(step: int | None, advance: int | None) -> Record:
 
 
 def pack(kind: int, values: Row, step: int | None, advance: int | None) -> Record:
-    """Pack plain values and numpy arrays. A ROW that has arrays becomes an ARRAY_ROW."""
+    """Pack plain values and numpy arrays. Only the append copies the arrays."""
     arrays: list[Any] = []
     array_bytes = 0
 
     def refer_to(array: Any) -> ormsgpack.Ext:
-        nonlocal array_bytes
-        reference = ormsgpack.packb((array_bytes, array.dtype.str, array.shape))
+        nonlocal array_bytes, kind
+        dtype = array.dtype.str.encode()
+        reference = _REFERENCE.pack(array_bytes, dtype) + struct.pack(
+            f"<{array.ndim}Q", *array.shape
+        )
+        if kind == ROW and (dtype.startswith(b">") or not (array.ndim == 1 or array.size)):
+            kind = ODD_ROW
         arrays.append(array)
         array_bytes += array.nbytes
         return ormsgpack.Ext(_ARRAY_EXTENSION, reference)
 
     packed = ormsgpack.packb(values, default=refer_to)
-    kind = ARRAY_ROW if arrays and kind == ROW else kind
     return Record(kind, (packed, *arrays), HEAD.size + len(packed) + array_bytes, step, advance)
 
 
@@ -110,7 +115,7 @@ def read_head(data: bytes | memoryview, start: int = 0) -> Head:
     return head
 
 
-def as_list(head: Head, array: Any) -> Any:
+def as_list(array: Any) -> Any:
     return array.tolist()
 
 
@@ -135,12 +140,16 @@ def unpack_values(head: Head, body: bytes | memoryview, convert: Convert = as_li
     def resolve(_: int, reference: bytes) -> Any:
         import numpy as np
 
-        start, dtype, shape = ormsgpack.unpackb(reference)
+        start, code = _REFERENCE.unpack_from(reference)
+        dtype, shape = (
+            np.dtype(code.decode()),
+            np.frombuffer(reference, "<u8", -1, _REFERENCE.size).tolist(),
+        )
         if HEAD.size + len(body) < head.size:
-            return f"<{np.dtype(dtype).name} array of shape {tuple(shape)}>"
+            return f"<{dtype.name} array of shape {tuple(shape)}>"
         array = np.frombuffer(body, dtype, math.prod(shape), head.map_size + start).reshape(shape)
         array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-        return array if head.kind == MEDIA else convert(head, array)
+        return array if head.kind == MEDIA else convert(array)
 
     values: Row = ormsgpack.unpackb(body[: head.map_size], ext_hook=resolve)
     return values
@@ -170,8 +179,11 @@ class ParsedRows(Protocol):
     def rows(self) -> list[dict[str, Any]]:
         """Return the rows as sinks take them."""
 
+    def outlines(self) -> list[dict[str, Any]]:
+        """Return the rows with None for each array, unless that has a NaN or an infinity."""
+
     def first_nonfinite(self) -> list[dict[str, Any]]:
-        """Return the first row that has a NaN or an infinity, or no row."""
+        """Return the outline of the first row that has a NaN or an infinity, or no row."""
 
     def flat_keys(self) -> list[str]:
         """Return the keys, stamps included and nested ones joined, in the order they first came."""

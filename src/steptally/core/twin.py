@@ -1,6 +1,6 @@
 """The core in plain Python, which stands in where the C is not built.
 
-`Queue`, `Appender`, `measure`, `try_send` and `last_counts` do all that the C does, and define it.
+The classes, and the functions that follow them, do all that the C does, and define it.
 The functions at the end are fast paths that only the C has. Here they decline, as the C may too,
 and each names the Python that then does the work.
 
@@ -301,27 +301,25 @@ def try_send(end: socket.socket, message: bytes, flags: int) -> bool:
         return False
 
 
-def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, int, bool]:
+def measure(data: bytes, max_bytes: int) -> tuple[int, int, int, bool]:
     """Find a batch at the start of `data`: whole records, or one of which only the head is there.
 
     It ends at a mark, before a reserved record, or once it would take `max_bytes` as rows. Return
-    its size, its rows, how many of its bytes the C cannot encode, how many of those are arrays in
-    rows, and whether it ends at a mark.
+    its size, its rows, how many of its bytes the C cannot encode, and whether it ends at a mark.
     """
-    size = rows = unusual = arrays = weight = 0
+    size = rows = unusual = weight = 0
     while size + HEAD.size <= len(data) and weight < max_bytes and rows < _MAX_BATCH_ROWS:
         head = records.read_head(data, size)
         if head.kind == records.RESERVED or (size and size + head.size > len(data)):
             break
         size += head.size
         if head.kind == records.MARK:
-            return size, rows, unusual, arrays, True
+            return size, rows, unusual, True
         rows += head.rows
         weight += max(head.size, head.rows * max(HEAD.size + head.map_size, MIN_ROW_WEIGHT))
-        is_plain = head.kind == records.ROW and head.size <= _MAX_PLAIN_BYTES
+        is_plain = head.kind == records.ROW and head.map_size <= _MAX_PLAIN_BYTES
         unusual += 0 if is_plain or head.kind == records.COLUMNS else head.size
-        arrays += head.size - HEAD.size - head.map_size if head.kind == records.ARRAY_ROW else 0
-    return size, rows, unusual, arrays, False
+    return size, rows, unusual, False
 
 
 def last_counts(lines: bytes, /) -> dict[bytes, int]:
@@ -339,6 +337,17 @@ def last_counts(lines: bytes, /) -> dict[bytes, int]:
     return starts
 
 
+def widen_singles(singles: bytes, /) -> bytes:
+    """Return, for each packed float32, the float64 with the fewest digits that rounds to it."""
+    import numpy as np
+
+    exact = np.frombuffer(singles, "<f4")
+    with np.printoptions(legacy=False), np.errstate(all="ignore"):
+        short = exact.astype("S16").astype("<f8")
+        # The digits of 7.038531e-26 become its neighbour if they are read as a float64 first.
+        return np.where(short.astype("<f4") == exact, short, exact).astype("<f8").tobytes()
+
+
 # Fast paths that only the C has.
 
 
@@ -352,13 +361,6 @@ def split(data: bytes | memoryview) -> list[Any]:
     Each stream's rows keep their order.
     """
     return [bytes(data)]
-
-
-def array_as_json(array: Any) -> bytes | None:
-    """Return None, and the sink encodes `array.tolist()`. Where it can, the C gives that JSON.
-
-    orjson's option for numpy will not do: in 3.13 it overruns its buffer on long numbers.
-    """
 
 
 def transpose(

@@ -32,7 +32,7 @@ from steptally.storage.backlog import Overload
 from steptally.storage.client.run_client import RunClient
 from steptally.storage.resume.start import Start
 from steptally.storage.settings import DeclaredSink
-from steptally.storage.values import RowTooLargeError, check_key, check_step, rows
+from steptally.storage.values import RowTooLargeError, check_key, check_step, rows, without_tensors
 from steptally.storage.values.log_batch import ColumnRows
 from steptally.storage.values.recipes import Recipe
 from steptally.util.background import running_loop
@@ -126,7 +126,13 @@ class Stream:
         return head.stamps() | records.unpack_values(head, last[1])
 
     def log(self, values: Mapping[str, Any], step: Any = None, *, root_step: Any = None) -> None:
-        self.log_at(None, values, step, root_step)
+        self.check_open()
+        # Reading a tensor runs Python, which the shortcut must not. It gets a second try.
+        if (row := without_tensors(values, self.prefix())) is None:
+            self.log_at(None, values, step, root_step)
+        else:
+            given = {"step": step, "root_step": root_step}
+            self.appender.log(row, **{name: at for name, at in given.items() if at is not None})
 
     def log_at(
         self, at_time: float | None, values: Mapping[str, Any], step: Any, root_step: Any = None

@@ -1,12 +1,10 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
-
-import orjson
 
 from steptally import core
 from steptally.core import records
@@ -44,7 +42,6 @@ class Decoded:
         self.segments: list[Segment] = []
         self.files: Files = {}
         self.usage = KeyUsage()
-        self.listed_bytes = 0  # Of the arrays that had to become lists.
         self._rows: list[Row] | None = None
 
     @property
@@ -53,6 +50,11 @@ class Decoded:
         if self._rows is None:
             self._rows = list(chain.from_iterable(map(rows_of, self.segments)))
         return self._rows
+
+    def outlines(self) -> Iterator[Row]:
+        """Yield the rows, at less cost than `rows`, since an array may come as None."""
+        for segment in self.segments:
+            yield from segment if isinstance(segment, list) else segment.outlines()
 
     def digest(self) -> RowsDigest:
         return reduce(RowsDigest.joined, map(_digest, self.segments))
@@ -89,33 +91,25 @@ def rows_of(segment: Segment) -> list[Row]:
     return segment if isinstance(segment, list) else segment.rows()
 
 
-def decode(
-    data: bytes | memoryview, is_only_jsonl: Callable[[int], bool] = lambda stream: False
-) -> dict[int, Decoded]:
-    """Sort records by stream. In those that only JSON lines will see, arrays need not be lists."""
-
-    def convert(head: records.Head, array: Any) -> Any:
-        if is_only_jsonl(head.stream) and (text := _as_json(array)):
-            return text
-        streams[head.stream].listed_bytes += array.nbytes
-        return array.tolist()
-
+def decode(data: bytes | memoryview) -> dict[int, Decoded]:
+    """Sort records by stream."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
     for run in core.split(data):
         if isinstance(run, bytes):
-            _add_rows(streams, records.unpack(run, convert))
+            _add_rows(streams, records.unpack(run, _as_list))
         else:
             streams[run.stream].segments.append(run)
             streams[run.stream].usage.plain.update(run.flat_keys())
     return streams
 
 
-def _as_json(array: Any) -> orjson.Fragment | None:
-    """Return the text that its list would have, unless `_nonfinite` must name some of it."""
-    import numpy as np
+def _as_list(array: Any) -> Any:
+    """A float32 becomes the float that has its shortest digits, so that every sink writes those."""
+    if array.dtype.char == "f":
+        import numpy as np
 
-    text = np.isfinite(array).all() and core.array_as_json(np.require(array, requirements="A"))
-    return orjson.Fragment(text) if text else None
+        array = np.frombuffer(core.widen_singles(array.tobytes()), "<f8").reshape(array.shape)
+    return array.tolist()
 
 
 def decode_some(
@@ -123,7 +117,7 @@ def decode_some(
 ) -> dict[int, Decoded]:
     """Decode only some rows, in Python. With `arrays_aside`, each array becomes a file as it is."""
     streams: dict[int, Decoded] = defaultdict(Decoded)
-    found = records.unpack(data, (lambda head, array: array) if arrays_aside else records.as_list)
+    found = records.unpack(data, (lambda array: array) if arrays_aside else _as_list)
     for head, values in islice(found, wanted.start, wanted.stop):
         if arrays_aside and head.kind != records.SERIALIZED:
             values = media.with_arrays_aside(values, head.step, streams[head.stream].files)

@@ -6,7 +6,7 @@ A row that breaks an encoder is set aside for that sink alone, and stops nothing
 import pickle
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -36,13 +36,6 @@ class Job:
     want_latest: bool = False
     # These sinks are skipped, because this part has killed the workers that tried them.
     distrust: Literal["custom", "all"] | None = None
-    _jsonl_streams: set[int] | None = field(default=None, init=False)  # Only arrays need it.
-
-    def is_only_jsonl(self, stream: int) -> bool:
-        if self._jsonl_streams is None:
-            others = {key[0] for key, sink in self.sinks.items() if not _takes_fragments(sink)}
-            self._jsonl_streams = {key[0] for key in self.sinks} - others
-        return stream in self._jsonl_streams
 
 
 @dataclass(slots=True)
@@ -65,7 +58,6 @@ class Encoded:
     digests: dict[int, RowsDigest] = field(default_factory=dict)  # Of every stream with a row.
     usages: dict[int, KeyUsage] = field(default_factory=dict)
     latest: dict[int, Row] = field(default_factory=dict)
-    listed_bytes: int = 0
 
 
 def extend_import_path(entries: Sequence[str]) -> None:
@@ -78,23 +70,17 @@ def load_encoder(source: bytes | str) -> Encoder[Any]:
     return encoder_for(make_sink(source) if isinstance(source, str) else pickle.loads(source))
 
 
-def _takes_fragments(source: bytes | str) -> bool:
-    encoder = load_encoder(source)
-    return encoder.is_built_in and encoder.takes_json_fragments
-
-
 def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     data = pieces[0] if len(pieces) == 1 else b"".join(pieces)
     if len(job.part) == job.rows and not job.distrust:
-        streams = decode(data, job.is_only_jsonl)
+        streams = decode(data)
     else:
         streams = decode_some(data, job.part, arrays_aside=job.distrust == "all")
     encoded = Encoded()
     for stream, decoded in streams.items():
         encoded.digests[stream], encoded.usages[stream] = decoded.digest(), decoded.usage
-        encoded.listed_bytes += decoded.listed_bytes
         if job.want_latest:
-            encoded.latest[stream] = _latest_values(decoded.rows)
+            encoded.latest[stream] = _latest_values(decoded.outlines())
     for key, source in job.sinks.items():
         if key[0] in streams:
             encoder = load_encoder(source)
@@ -162,7 +148,7 @@ def _set_aside(chunk: Chunk, sink: Sink, rows: list[Row], cause: str) -> None:
     )
 
 
-def _latest_values(rows: list[Row]) -> Row:
+def _latest_values(rows: Iterable[Row]) -> Row:
     merged: Row = {}
     for row in rows:
         merged.update(row)

@@ -200,7 +200,6 @@ class Dispatcher:
         self._workers = workers
         self._distrusts_sinks = distrusts_sinks
         self._one_at_a_time = anyio.Lock(fast_acquire=True)
-        self._spells_arrays = True  # Whether the C wrote most recent arrays, without the GIL.
 
     def is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
         """Say whether to encode it on the loop: handing it over would cost about as much."""
@@ -217,18 +216,9 @@ class Dispatcher:
         *,
         is_behind: bool,
     ) -> Encoded:
-        encoded = await self._encode(job, pieces, batch, outputs, is_behind)
-        if batch.array_bytes >= _QUICK_BYTES:
-            self._spells_arrays = encoded.listed_bytes < _QUICK_BYTES
-        return encoded
-
-    async def _encode(
-        self, job: Job, pieces: Sequence[Any], batch: Batch, outputs: list[Output], is_behind: bool
-    ) -> Encoded:
         if self._distrusts_sinks and job.rows:
             return await self._pool.encode(job, pieces, max(self._workers, 1))
-        arrays = batch.array_bytes if self._spells_arrays else 0
-        needs_gil = _python_bytes(batch, outputs) - arrays >= _QUICK_BYTES
+        needs_gil = _python_bytes(batch, outputs) >= _QUICK_BYTES
         # While the writer keeps up, workers would only take cores and memory from the training. A
         # huge batch is worth waiting for one, since the writer would keep the memory.
         is_huge = batch.size >= _HUGE_BYTES

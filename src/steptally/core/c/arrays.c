@@ -1,105 +1,140 @@
-/* An array of numbers to JSON. Most of that needs no GIL, so the writer's threads share the work,
- * and the text, which is several times the array, need not come back from a worker. */
+/* An array in a record, as JSON or as Python's lists. Both have a float32's shortest digits. */
 #include "writer.h"
 
-#define GROUP 64
+#include <math.h>
 
-typedef struct {
-    Layout layout;
-    const char *from; /* The next number. */
-    const char *rare; /* The separator before the next float in the text from `spell_rare`. */
-    char *at;
-} Progress;
+#define GROUP 512 /* Room for the worst case is made for this many at a time. */
 
-static PyObject *spell_rare(const Py_buffer *array, Layout layout)
+static bool is_single(const Array *array)
 {
-    static PyObject *dumps;
-    PyObject *list = PyList_New(0);
-    const char *from = array->buf, *end = from + (layout.type == REAL ? array->len : 0);
-    for (; list && from < end; from += layout.size) {
-        double real = read_raw(layout, from).real;
-        if (!is_rare(real))
-            continue;
-        PyObject *number = PyFloat_FromDouble(real);
-        if (!number || PyList_Append(list, number) < 0)
-            Py_CLEAR(list);
-        Py_XDECREF(number);
-    }
-    return call_library(&dumps, "orjson", "dumps", list);
+    return array->type == REAL && array->item_size == sizeof(float);
 }
 
-/* Each number, like each list, is followed by a comma. */
-static void write_numbers(Progress *progress, size_t count)
+/* It has no early exit, so that the compiler can take many values at once. */
+static inline bool has_full_exponent(const Array *array, size_t size, uint32_t exponent)
 {
-    Cell cells[GROUP];
-    Layout layout = progress->layout;
-    for (size_t index = 0; index < count; index++) {
-        cells[index].type = (uint8_t)layout.type;
-        cells[index].number = read_raw(layout, progress->from + index * layout.size);
+    uint32_t found = 0;
+    for (size_t index = 0; index < array->count; index++) {
+        uint32_t top = 0;
+        size_t width = Py_MIN(size, sizeof top);
+        memcpy(&top, array->values + index * size + size - width, width);
+        found |= (top & exponent) == exponent;
     }
-    progress->from += count * layout.size;
-    spell_usual(cells, cells + count);
-    char *at = progress->at;
-    for (const Cell *cell = cells; cell < cells + count; cell++) {
-        if (cell->type != REAL || cell->size) {
-            at = write_digits(at, cell);
-        } else if (*progress->rare != ']') {
-            size_t size = strcspn(++progress->rare, ",]");
-            at = copy_bytes(at, progress->rare, Py_MIN(size, MAX_DIGITS));
-            progress->rare += size;
+    return found;
+}
+
+bool has_nonfinite(const Array *array)
+{
+    if (array->type != REAL)
+        return false;
+    return array->item_size == 2   ? has_full_exponent(array, 2, 0x7c00)
+           : array->item_size == 4 ? has_full_exponent(array, 4, 0x7f800000)
+                                   : has_full_exponent(array, 8, 0x7ff00000);
+}
+
+/* Each number is followed by a comma. The compiler makes a loop for each constant layout. */
+__attribute__((always_inline)) static inline char *write_each(char *at, Layout layout,
+                                                              const char *from, size_t count)
+{
+    for (const char *end = from + count * layout.size; from < end; from += layout.size) {
+        Number number = read_raw(layout, from);
+        if (layout.type == BOOLEAN) {
+            static const char words[2][8] = {"false", "true"};
+            memcpy(at, words[number.bits != 0], 8);
+            at += 4 + !number.bits;
+        } else if (layout.type != REAL) {
+            at = write_integer(at, layout.type, number);
+        } else {
+            at = isfinite(number.real) ? write_double(at, number.real) : copy_bytes(at, "null", 4);
         }
         *at++ = ',';
     }
-    progress->at = at;
+    return at;
 }
 
-static void write_list(Progress *progress, const Py_ssize_t *shape, int axes)
+static char *write_numbers(char *at, const Array *array, size_t first, size_t count)
 {
-    size_t length = (size_t)shape[0];
-    *progress->at++ = '[';
-    for (size_t index = 0; index < length; index += axes > 1 ? 1 : GROUP) {
-        if (axes > 1)
-            write_list(progress, shape + 1, axes - 1);
-        else
-            write_numbers(progress, Py_MIN(length - index, GROUP));
-    }
-    progress->at = copy_bytes(progress->at - 1, "],", 2);
+    Type type = array->type;
+    size_t size = array->item_size;
+    const char *from = array->values + first * size;
+    if (is_single(array))
+        return write_singles(at, from, count);
+    if (type == BOOLEAN)
+        return write_each(at, (Layout){BOOLEAN, 1}, from, count);
+    if (type == SIGNED && size == 8)
+        return write_each(at, (Layout){SIGNED, 8}, from, count);
+    if (type == SIGNED && size == 4)
+        return write_each(at, (Layout){SIGNED, 4}, from, count);
+    if (type == UNSIGNED && size == 1)
+        return write_each(at, (Layout){UNSIGNED, 1}, from, count);
+    return write_each(at, (Layout){type, size}, from, count);
 }
 
-static PyObject *spell_array(const Py_buffer *array, Layout layout)
+/* Add one list, with a comma after it, and return the index of the value after its last. */
+static size_t add_list(Buffer *out, const Array *array, int axis, size_t first)
 {
-    size_t count = 1, lists = 0;
-    for (int axis = 0; axis < array->ndim; axis++) {
-        lists += count;
-        count *= (size_t)array->shape[axis];
+    size_t length = axis_length(array, axis);
+    bool is_last = axis + 1 == array->axes;
+    buffer_add_byte(out, '[');
+    for (size_t index = 0; !is_last && index < length; index++)
+        first = add_list(out, array, axis + 1, first);
+    for (size_t left = is_last ? length : 0, count; left; left -= count, first += count) {
+        count = Py_MIN(left, GROUP);
+        char *at = buffer_room(out, count * (MAX_DIGITS + 2));
+        if (at)
+            buffer_used(out, write_numbers(at, array, first, count));
     }
-    size_t most_digits = layout.type == REAL ? MAX_DIGITS : 1 + 3 * layout.size;
-    PyObject *rare = spell_rare(array, layout), *text = NULL;
-    char *start = PyMem_Malloc((most_digits + 1) * count + 2 * lists);
-    Progress progress = {layout, array->buf, rare ? PyBytes_AsString(rare) : NULL, start};
-    if (start && progress.rare) {
-        PyThreadState *thread = PyEval_SaveThread();
-        write_list(&progress, array->shape, array->ndim);
-        PyEval_RestoreThread(thread);
-        text = PyBytes_FromStringAndSize(start, progress.at - start - 1);
-    } else if (progress.rare) {
-        PyErr_NoMemory();
-    }
-    PyMem_Free(start);
-    Py_XDECREF(rare);
-    return text;
+    out->size -= length && !out->has_failed;
+    BUFFER_ADD_LITERAL(out, "],");
+    return first;
 }
 
-PyObject *array_as_json(PyObject *module, PyObject *array)
+void add_json_array(Buffer *out, const Array *array)
+{
+    add_list(out, array, 0, 0);
+    out->size -= !out->has_failed;
+}
+
+static PyObject *item_object(const Array *array, size_t index)
+{
+    Number number = array_item(array, index);
+    if (is_single(array) && !widen_single(array->values + index * sizeof(float), &number.real))
+        return NULL;
+    return number_object(array->type, number);
+}
+
+static PyObject *list_object(const Array *array, int axis, size_t *next)
+{
+    Py_ssize_t length = (Py_ssize_t)axis_length(array, axis);
+    PyObject *list = PyList_New(length);
+    for (Py_ssize_t index = 0; list && index < length; index++) {
+        PyObject *item = axis + 1 < array->axes ? list_object(array, axis + 1, next)
+                                                : item_object(array, (*next)++);
+        if (!item || PyList_SetItem(list, index, item) < 0)
+            Py_CLEAR(list);
+    }
+    return list;
+}
+
+PyObject *array_object(const Array *array)
+{
+    return list_object(array, 0, &(size_t){0});
+}
+
+PyObject *widen_singles(PyObject *module, PyObject *singles)
 {
     (void)module;
-    Py_buffer view;
-    Layout layout;
-    char code;
-    if (!view_numbers(array, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT, &view, &code, &layout))
-        return Py_NewRef(Py_None);
-    bool is_taken = view.ndim && view.len && layout.type != BOOLEAN;
-    PyObject *text = is_taken ? spell_array(&view, layout) : Py_NewRef(Py_None);
-    PyBuffer_Release(&view);
-    return text;
+    char *from;
+    Py_ssize_t size;
+    if (!prepare_digits() || PyBytes_AsStringAndSize(singles, &from, &size) < 0)
+        return NULL;
+    PyObject *doubles = PyBytes_FromStringAndSize(NULL, size / 4 * 8);
+    for (Py_ssize_t index = 0; doubles && index < size / 4; index++) {
+        double real;
+        if (widen_single(from + 4 * index, &real))
+            memcpy(PyBytes_AsString(doubles) + 8 * index, &real, sizeof real);
+        else
+            Py_CLEAR(doubles);
+    }
+    return doubles;
 }

@@ -13,7 +13,8 @@ static bool read_head(const char *data, size_t size, Head *head)
 
 static bool is_plain(const Head *head)
 {
-    return head->kind == KIND_COLUMNS || (head->kind == KIND_ROW && head->size <= MAX_PLAIN_BYTES);
+    return head->kind == KIND_COLUMNS ||
+           (head->kind == KIND_ROW && head->map_size <= MAX_PLAIN_BYTES);
 }
 
 PyObject *measure(PyObject *module, PyObject *arguments)
@@ -21,7 +22,7 @@ PyObject *measure(PyObject *module, PyObject *arguments)
     (void)module;
     const char *data;
     Py_ssize_t length;
-    unsigned long long max_bytes, size = 0, rows = 0, unusual = 0, arrays = 0, weight = 0;
+    unsigned long long max_bytes, size = 0, rows = 0, unusual = 0, weight = 0;
     if (!PyArg_ParseTuple(arguments, "y#K", &data, &length, &max_bytes))
         return NULL;
     Head head = {0};
@@ -39,9 +40,8 @@ PyObject *measure(PyObject *module, PyObject *arguments)
         weight +=
             Py_MAX(head.size, head.rows * Py_MAX(sizeof head + head.map_size, MIN_ROW_WEIGHT));
         unusual += is_plain(&head) ? 0 : head.size;
-        arrays += head.kind == KIND_ARRAY_ROW ? head.size - sizeof head - head.map_size : 0;
     }
-    return Py_BuildValue("KKKKN", size, rows, unusual, arrays, PyBool_FromLong(is_at_mark));
+    return Py_BuildValue("KKKN", size, rows, unusual, PyBool_FromLong(is_at_mark));
 }
 
 /* Return, borrowed, the stream's run of plain records, which is begun if it has none open. */
@@ -52,7 +52,8 @@ static Rows *open_run(PyObject *runs, PyObject *open, PyObject *stream, PyObject
         return (Rows *)rows;
     rows = (PyObject *)rows_new(data, (int)PyLong_AsLong(stream));
     if (rows && !PyList_Size(runs)) /* Most batches are one run, which then need not be moved. */
-        buffer_room(&((Rows *)rows)->cells, 3 * (size_t)((Rows *)rows)->data.len);
+        buffer_room(&((Rows *)rows)->cells,
+                    3 * Py_MIN((size_t)((Rows *)rows)->data.len, MAX_PLAIN_BYTES));
     bool is_kept = rows && !PyList_Append(runs, rows) && !PyDict_SetItem(open, stream, rows);
     Py_XDECREF(rows);
     return is_kept ? (Rows *)rows : NULL;
@@ -93,7 +94,7 @@ PyObject *split(PyObject *module, PyObject *data)
 {
     (void)module;
     Py_buffer view;
-    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
+    if (!prepare_digits() || PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
         return NULL;
     PyObject *runs = PyList_New(0), *open = runs ? PyDict_New() : NULL;
     if (!open || !split_into(runs, open, &view))

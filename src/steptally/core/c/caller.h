@@ -1,4 +1,4 @@
-/* The caller's side: shortcuts.c, columns.c, observe.c, pack.c, numbers.c -> appender.c -> queue.c
+/* The caller's side: shortcuts.c, columns.c, observe.c, pack*.c, numbers.c -> appender.c -> queue.c
  *
  * The GIL is the only lock. From reading the queue's state to publishing a record, nothing may
  * call Python, make a container or raise: any of those can run a finalizer that logs. */
@@ -45,7 +45,9 @@ typedef struct {
 
 typedef struct {
     Buffer bytes, gaps;
-    uintptr_t wanted; /* A guess at its place in the queue, past what has been prefetched. */
+    Buffer arrays;     /* They follow the map. `get_last` needs this copy of them. */
+    bool is_map_alone; /* Then it takes no arrays, and leaves lists as they are. */
+    uintptr_t wanted;  /* A guess at its place in the queue, past what has been prefetched. */
 } Body;
 
 extern Body *scratch; /* Used only between two points at which Python can run. */
@@ -54,8 +56,8 @@ static inline Body *empty_body(Body *body)
 {
     for (size_t index = 0; index < COUNT(Gap, body->gaps); index++)
         Py_DECREF(ITEMS(Gap, body->gaps)[index].string);
-    body->bytes.size = body->gaps.size = 0;
-    body->bytes.has_failed = body->gaps.has_failed = false;
+    body->bytes.size = body->gaps.size = body->arrays.size = 0;
+    body->bytes.has_failed = body->gaps.has_failed = body->arrays.has_failed = false;
     return body;
 }
 
@@ -71,6 +73,10 @@ bool pack_value(Body *body, PyObject *value, size_t limit, int depth);
 bool pack_map(Body *body, PyObject *map, size_t limit, int depth);
 bool pack_scoped(Body *body, PyObject *map, Text prefix, size_t limit);
 bool pack_pairs(Body *body, const Pair *pairs, int count, size_t limit);
+
+/* pack_arrays.c */
+bool pack_array(Body *body, PyObject *array, size_t limit, int most_axes);
+bool pack_list_as_array(Body *body, PyObject *list, size_t limit);
 
 /* queue.c */
 typedef enum { ACCEPTED, FULL, STALE, CLOSED, OUT_OF_STEPS } Outcome;
@@ -128,7 +134,7 @@ __attribute__((always_inline)) static inline bool
 queue_append_quickly(Queue *queue, const Head *head, const Body *body)
 {
     char *at = queue->cursor;
-    if (!body->gaps.size && queue->area.buf &&
+    if (!(body->gaps.size | body->arrays.size) && queue->area.buf &&
         head->size <= (uintptr_t)queue->block_end - (uintptr_t)at &&
         queue->position - released(queue) + head->size <= (size_t)queue->max_bytes) {
         queue->cursor += head->size;

@@ -46,7 +46,7 @@ static inline void claim_ahead(const char *row, size_t size)
 
 /* Records, as ../records.py describes them. */
 
-enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_ARRAY_ROW, KIND_RESERVED = 7, KIND_COUNT };
+enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_RESERVED = 7, KIND_COUNT };
 
 typedef struct {
     uint32_t size, map_size, rows;
@@ -62,23 +62,33 @@ _Static_assert(sizeof(Head) == 40, "records.HEAD has no padding");
 #define MAX_STEP INT64_MAX
 #define MIN_ROW_WEIGHT ((size_t)128)
 #define MAX_BATCH_ROWS 4096
-#define MAX_PLAIN_BYTES ((size_t)1 << 20) /* A larger row is left to Python, at both ends. */
+#define MAX_PLAIN_BYTES ((size_t)1 << 20) /* A larger map is left to Python, at both ends. */
 
 /* msgpack's type bytes. A text's, list's or map's longer sizes follow its first. */
 // clang-format off
 enum {
     FIX_MAP = 0x80, FIX_LIST = 0x90, FIX_TEXT = 0xa0, NIL = 0xc0, NO = 0xc2, YES = 0xc3,
+    EXTENSION8 = 0xc7, EXTENSION16 = 0xc8,
     FLOAT64 = 0xcb, UINT8 = 0xcc, UINT64 = 0xcf, INT8 = 0xd0, INT64 = 0xd3,
     TEXT8 = 0xd9, TEXT16 = 0xda, TEXT32 = 0xdb, LIST16 = 0xdc, MAP16 = 0xde, FIX_NEGATIVE = 0xe0,
 };
 // clang-format on
+
+/* What a map has in the place of an array. A uint64 for each axis follows. */
+typedef struct __attribute__((packed)) {
+    uint8_t extension;
+    uint64_t start;
+    char order, kind, item_size; /* As numpy spells a dtype: "<f4". */
+} Reference;
+
+#define ARRAY_EXTENSION 1
 
 typedef struct {
     const char *data;
     size_t size;
 } Text;
 
-typedef enum { NOTHING, BOOLEAN, SIGNED, UNSIGNED, REAL, STRING, LIST, MAP } Type;
+typedef enum { NOTHING, BOOLEAN, SIGNED, UNSIGNED, REAL, STRING, ARRAY, LIST, MAP } Type;
 
 typedef union {
     double real;
@@ -182,6 +192,7 @@ typedef struct {
     size_t size;
 } Layout;
 
+Type type_of_kind(int numpy_kind); /* NOTHING unless it is a kind of number. */
 bool layout_of(int struct_code, Layout *layout);
 bool view_numbers(PyObject *array, int flags, Py_buffer *view, char *code, Layout *layout);
 double from_half(uint16_t half);

@@ -81,7 +81,6 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 }
 
 static PyMethodDef functions[] = {
-    {"array_as_json", array_as_json, METH_O, NULL},
     {"last_counts", last_counts, METH_O, NULL},
     {"learn_scalar", learn_scalar, METH_VARARGS, NULL},
     {"measure", measure, METH_VARARGS, NULL},
@@ -91,6 +90,7 @@ static PyMethodDef functions[] = {
     {"split", split, METH_O, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
     {"try_send", try_send, METH_VARARGS, NULL},
+    {"widen_singles", widen_singles, METH_O, NULL},
     {0},
 };
 
@@ -104,7 +104,6 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__compiled(void)
 {
-    prepare_digits();
     prepare_crc();
     PyObject *module = prepare_packing() ? PyModule_Create(&definition) : NULL;
     if (module && add_type(module, &queue_spec, &QueueType) &&

@@ -5,6 +5,15 @@
 
 #define MAX_SCALAR_TYPES 24
 
+Type type_of_kind(int kind)
+{
+    return kind == 'f'   ? REAL
+           : kind == 'i' ? SIGNED
+           : kind == 'u' ? UNSIGNED
+           : kind == 'b' ? BOOLEAN
+                         : NOTHING;
+}
+
 bool layout_of(int struct_code, Layout *layout)
 {
     static const char codes[] = "?bhiqBHIQefd";
@@ -87,8 +96,7 @@ PyObject *learn_scalar(PyObject *module, PyObject *arguments)
         PyObject_GetBuffer(sample, &view, PyBUF_SIMPLE) < 0)
         return NULL;
     bool is_inside = view.buf == sample + 1 && view.len >= 1 && view.len <= 8;
-    Type type = kind == 'f' ? REAL : kind == 'i' ? SIGNED : kind == 'u' ? UNSIGNED : BOOLEAN;
-    Layout layout = {type, (size_t)view.len};
+    Layout layout = {type_of_kind(kind), (size_t)view.len};
     PyBuffer_Release(&view);
     if (is_inside && !find_layout(sample) && scalar_type_count < MAX_SCALAR_TYPES) {
         Py_INCREF((PyObject *)Py_TYPE(sample));

@@ -6,6 +6,7 @@
 #define MAX_TOKEN_BYTES 9
 #define MAX_DEPTH 16
 #define GROUP 32
+#define LONG_LIST 64
 #define LONG_TEXT 256
 #define MIN_GAP 1024
 
@@ -18,6 +19,7 @@ void free_body(Body *body)
     empty_body(body);
     PyMem_Free(body->bytes.data);
     PyMem_Free(body->gaps.data);
+    PyMem_Free(body->arrays.data);
     PyMem_Free(body);
 }
 
@@ -27,7 +29,13 @@ PyObject *body_as_bytes(Body *body)
         const Gap *gap = &ITEMS(Gap, body->gaps)[index];
         memcpy(body->bytes.data + gap->offset, gap->text.data, gap->text.size);
     }
-    return PyBytes_FromStringAndSize(body->bytes.data, (Py_ssize_t)body->bytes.size);
+    PyObject *bytes =
+        PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(body->bytes.size + body->arrays.size));
+    if (bytes) {
+        char *at = copy_bytes(PyBytes_AsString(bytes), body->bytes.data, body->bytes.size);
+        copy_bytes(at, body->arrays.data, body->arrays.size);
+    }
+    return bytes;
 }
 
 static inline bool read_text(PyObject *string, Text *text)
@@ -148,6 +156,8 @@ static bool pack_list(Body *body, PyObject *list, size_t limit, int depth)
     Buffer *out = &body->bytes;
     bool is_list = PyList_CheckExact(list);
     Py_ssize_t size = is_list ? PyList_Size(list) : PyTuple_Size(list);
+    if (is_list && size >= LONG_LIST && pack_list_as_array(body, list, limit))
+        return out->size <= limit;
     bool is_whole = pack_size(out, size, FIX_LIST, LIST16 + 1);
     for (Py_ssize_t index = 0; is_whole && index < size; index++) {
         PyObject *item = is_list ? PyList_GetItem(list, index) : PyTuple_GetItem(list, index);
@@ -232,9 +242,13 @@ __attribute__((noinline)) bool pack_value(Body *body, PyObject *value, size_t li
         return depth < MAX_DEPTH && pack_list(body, value, limit, depth);
     Type type;
     Number number;
-    bool is_packed = PyUnicode_CheckExact(value)
-                         ? pack_text(body, value, limit)
-                         : read_number(value, &type, &number) && pack_number(out, type, number);
+    bool is_packed;
+    if (PyUnicode_CheckExact(value))
+        is_packed = pack_text(body, value, limit);
+    else if (read_number(value, &type, &number))
+        is_packed = pack_number(out, type, number);
+    else
+        is_packed = pack_array(body, value, limit, MAX_DEPTH - depth);
     return is_packed && out->size <= limit;
 }
 

@@ -1,13 +1,12 @@
 /* Records to cells. Nothing in the bytes is trusted here, so the encoders can trust the cells. */
 #include "writer.h"
 
-#include <math.h>
-
 #define MAX_DEPTH 72 /* A little past the deepest row that is accepted. */
 #define TEXT(literal) ((Text){literal, sizeof(literal) - 1})
 
 typedef struct {
-    const unsigned char *at, *end;
+    const unsigned char *at, *end; /* In the map. */
+    size_t array_start, array_end; /* The arrays that are still to come, counted from `end`. */
 } Reader;
 
 static inline bool read_big_endian(Reader *reader, size_t size, uint64_t *value)
@@ -23,6 +22,44 @@ static inline bool read_big_endian(Reader *reader, size_t size, uint64_t *value)
             *value = *value << 8 | reader->at[index];
     }
     reader->at += size;
+    return true;
+}
+
+/* Arrays come in the order of their references, so a small record cannot stand for a huge row. */
+__attribute__((noinline)) static bool read_array(Reader *reader, size_t width, Array *array)
+{
+    Reference reference;
+    uint64_t size; /* It leaves out the extension's own byte. */
+    if (!read_big_endian(reader, width, &size) || ++size > (size_t)(reader->end - reader->at) ||
+        size <= sizeof reference || (size - sizeof reference) % 8 ||
+        size > sizeof reference + 8 * MAX_DEPTH)
+        return damaged();
+    memcpy(&reference, reader->at, sizeof reference);
+    Type type = type_of_kind(reference.kind);
+    *array = (Array){
+        .values = (const char *)reader->end + reader->array_start,
+        .shape = (const char *)reader->at + sizeof reference,
+        .axes = (uint8_t)((size - sizeof reference) / 8),
+        .type = (uint8_t)type,
+        .item_size = (uint8_t)(reference.item_size - '0'),
+    };
+    reader->at += size;
+    const char *sizes = type == NOTHING   ? ""
+                        : type == BOOLEAN ? "1"
+                        : type == REAL    ? "248"
+                                          : "1248";
+    if (reference.extension != ARRAY_EXTENSION || reference.start != reader->array_start ||
+        reference.order == '>' || !memchr(sizes, reference.item_size, strlen(sizes)))
+        return damaged();
+    size_t bytes = array->item_size;
+    for (int axis = 0; axis < array->axes; axis++)
+        if (__builtin_mul_overflow(bytes, axis_length(array, axis), &bytes))
+            return damaged();
+    if (bytes > reader->array_end - reader->array_start || (!bytes && array->axes > 1))
+        return damaged();
+    reader->array_start += bytes;
+    array->count = (uint32_t)(bytes / array->item_size);
+    array->has_nonfinite = has_nonfinite(array);
     return true;
 }
 
@@ -57,6 +94,9 @@ __attribute__((always_inline)) static inline bool read_token(Reader *reader, Cel
     } else if (byte >= LIST16) {
         cell->type = byte >= MAP16 ? MAP : LIST;
         is_read = read_big_endian(reader, 2u << (byte & 1), &size);
+    } else if (byte == EXTENSION8 || byte == EXTENSION16) {
+        cell->type = ARRAY;
+        return read_array(reader, byte == EXTENSION8 ? 1 : 2, &cell->array);
     } else {
         return damaged();
     }
@@ -153,8 +193,10 @@ static inline bool finish_cell(Rows *rows, Cell *cell, bool is_flat)
         if (rows->leaves.has_failed)
             return PyErr_NoMemory();
     }
-    if (cell->type == REAL && !isfinite(cell->number.real) && !rows->first_nonfinite)
+    if (is_nonfinite(cell) && !rows->first_nonfinite)
         rows->first_nonfinite = COUNT(Cell, rows->cells) - 1;
+    if (cell->type == ARRAY)
+        rows->array_items += cell->array.count;
     if (cell->type != STRING)
         return true;
     rows->text_bytes += cell->size;
@@ -250,7 +292,7 @@ static bool read_columns(Reader *reader, uint32_t count, size_t rows, Text array
 
 static bool parse_columns(Rows *rows, const Head *head, Reader *reader, uint32_t count)
 {
-    Text arrays = {(const char *)reader->end, head->size - sizeof *head - head->map_size};
+    Text arrays = {(const char *)reader->end, reader->array_end};
     Buffer columns = {0};
     const char *steps = NULL;
     bool is_whole = read_columns(reader, count, head->rows, arrays, &columns, &steps);
@@ -274,7 +316,8 @@ static bool parse_columns(Rows *rows, const Head *head, Reader *reader, uint32_t
 
 bool parse_record(Rows *rows, const Head *head, const char *body)
 {
-    Reader reader = {(const unsigned char *)body, (const unsigned char *)body + head->map_size};
+    Reader reader = {(const unsigned char *)body, (const unsigned char *)body + head->map_size, 0,
+                     head->size - sizeof *head - head->map_size};
     Cell map = {.key = NO_KEY};
     if (!read_token(&reader, &map) || map.type != MAP || !head->rows)
         return damaged();

@@ -121,6 +121,7 @@ bool queue_append_row(Queue *queue, const Head *head, const Body *body)
         done = gap->offset + gap->text.size;
     }
     queue_write(queue, body->bytes.data + done, body->bytes.size - done);
+    queue_write(queue, body->arrays.data, body->arrays.size);
     queue_publish(queue, 1);
     return true;
 }

@@ -45,29 +45,43 @@ static bool add_item(const Rows *rows, PyObject *container, uint32_t key, PyObje
     return is_added;
 }
 
-PyObject *cell_object(const Rows *rows, const Cell *cell)
+PyObject *cell_object(const Rows *rows, const Cell *cell, bool is_outline)
 {
+    if (cell->type == ARRAY)
+        return is_outline && !is_nonfinite(cell) ? Py_NewRef(Py_None) : array_object(&cell->array);
     if (cell->type == STRING)
         return PyUnicode_DecodeUTF8(cell->text, cell->size, NULL);
     if (cell->type != LIST && cell->type != MAP)
         return number_object(cell->type, cell->number);
     PyObject *container = cell->type == MAP ? PyDict_New() : PyList_New(0);
     FOR_EACH_INSIDE(inner, cell) {
-        if (container && !add_item(rows, container, inner->key, cell_object(rows, inner)))
+        if (container &&
+            !add_item(rows, container, inner->key, cell_object(rows, inner, is_outline)))
             Py_CLEAR(container);
     }
     return container;
 }
 
-static PyObject *rows_rows(Rows *rows, PyObject *unused)
+static PyObject *list_rows(const Rows *rows, bool are_outlines)
 {
-    (void)unused;
     PyObject *list = PyList_New(0);
     FOR_EACH_ROW(row, rows) {
-        if (list && !add_item(rows, list, NO_KEY, cell_object(rows, row)))
+        if (list && !add_item(rows, list, NO_KEY, cell_object(rows, row, are_outlines)))
             Py_CLEAR(list);
     }
     return list;
+}
+
+static PyObject *rows_rows(Rows *rows, PyObject *unused)
+{
+    (void)unused;
+    return list_rows(rows, false);
+}
+
+static PyObject *rows_outlines(Rows *rows, PyObject *unused)
+{
+    (void)unused;
+    return list_rows(rows, true);
 }
 
 static PyObject *rows_nonfinite(Rows *rows, PyObject *unused)
@@ -76,7 +90,7 @@ static PyObject *rows_nonfinite(Rows *rows, PyObject *unused)
     if (rows->first_nonfinite) {
         FOR_EACH_ROW(row, rows) {
             if (row + row->span > ITEMS(Cell, rows->cells) + rows->first_nonfinite)
-                return Py_BuildValue("[N]", cell_object(rows, row));
+                return Py_BuildValue("[N]", cell_object(rows, row, true));
         }
     }
     return PyList_New(0);
@@ -107,11 +121,13 @@ static void rows_dealloc(Rows *rows)
     PyMem_Free(rows->cells.data);
     PyMem_Free(rows->keys.data);
     PyMem_Free(rows->leaves.data);
+    PyMem_Free(rows->json_names.data);
     free_instance((PyObject *)rows);
 }
 
 static PyMethodDef methods[] = {
     {"rows", METHOD(rows_rows), METH_NOARGS, NULL},
+    {"outlines", METHOD(rows_outlines), METH_NOARGS, NULL},
     {"first_nonfinite", METHOD(rows_nonfinite), METH_NOARGS, NULL},
     {"flat_keys", METHOD(rows_keys), METH_NOARGS, NULL},
     {"jsonl", METHOD(rows_jsonl), METH_O, NULL},

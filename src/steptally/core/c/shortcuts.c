@@ -33,7 +33,10 @@ static inline PyObject *freeze(PyObject *value)
     if (read_number(value, &type, &number))
         return number_object(type, number);
     Body *packed = empty_scratch();
-    if (!pack_value(packed, value, MAX_PUT_BYTES, 0))
+    packed->is_map_alone = true;
+    bool is_packed = pack_value(packed, value, MAX_PUT_BYTES, 0);
+    packed->is_map_alone = false;
+    if (!is_packed)
         return NULL;
     bool is_text = PyUnicode_CheckExact(value);
     PyObject *copy = is_text ? Py_NewRef(value) : body_as_bytes(packed);

@@ -2,10 +2,12 @@
 #include "writer.h"
 
 #define LIKELY_CELL_BYTES 40
+#define LIKELY_ITEM_BYTES 13
 
 static size_t likely_size(const Rows *rows)
 {
-    return LIKELY_CELL_BYTES * COUNT(Cell, rows->cells) + rows->text_bytes + rows->text_bytes / 8;
+    return LIKELY_CELL_BYTES * COUNT(Cell, rows->cells) + rows->text_bytes + rows->text_bytes / 8 +
+           LIKELY_ITEM_BYTES * rows->array_items;
 }
 
 static inline bool is_number(const Cell *cell)
@@ -17,7 +19,7 @@ static inline bool is_number(const Cell *cell)
 static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cell *cell)
 {
     take_gil(rows);
-    PyObject *value = cell_object(rows, cell);
+    PyObject *value = cell_object(rows, cell, false);
     PyObject *encoded = value ? PyObject_CallFunctionObjArgs(encode, value, NULL) : NULL;
     char *bytes;
     Py_ssize_t size;
@@ -29,11 +31,47 @@ static bool add_from_python(Buffer *out, PyObject *encode, Rows *rows, const Cel
     return is_bytes;
 }
 
-/* Return false at a NaN or an infinity, which its row must name under `_nonfinite`. */
-static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const char *names)
+/* Do what both formats need first, and give up the GIL if there is much to write. */
+static bool begin_encoding(Rows *rows)
+{
+    Buffer *names = &rows->json_names;
+    Key *keys = ITEMS(Key, rows->keys);
+    for (Key *key = keys; !rows->has_digits && key < keys + COUNT(Key, rows->keys); key++) {
+        key->json_start = (uint32_t)names->size;
+        add_json_string(names, key->name);
+        buffer_add_byte(names, ':');
+        key->json_size = (uint32_t)names->size - key->json_start;
+    }
+    if (names->has_failed)
+        return PyErr_NoMemory();
+    share_gil(rows);
+    find_digits(rows);
+    return true;
+}
+
+static bool add_json_items(Buffer *out, const Cell *outer, const Rows *rows);
+
+/* Add anything but a finite number. Return false if that has a NaN or an infinity, now null. */
+static inline bool add_json(Buffer *out, const Cell *cell, const Rows *rows)
+{
+    if (cell->type == LIST || cell->type == MAP)
+        return add_json_items(out, cell, rows);
+    if (cell->type == STRING)
+        add_json_string(out, (Text){cell->text, cell->size});
+    else if (cell->type == ARRAY)
+        add_json_array(out, &cell->array);
+    else if (cell->type == BOOLEAN)
+        buffer_add(out, cell->number.bits ? "true" : "false", cell->number.bits ? 4 : 5);
+    else
+        BUFFER_ADD_LITERAL(out, "null");
+    return !is_nonfinite(cell);
+}
+
+static bool add_json_items(Buffer *out, const Cell *outer, const Rows *rows)
 {
     const Key *keys = ITEMS(Key, rows->keys);
-    bool is_map = outer->type == MAP;
+    const char *names = rows->json_names.data;
+    bool is_map = outer->type == MAP, is_finite = true;
     char separator = is_map ? '{' : '[';
     FOR_EACH_INSIDE(cell, outer) {
         const Key *key = is_map ? &keys[cell->key] : NULL;
@@ -43,54 +81,45 @@ static bool add_json(Buffer *out, const Cell *outer, const Rows *rows, const cha
         *at++ = separator;
         separator = ',';
         at = key ? copy_bytes(at, names + key->json_start, key->json_size) : at;
-        buffer_used(out, is_number(cell) ? write_digits(at, cell) : at);
-        if (is_number(cell))
-            continue;
-        if (cell->type == STRING)
-            add_json_string(out, (Text){cell->text, cell->size});
-        else if (cell->type == NOTHING)
-            BUFFER_ADD_LITERAL(out, "null");
-        else if (cell->type == BOOLEAN)
-            buffer_add(out, cell->number.bits ? "true" : "false", cell->number.bits ? 4 : 5);
-        else if (cell->type == REAL || !add_json(out, cell, rows, names))
-            return false;
+        if (is_number(cell)) {
+            buffer_used(out, write_digits(at, cell));
+        } else {
+            buffer_used(out, at);
+            is_finite &= add_json(out, cell, rows);
+        }
     }
     if (outer->span == 1)
         buffer_add_byte(out, separator);
     buffer_add_byte(out, is_map ? '}' : ']');
-    return true;
+    return is_finite;
 }
 
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row)
 {
-    Buffer out = buffer_for_python(likely_size(rows), &rows->thread), names = {0};
-    Key *keys = ITEMS(Key, rows->keys);
-    for (Key *key = keys; key < keys + COUNT(Key, rows->keys); key++) {
-        key->json_start = (uint32_t)names.size;
-        add_json_string(&names, key->name);
-        buffer_add_byte(&names, ':');
-        key->json_size = (uint32_t)names.size - key->json_start;
-    }
-    bool is_whole = names.has_failed ? PyErr_NoMemory() != NULL : find_digits(rows);
-    share_gil(rows);
+    Buffer out = buffer_for_python(likely_size(rows), &rows->thread);
+    Buffer path = {.thread = &rows->thread};
+    bool is_whole = begin_encoding(rows);
     FOR_EACH_ROW(row, rows) {
+        if (!is_whole || out.has_failed)
+            break;
         size_t start = out.size;
-        if (is_whole && add_json(&out, row, rows, names.data)) {
+        if (add_json_items(&out, row, rows) || add_nonfinite(&out, rows, row, &path)) {
             buffer_add_byte(&out, '\n');
             claim_ahead(out.data + start, out.size - start);
-        } else if (is_whole) {
+        } else if (!out.has_failed) {
             out.size = start;
             is_whole = add_from_python(&out, encode_row, rows, row);
         }
     }
     take_gil(rows);
-    PyMem_Free(names.data);
+    PyMem_Free(path.data);
     return buffer_finish(&out, is_whole);
 }
 
 typedef struct {
     char delimiter, quote;
     PyObject *encode_cell;
+    Buffer *json; /* For a cell before it is quoted. */
 } Dialect;
 
 static void add_quoted(Buffer *out, Text text, char quote)
@@ -112,12 +141,27 @@ static bool cannot_be_a_formula(const Cell *text)
     return (first >= '0' && first <= '9') || (lower >= 'a' && lower <= 'z');
 }
 
+/* Return false if it may have a NaN or an infinity. Python then spells all its floats otherwise. */
+static bool add_quoted_json(Buffer *out, Rows *rows, const Cell *cell, Dialect dialect)
+{
+    Buffer *json = dialect.json;
+    json->size = 0;
+    if (is_nonfinite(cell) || !add_json(json, cell, rows) || json->has_failed)
+        return false;
+    if (cell->type != ARRAY && memmem(json->data, json->size, "null", 4))
+        return false;
+    add_quoted(out, (Text){json->data, json->size}, dialect.quote);
+    return true;
+}
+
 static bool add_other_cell(Buffer *out, Rows *rows, const Cell *cell, Dialect dialect)
 {
     if (cell->type == BOOLEAN)
         buffer_add(out, cell->number.bits ? "True" : "False", cell->number.bits ? 4 : 5);
     else if (cell->type == STRING && cannot_be_a_formula(cell))
         add_quoted(out, (Text){cell->text, cell->size}, dialect.quote);
+    else if (cell->type >= ARRAY && add_quoted_json(out, rows, cell, dialect))
+        return true;
     else if (cell->type != NOTHING)
         return add_from_python(out, dialect.encode_cell, rows, cell);
     return true;
@@ -180,7 +224,8 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     PyObject *list;
     Py_ssize_t width, end_size;
     const char *line_end;
-    Dialect dialect;
+    Buffer json = {.thread = &rows->thread};
+    Dialect dialect = {.json = &json};
     if (!PyArg_ParseTuple(arguments, "Onccy#O", &list, &width, &dialect.delimiter, &dialect.quote,
                           &line_end, &end_size, &dialect.encode_cell))
         return NULL;
@@ -189,9 +234,9 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
     Line line = {PyMem_Calloc((size_t)width, sizeof *line.cells),
                  PyMem_Calloc((size_t)width / 64 + 1, sizeof *line.filled), (size_t)width};
     bool is_whole = (places && line.cells && line.filled) || PyErr_NoMemory();
-    is_whole = is_whole && read_places(rows, list, width, places) && find_digits(rows);
+    is_whole = is_whole && read_places(rows, list, width, places);
     Buffer out = buffer_for_python(likely_size(rows), &rows->thread);
-    share_gil(rows);
+    is_whole = is_whole && begin_encoding(rows);
     FOR_EACH_ROW(row, rows) {
         if (!is_whole || out.has_failed)
             break;
@@ -206,6 +251,7 @@ PyObject *rows_csv(Rows *rows, PyObject *arguments)
         buffer_add(&out, line_end, (size_t)end_size);
     }
     take_gil(rows);
+    PyMem_Free(json.data);
     PyMem_Free(places);
     PyMem_Free(line.cells);
     PyMem_Free(line.filled);

@@ -1,10 +1,31 @@
-/* The writer's side: batch.c -> parse.c, digits.c -> rows.c -> text.c, events.c; and arrays.c */
-#include "common.h"
+/* The writer's side: batch.c -> parse.c -> rows.c -> text.c, events.c -> arrays.c -> digits.h */
+#include "digits.h"
 
 #pragma GCC visibility push(hidden)
 
 #define NO_KEY UINT32_MAX
-#define MAX_DIGITS 24
+
+/* Numbers in C order, still in their record. Neither they nor the sizes need be aligned. */
+typedef struct {
+    const char *values;
+    const char *shape; /* A uint64 for each axis. Only a single axis can be empty. */
+    uint32_t count;
+    uint8_t axes, type, item_size;
+    bool has_nonfinite;
+} Array;
+
+static inline size_t axis_length(const Array *array, int axis)
+{
+    uint64_t length;
+    memcpy(&length, array->shape + 8 * axis, sizeof length);
+    return length;
+}
+
+static inline Number array_item(const Array *array, size_t index)
+{
+    return read_raw((Layout){array->type, array->item_size},
+                    array->values + index * array->item_size);
+}
 
 /* A value. Those inside a list or a map follow it. A row is a map that begins with its stamps. */
 typedef struct {
@@ -15,6 +36,7 @@ typedef struct {
     union {
         const char *text;
         char digits[MAX_DIGITS]; /* A float's. */
+        Array array;
     };
     Number number;
 } Cell;
@@ -33,15 +55,23 @@ typedef struct {
     PyObject *key_lookup; /* From a parent and a name to an index in `keys`. */
     PyObject *flat_keys;  /* Made when first asked for: each sink asks. */
     Buffer cells, keys, leaves;
+    Buffer json_names; /* Each key as JSON, with its colon. */
     uint32_t last_key;
     long long highest_step;
     double latest_time;
     size_t first_nonfinite; /* A cell's index. 0 is a row's own, and so means none. */
-    size_t text_bytes;
+    size_t text_bytes, array_items;
     PyThreadState *thread; /* Set while an encoder works without the GIL. */
     int stream;
     bool has_digits;
 } Rows;
+
+/* Say whether it is a NaN or an infinity, or an array with one. */
+static inline bool is_nonfinite(const Cell *cell)
+{
+    return cell->type == REAL ? !__builtin_isfinite(cell->number.real)
+                              : cell->type == ARRAY && cell->array.has_nonfinite;
+}
 
 /* A branch, not a load of `span`, so that the walk does not wait for each cell to arrive. */
 static inline const Cell *next_cell(const Cell *cell, bool enters_maps)
@@ -75,7 +105,7 @@ static inline bool damaged(void)
 /* While a large batch is encoded, other threads can write the one before it. */
 static inline void share_gil(Rows *rows)
 {
-    if (rows->cells.size + rows->text_bytes >= 256 << 10)
+    if (rows->cells.size + rows->text_bytes + 16 * rows->array_items >= 256 << 10)
         rows->thread = PyEval_SaveThread();
 }
 
@@ -87,13 +117,6 @@ static inline void take_gil(Rows *rows)
     rows->thread = NULL;
 }
 
-/* Say whether to leave a float's digits to orjson. */
-static inline bool is_rare(double real)
-{
-    double size = __builtin_fabs(real);
-    return !(size >= 1e-4 && size < 1e15) && (Number){.real = real}.bits;
-}
-
 /* There must be room for MAX_DIGITS bytes. */
 static inline char *write_digits(char *at, const Cell *cell)
 {
@@ -101,29 +124,24 @@ static inline char *write_digits(char *at, const Cell *cell)
         memcpy(at, cell->digits, MAX_DIGITS);
         return at + cell->size;
     }
-    bool is_negative = cell->type == SIGNED && cell->number.whole < 0;
-    uint64_t rest = is_negative ? 0 - cell->number.bits : cell->number.bits;
-    char digits[MAX_DIGITS], *end = digits + sizeof digits, *start = end;
-    do
-        *--start = (char)('0' + rest % 10);
-    while (rest /= 10);
-    if (is_negative)
-        *--start = '-';
-    return copy_bytes(at, start, (size_t)(end - start));
+    return write_integer(at, cell->type, cell->number);
 }
 
 PyObject *measure(PyObject *module, PyObject *arguments);
 PyObject *split(PyObject *module, PyObject *data);
 Rows *rows_new(PyObject *data, int stream);
 bool parse_record(Rows *rows, const Head *head, const char *body);
-PyObject *cell_object(const Rows *rows, const Cell *cell);
+/* In an outline, an array is None unless it has a NaN or an infinity. */
+PyObject *cell_object(const Rows *rows, const Cell *cell, bool is_outline);
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
 PyObject *rows_csv(Rows *rows, PyObject *arguments);
 PyObject *rows_events(Rows *rows, PyObject *starts);
-bool find_digits(Rows *rows);
-bool spell_usual(Cell *cell, const Cell *end); /* False if some are rare: their size is 0. */
-PyObject *array_as_json(PyObject *module, PyObject *array);
-void prepare_digits(void);
+void find_digits(Rows *rows);
+bool has_nonfinite(const Array *array);
+void add_json_array(Buffer *out, const Array *array);
+PyObject *array_object(const Array *array);
+PyObject *widen_singles(PyObject *module, PyObject *singles);
+bool add_nonfinite(Buffer *out, const Rows *rows, const Cell *row, Buffer *path);
 void prepare_crc(void);
 
 #pragma GCC visibility pop

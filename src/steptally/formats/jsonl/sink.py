@@ -54,8 +54,6 @@ class Jsonl(Sink):
 
 
 class JsonlEncoder(Encoder[Jsonl]):
-    takes_json_fragments = True
-
     def _encode_parsed(self, rows: "ParsedRows", state: None) -> bytearray:
         return rows.jsonl(lambda row: self.sink.encode([row]))
 

@@ -91,7 +91,9 @@ def as_numpy(value: Any) -> Any:
         except TypeError:  # bfloat16 and float8, which float32 holds exactly.
             value = value.float().numpy()
     array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
+    # A dtype's name is slow to make, and numpy's own types need no look at it.
+    is_narrow = array.dtype.isbuiltin != 1 and array.dtype.name.startswith(("bfloat", "float8"))
+    return array.astype(np.float32) if is_narrow else array
 
 
 def items_now(mapping: Mapping[Any, Any]) -> Items:
@@ -160,7 +162,7 @@ class Snapshot:
         self._grow(len(parts), key)
         if isinstance(parts, list | tuple):
             copy = list(parts)
-            if not _FLOATS.issuperset(map(type, copy)):
+            if not _are_plain_numbers(copy):
                 copy = [self.take(item, key, depth + 1) for item in copy]
         else:
             copy = self.take_items(items_now(parts), key, depth)
@@ -187,6 +189,26 @@ class Snapshot:
         self.size += size
         if self.size > self._max_bytes:
             raise too_large(key, self._max_bytes)
+
+
+def _are_plain_numbers(items: list[Any]) -> bool:
+    """Say whether a list needs no walk, as a long one of token ids or log-probabilities does not."""
+    kinds = set(map(type, items))
+    return kinds <= _FLOATS or (kinds == {int} and -(2**63) <= min(items) and max(items) < 2**64)
+
+
+def without_tensors(values: Any, prefix: str) -> dict[Any, Any] | None:
+    """Return a dict with numbers and arrays for its torch tensors, or None if it has none."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor is None or type(values) is not dict:
+        return None
+    items = items_now(values)
+    if not any(type(value) is tensor for _, value in items):
+        return None
+    return {
+        key: _simplify(value, f"{prefix}{key}") if type(value) is tensor else value
+        for key, value in items
+    }
 
 
 def as_text(value: object) -> str:
