@@ -1,4 +1,4 @@
-"""Long text and arrays, which the C takes a stretch at a time, against orjson and Python."""
+"""Long text, which the C takes a stretch at a time, against orjson and Python."""
 
 import itertools
 import random
@@ -102,12 +102,13 @@ def test_long_texts_keep_their_places_among_other_values(monkeypatch):
 def test_a_long_text_is_kept_only_while_it_is_in_the_last_row(monkeypatch):
     text, appender = "a".ljust(5000), open_streams(compiled, monkeypatch)[1][0].appender
     references = sys.getrefcount(text)
-    for next_value in (1, np.ones(3)):
+    for_python = np.ones(3, ">f8")
+    for next_value in (1, np.ones(3), for_python):
         appender.log({"t": text})
         assert sys.getrefcount(text) == references + 1
         appender.log({"n": next_value})
         assert sys.getrefcount(text) == references
-    appender.log({"t": text, "n": np.ones(3)})
+    appender.log({"t": text, "n": for_python})
     assert sys.getrefcount(text) == references
     appender.put("t", [text])
     assert sys.getrefcount(text) == references
@@ -128,26 +129,6 @@ def test_the_writer_refuses_just_what_is_not_utf8():
                 compiled.split(head + body)
 
 
-@needs_compiled
-@pytest.mark.parametrize("shape", [(1,), (64,), (65,), (3, 1, 1), (2, 3, 130), (5000, 2)])
-def test_arrays_are_written_as_their_lists_are(shape):
-    draw = np.random.default_rng(0)
-    scattered = draw.standard_normal(shape) * 10.0 ** draw.integers(-8, 20, shape)
-    arrays = [np.full(shape, -1.2345678901234567e-300), scattered * draw.integers(0, 2, shape)]
-    for code in "bhiqBHIQefd":
-        bits = draw.bytes(np.dtype(code).itemsize * scattered.size)
-        arrays.append(np.frombuffer(bits, code).reshape(shape))
-    arrays += [np.full(shape, np.iinfo(code).min, code) for code in "bhiq"]
-    for array in arrays:
-        assert compiled.array_as_json(array) == orjson.dumps(array.tolist())
-
-
-@needs_compiled
-def test_other_arrays_are_left_to_python():
-    for array in (np.ones(2, bool), np.ones(()), np.ones((2, 0)), np.ones(4)[::2], "a"):
-        assert compiled.array_as_json(array) is None
-
-
 def test_a_backlog_of_rollouts_arrives_whole_and_in_order(run):
     draw, chance = np.random.default_rng(0), random.Random(0)
     text = "".join(random_text(chance) for _ in range(60))
@@ -158,14 +139,15 @@ def test_a_backlog_of_rollouts_arrives_whole_and_in_order(run):
         for row in rows:
             stream.log(row)
     for logged, read in zip(rows, open_run(run).stream("rollouts").rows(), strict=True):
-        assert all(np.array_equal(read[key], value) for key, value in logged.items())
+        for key, value in logged.items():
+            assert np.array_equal(np.float32(read[key]) if key == "states" else read[key], value)
 
 
 def test_arrays_that_need_python_still_reach_the_pool(run, own_writer):
     with EventStorage(run, workers=1) as storage:
         storage.stream("side", sinks=["jsonl"]).log({"n": 1})
         for _ in range(40):
-            storage.log({"mask": np.zeros(140_000, bool)})
+            storage.log({"mask": np.zeros(70_000, ">i2")})
         storage.flush_history()
         assert wait_until(lambda: descendants("worker"))
 

@@ -178,7 +178,7 @@ def test_the_c_takes_plain_rows_itself():
     for scalar in scalars:
         compiled.learn_scalar(scalar, scalar.dtype.kind)
     appender = compiled.Appender(random_rows.Queue(compiled).queue, 0, 0, None, general)
-    values = [0.5, -1, True, None, "é", {"a": {"b": 1.0}}, [1, (2,)], *scalars]
+    values = [0.5, -1, True, None, "é", {"a": {"b": 1.0}}, [1, (2,)], [0.5] * 99, *scalars]
     for appender.get_prefix in (None, lambda: "scope/"):
         for value in values:
             appender.log({"key": value})
@@ -218,7 +218,12 @@ def test_floats_have_the_digits_that_orjson_gives_them(monkeypatch):
     short = draw.integers(1, 10**6, 100_000) / 10.0 ** draw.integers(0, 12, 100_000)
     ties = draw.integers(2**48, 2**53, 100_000) / 2.0 ** draw.integers(0, 12, 100_000)
     near = (edges.view("i8")[:, None] + np.arange(-20, 21)).ravel().view("f8")
-    floats = np.concatenate([near, -near, scattered, scattered.astype("f4"), short, ties])
+    exponents = np.arange(2047)[:, None] << 52
+    extremes = (exponents | [0, 1, 2, 3, 2**52 - 1]).ravel().view("f8")
+    tens = [float(f"{digit}e{n}") for n in range(-323, 308) for digit in (1, 5, 9)]
+    anything = draw.integers(0, 2047 << 52, 100_000) >> draw.choice([0, 0, 0, 12, 50], 100_000)
+    rare = np.concatenate([extremes, tens, anything.view("f8"), ties * 2**20])
+    floats = np.concatenate([near, -near, scattered, scattered.astype("f4"), short, ties, -rare])
     queue, (stream, _) = open_streams(compiled, monkeypatch)
     stream.appender.log_batch({"x": floats})
     (rows,) = compiled.split(queue.take())

@@ -34,7 +34,15 @@ class NoShortcuts:
 
 
 def use_core(core, monkeypatch):
-    for name in ("Appender", "Queue", "learn_scalar", "measure", "split", "transpose"):
+    for name in (
+        "Appender",
+        "Queue",
+        "learn_scalar",
+        "measure",
+        "split",
+        "transpose",
+        "widen_singles",
+    ):
         monkeypatch.setattr(steptally.core, name, getattr(core, name))
     monkeypatch.setattr(rows, "_scalar_types_shown", set())
 

@@ -22,7 +22,24 @@ from support import random_rows, scanning
 from support.cores import NoShortcuts, compiled
 
 SINKS = [Jsonl(), Csv(), TensorBoard()]
-TYPE_BYTES = [0x81, 0x8F, 0x91, 0x9F, 0xBF, 0xC0, 0xC1, 0xCB, 0xCF, 0xD9, 0xDB, 0xDD, 0xDF, 0xFF]
+TYPE_BYTES = [
+    0x81,
+    0x8F,
+    0x91,
+    0x9F,
+    0xBF,
+    0xC0,
+    0xC1,
+    0xC7,
+    0xC8,
+    0xCB,
+    0xCF,
+    0xD9,
+    0xDB,
+    0xDD,
+    0xDF,
+    0xFF,
+]
 
 
 def sound_records():
@@ -35,7 +52,10 @@ def sound_records():
     for code in random_rows.NUMPY:
         narrow.log_batch({code: np.ones(4, code)}, np.arange(4))
         found.append(queue_of_c.take())
-    while len(found) < 300:
+    for _ in range(60):
+        narrow.log({"a": random_rows.array(chance), "b": [random_rows.array(chance)]})
+        found += filter(None, [queue_of_c.take()])
+    while len(found) < 360:
         if len(found) % 5:
             row = rows.freeze_row(random_rows.row(chance), "", 1 << 30)
             new = [records.pack(records.ROW, row, None, 1)]
@@ -76,7 +96,7 @@ def decode_and_encode(data):
                 orjson.loads(line)
             for sink in SINKS:
                 encoder_for(sink).encode_natively([run], None)
-            assert run.rows()
+            assert len(run.rows()) == len(run.outlines()) > 0
             assert len(run.first_nonfinite()) <= 1
 
 

@@ -46,8 +46,8 @@ def measure_growth():
     appender, prefix, key, text = stream.appender, f"scope{id(queue)}/", f"key{id(queue)}", "=é" * 9
     values = [1234.5, 2**40, text, np.float32(2), math.nan, {key: [text, None]}, np.ones((2, 3)).T]
     row, bad = {f"{key}{n}": value for n, value in enumerate(values[:-1])}, {key: object()}
-    column, floats, wide = np.arange(3), np.array([[0.5, 1e-9]]), text * 20
-    long = key * 100
+    column, floats, wide = np.arange(3), np.array([[1e-9, -np.inf]], "f4"), text * 20
+    long, listed = key * 100, [values[0]] * 70
     line = b'{"iter":1,"_time":2,"_root_iter":3,"frames/total":4,"frames/per_second":5}\n'
     values.insert(-1, [long, {key: long}])
     # Takes over the cache of checked keys. That goes by address, which can depend on the length.
@@ -63,8 +63,11 @@ def measure_growth():
         lambda: (appender.log({key: long}), stream.last_row()),
         lambda: compiled.Appender(queue.queue, 0, 0, None, None).log({key: long}),
         lambda: appender.log({key: wide + "\ud800"}),
-        lambda: compiled.array_as_json(floats),
-        lambda: compiled.array_as_json(column),
+        lambda: appender.log({key: floats, text: [column, column[::2], listed]}),
+        lambda: appender.log({key: floats, f"{key}/0/1": math.nan}),
+        lambda: appender.log({key: column, text: column.astype("m8[s]")}),
+        lambda: appender.put(key, listed),
+        lambda: compiled.widen_singles(floats.tobytes()),
         lambda: (compiled.scan_jsonl(True, line), compiled.scan_events(False, line)),
         lambda: compiled.scan_csv(b",", b'"', 0, 1, True, b"1,2\n"),
         lambda: compiled.last_counts(line),
@@ -98,6 +101,7 @@ def measure_growth():
         row,
         column,
         floats,
+        listed,
         wide,
         long,
         line,

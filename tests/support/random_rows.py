@@ -37,6 +37,8 @@ BAD_KEYS = ["", "iter", "_time", "_root_iter", "_nonfinite", "_extra", "k" * 102
 
 
 def value(chance, depth=0):
+    if chance.random() < 0.06:
+        return array(chance)
     kind = chance.randrange(12 if depth < 3 else 9)
     if kind < 2:
         return chance.random() * 10 ** chance.randint(-9, 20)
@@ -54,6 +56,21 @@ def value(chance, depth=0):
     if kind == 9:
         return chance.choice([list, tuple])(value(chance, depth + 1) for _ in range(size(chance)))
     return {key(chance, ["iter"]): value(chance, depth + 1) for _ in range(size(chance))}
+
+
+def array(chance):
+    """Return an array of any type, shape and strides, or its list."""
+    shape = chance.choice([(), (0,), (1,), (5,), (5,), (70,), (2, 3), (3, 1, 2), (2, 0)])
+    dtype = np.dtype(chance.choice([*NUMPY, "f4", "f4"]))
+    raw = chance.randbytes(math.prod(shape) * dtype.itemsize)
+    numbers = np.frombuffer(raw, dtype).reshape(shape).copy()
+    if dtype.kind == "f":
+        numbers[~np.isfinite(numbers)] = math.nan  # A NaN's payload may differ.
+        if numbers.size and chance.random() < 0.3:
+            numbers.flat[chance.randrange(numbers.size)] = chance.choice(FLOATS[-3:] + FLOATS[:2])
+    swapped, listed = numbers.astype(dtype.newbyteorder()), numbers.ravel().tolist()
+    odd = [swapped, [*listed, chance.choice([None, 1, 1.0, True, 2**63])]]
+    return chance.choice([numbers, numbers, numbers.T, np.flip(numbers), numbers.tolist(), *odd])
 
 
 def size(chance):

@@ -180,7 +180,7 @@ class ParsedRows(Protocol):
         """Return the rows as sinks take them."""
 
     def outlines(self) -> list[dict[str, Any]]:
-        """Return the rows with None for each array, unless that has a NaN or an infinity."""
+        """Return the rows with None for all of an array but its NaNs and infinities."""
 
     def first_nonfinite(self) -> list[dict[str, Any]]:
         """Return the outline of the first row that has a NaN or an infinity, or no row."""

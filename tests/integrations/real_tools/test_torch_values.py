@@ -27,6 +27,16 @@ def test_tensors_with_and_without_grad(run):
     assert second["seen/mean"] == 1.5
 
 
+def test_a_rollout_of_tensors(run):
+    logprobs = torch.tensor([[-0.1, -1e-7], [-torch.inf, 0]], requires_grad=True)
+    with EventStorage(run) as storage:
+        storage.log({"ids": torch.arange(6)[::2], "logprobs": logprobs.T, "mask": logprobs[1] < 0})
+    (row,) = json_rows(run)
+    assert (row["ids"], row["mask"]) == ([0, 2, 4], [True, False])
+    assert row["logprobs"] == [[-0.1, None], [-1e-7, 0.0]]
+    assert row["_nonfinite"] == {"logprobs/0/1": "-inf"}
+
+
 def test_tensors_as_media(run):
     pixels = torch.ones(3, 5, 6, requires_grad=True)
     with EventStorage(run) as storage:

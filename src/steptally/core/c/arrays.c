@@ -95,30 +95,34 @@ void add_json_array(Buffer *out, const Array *array)
     out->size -= !out->has_failed;
 }
 
-static PyObject *item_object(const Array *array, size_t index)
+static PyObject *item_object(const Array *array, size_t index, bool is_outline)
 {
     Number number = array_item(array, index);
+    if (is_outline && isfinite(number.real))
+        return Py_NewRef(Py_None);
     if (is_single(array) && !widen_single(array->values + index * sizeof(float), &number.real))
         return NULL;
     return number_object(array->type, number);
 }
 
-static PyObject *list_object(const Array *array, int axis, size_t *next)
+static PyObject *list_object(const Array *array, int axis, size_t *next, bool is_outline)
 {
     Py_ssize_t length = (Py_ssize_t)axis_length(array, axis);
     PyObject *list = PyList_New(length);
     for (Py_ssize_t index = 0; list && index < length; index++) {
-        PyObject *item = axis + 1 < array->axes ? list_object(array, axis + 1, next)
-                                                : item_object(array, (*next)++);
+        PyObject *item = axis + 1 < array->axes ? list_object(array, axis + 1, next, is_outline)
+                                                : item_object(array, (*next)++, is_outline);
         if (!item || PyList_SetItem(list, index, item) < 0)
             Py_CLEAR(list);
     }
     return list;
 }
 
-PyObject *array_object(const Array *array)
+PyObject *array_object(const Array *array, bool is_outline)
 {
-    return list_object(array, 0, &(size_t){0});
+    if (is_outline && !array->has_nonfinite)
+        return Py_NewRef(Py_None);
+    return list_object(array, 0, &(size_t){0}, is_outline);
 }
 
 PyObject *widen_singles(PyObject *module, PyObject *singles)

@@ -48,7 +48,7 @@ static bool add_item(const Rows *rows, PyObject *container, uint32_t key, PyObje
 PyObject *cell_object(const Rows *rows, const Cell *cell, bool is_outline)
 {
     if (cell->type == ARRAY)
-        return is_outline && !is_nonfinite(cell) ? Py_NewRef(Py_None) : array_object(&cell->array);
+        return array_object(&cell->array, is_outline);
     if (cell->type == STRING)
         return PyUnicode_DecodeUTF8(cell->text, cell->size, NULL);
     if (cell->type != LIST && cell->type != MAP)

@@ -11,6 +11,7 @@
 
 #define MANTISSA_BITS 23
 #define HIDDEN_BIT ((uint32_t)1 << MANTISSA_BITS)
+#define GROUP 64
 #define BIAS 150
 #define SIGN_BIT ((uint32_t)1 << 31)
 #define FIRST_LARGE (BIAS << MANTISSA_BITS) /* 2 ** 23. Below it, neighbours never tie. */
@@ -24,11 +25,13 @@
 static struct {
     uint64_t gap;
     int decimals; /* The power of ten that scaled it. */
-} scales[BIAS];
+} scales[256];
 
 /* How a number is laid out, by how many digits it has before the point. */
 typedef struct {
-    uint64_t before, point; /* A mask of the characters before the point, and the point itself. */
+    uint64_t before; /* A mask of the digits before the point. */
+    uint64_t shift;  /* A factor that moves the others past the point, and any zeros after it. */
+    uint64_t start;  /* Eight zeros, and the point in its place. */
     char exponent[4];
     uint8_t exponent_size, zeros, before_point;
     uint8_t bare_size; /* The size if no digit follows the point: "1.0", or the "1" of "1e-7". */
@@ -47,8 +50,6 @@ void prepare_singles(void)
     for (int point = FEWEST_BEFORE_POINT; point <= MOST_BEFORE_POINT; point++) {
         Form *form = &forms[point - FEWEST_BEFORE_POINT];
         form->before_point = (uint8_t)Py_MAX(point, 1);
-        form->before = ((uint64_t)1 << 8 * form->before_point) - 1;
-        form->point = with_point(0, form->before_point);
         if (point >= LOWEST_POINT) {
             form->zeros = (uint8_t)(form->before_point - point);
             form->bare_size = (uint8_t)(form->before_point + 2);
@@ -59,12 +60,22 @@ void prepare_singles(void)
             form->exponent_size = (uint8_t)(end - text);
             form->bare_size = 1;
         }
+        form->before = form->zeros ? 0 : ((uint64_t)1 << 8 * form->before_point) - 1;
+        form->shift = (uint64_t)256 << 8 * form->zeros;
+        form->start = with_point(ZEROS, form->before_point);
     }
 }
 
-static inline char *write_usual(char *at, uint32_t bits)
+typedef struct {
+    uint32_t digits; /* Always 9, with zeros after the shortest. */
+    int before_point;
+} Decimal;
+
+/* It takes any bits, but its answer counts only if they are usual. */
+static inline Decimal shortest(uint32_t bits)
 {
-    uint64_t gap = scales[bits >> MANTISSA_BITS].gap;
+    uint8_t biased = (uint8_t)(bits >> MANTISSA_BITS);
+    uint64_t gap = scales[biased].gap;
     unsigned __int128 scaled = (unsigned __int128)(bits % HIDDEN_BIT | HIDDEN_BIT) * gap;
     uint64_t fraction = (uint64_t)scaled;
 
@@ -72,24 +83,24 @@ static inline char *write_usual(char *at, uint32_t bits)
     uint64_t above = fraction + gap / 2;
     uint32_t whole = (uint32_t)(scaled >> 64) + (above < fraction);
     uint64_t last = ((fraction >> 4) * 10 + ((uint64_t)1 << 59) - 1 + (fraction >> 63)) >> 60;
-    last &= -(uint64_t)(above >= gap);
+    uint32_t digits = 10 * whole + ((uint32_t)last & -(uint32_t)(above >= gap));
+    int missing = (whole < 10000000) + (whole < 1000000);
+    static const uint32_t factors[] = {1, 10, 100};
+    return (Decimal){digits * factors[missing], 8 - missing - scales[biased].decimals};
+}
 
-    uint64_t text = eight_digits(whole);
-    unsigned leading_bits = (unsigned)__builtin_ctzll(text) & 56, length = 8 - leading_bits / 8;
-    unsigned trailing = (unsigned)__builtin_clzll(text) / 8 + 1;
-    unsigned count = length + 1 - (trailing & -(unsigned)!last);
-    int point = (int)length - scales[bits >> MANTISSA_BITS].decimals;
-    const Form *form = &forms[point - FEWEST_BEFORE_POINT];
+static inline char *spell(char *at, Decimal decimal)
+{
+    const Form *form = &forms[decimal.before_point - FEWEST_BEFORE_POINT];
+    uint64_t first = decimal.digits / 100000000, rest = eight_digits(decimal.digits % 100000000);
+    unsigned count = (unsigned)(63 - __builtin_clzll(rest << 4 | 1) + 12) / 8 + form->zeros;
 
     /* All the digits go where those after the point belong. Any before it then move back. */
-    text = text >> leading_bits | last << 8 << (56 - leading_bits);
-    uint64_t tail = text | ZEROS, head = text << 8 * form->zeros | ZEROS;
-    head = (head & form->before) | form->point | (head & ~form->before) << 8;
-    char *digits = at + 1 + form->zeros;
-    memcpy(digits, &tail, 8);
-    digits[length] = (char)('0' + last);
+    uint64_t text = first | rest << 8;
+    uint64_t head = (text & form->before) | (text & ~form->before) * form->shift | form->start;
+    rest |= ZEROS;
+    memcpy(at + 2 + form->zeros, &rest, 8);
     memcpy(at, &head, 8);
-    count += form->zeros;
     at += count > form->before_point ? count + 1 : form->bare_size;
     memcpy(at, form->exponent, sizeof form->exponent);
     return at + form->exponent_size;
@@ -108,22 +119,39 @@ __attribute__((noinline)) static char *write_rare(char *at, uint32_t bits)
     return write_any_float(at, fraction | HIDDEN_BIT, biased - BIAS, !fraction && biased > 1);
 }
 
-char *write_singles(char *at, const char *from, size_t count)
+static inline uint32_t bits_at(const char *from, size_t index)
 {
-    for (const char *end = from + count * sizeof(float); from < end; from += sizeof(float)) {
-        uint32_t bits;
-        memcpy(&bits, from, sizeof bits);
+    uint32_t bits;
+    memcpy(&bits, from + index * sizeof bits, sizeof bits);
+    return bits;
+}
+
+/* In two loops, so that the processor can work on several floats at once. */
+static inline char *write_group(char *at, const char *from, size_t count)
+{
+    Decimal decimals[GROUP];
+    for (size_t index = 0; index < count; index++)
+        decimals[index] = shortest(bits_at(from, index));
+    for (size_t index = 0; index < count; index++) {
+        uint32_t bits = bits_at(from, index);
         char *digits = at + (bits >> 31);
         *at = '-';
         bits &= ~SIGN_BIT;
         bool is_usual = bits >= HIDDEN_BIT && bits < FIRST_LARGE && bits % HIDDEN_BIT;
         if (__builtin_expect(is_usual && bits != ROUNDS_TWICE, 1))
-            at = write_usual(digits, bits);
+            at = spell(digits, decimals[index]);
         else
             at =
                 bits >> MANTISSA_BITS == 255 ? copy_bytes(at, "null", 4) : write_rare(digits, bits);
         *at++ = ',';
     }
+    return at;
+}
+
+char *write_singles(char *at, const char *from, size_t count)
+{
+    for (size_t done = 0; done < count; done += GROUP)
+        at = write_group(at, from + done * sizeof(float), Py_MIN(count - done, GROUP));
     return at;
 }
 

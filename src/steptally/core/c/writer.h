@@ -131,7 +131,7 @@ PyObject *measure(PyObject *module, PyObject *arguments);
 PyObject *split(PyObject *module, PyObject *data);
 Rows *rows_new(PyObject *data, int stream);
 bool parse_record(Rows *rows, const Head *head, const char *body);
-/* In an outline, an array is None unless it has a NaN or an infinity. */
+/* An outline keeps only the NaNs and infinities of an array. All else in it is None. */
 PyObject *cell_object(const Rows *rows, const Cell *cell, bool is_outline);
 PyObject *rows_jsonl(Rows *rows, PyObject *encode_row);
 PyObject *rows_csv(Rows *rows, PyObject *arguments);
@@ -139,7 +139,7 @@ PyObject *rows_events(Rows *rows, PyObject *starts);
 void find_digits(Rows *rows);
 bool has_nonfinite(const Array *array);
 void add_json_array(Buffer *out, const Array *array);
-PyObject *array_object(const Array *array);
+PyObject *array_object(const Array *array, bool is_outline);
 PyObject *widen_singles(PyObject *module, PyObject *singles);
 bool add_nonfinite(Buffer *out, const Rows *rows, const Cell *row, Buffer *path);
 void prepare_crc(void);

@@ -192,9 +192,9 @@ class Snapshot:
 
 
 def _are_plain_numbers(items: list[Any]) -> bool:
-    """Say whether a list needs no walk, as a long one of token ids or log-probabilities does not."""
+    """Say whether a list needs no walk, which would be slow for thousands of token ids."""
     kinds = set(map(type, items))
-    return kinds <= _FLOATS or (kinds == {int} and -(2**63) <= min(items) and max(items) < 2**64)
+    return kinds <= _FLOATS or (kinds == {int} and min(items) >= -(2**63) and max(items) < 2**64)
 
 
 def without_tensors(values: Any, prefix: str) -> dict[Any, Any] | None:
