@@ -133,7 +133,7 @@ def test_workers_die(run, own_writer):
     with EventStorage(run, workers=2) as storage:
         while killed < 4:
             for _ in range(60):
-                storage.log({"n": storage.iter, "padding": np.zeros(8000)})
+                storage.log({"n": storage.iter, "padding": np.zeros(8000, ">f8")})  # Python encodes it.
             for worker in descendants("worker"):
                 kill(worker)
                 killed += 1

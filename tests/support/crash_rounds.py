@@ -58,7 +58,8 @@ PROGRAM = """
         try:
             if os.path.exists("overload"):
                 for _ in range(50):
-                    storage.stream("bulk", ["csv"]).log({"n": counts[3], "array": np.zeros(12_000)})
+                    array = np.zeros(12_000, ">f8")  # Python encodes it, so workers start.
+                    storage.stream("bulk", ["csv"]).log({"n": counts[3], "array": array})
                     counts[3] += 1
                 storage.flush_history()
             elif (roll := chance.random()) < 0.05:
