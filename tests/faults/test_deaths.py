@@ -129,11 +129,11 @@ def test_restarts_are_bounded_and_a_later_flush_tries_again(run, own_writer, mon
 
 @pytest.mark.slow
 def test_workers_die(run, own_writer):
-    killed = 0
+    killed, padding = 0, np.zeros(8000, ">f8")  # Python encodes it, so workers start.
     with EventStorage(run, workers=2) as storage:
         while killed < 4:
             for _ in range(60):
-                storage.log({"n": storage.iter, "padding": np.zeros(8000, ">f8")})  # Python encodes it.
+                storage.log({"n": storage.iter, "padding": padding})
             for worker in descendants("worker"):
                 kill(worker)
                 killed += 1
