@@ -21,13 +21,14 @@ CLOSED = Table(
 
 THREE_FORMATS = Case("10 floats", slice_rows=50_000, pairs=6)
 JSONL_ALONE = Case("JSONL alone", ours=SteptallyJsonl, slice_rows=50_000, pairs=4)
+SMALL_FLOATS = Case(workloads.SMALL_FLOATS.name, workloads.SMALL_FLOATS, slice_rows=50_000, pairs=4)
 _WIDE = Case(workloads.WIDE.name, workloads.WIDE, slice_rows=2000, pairs=3)
 _SPARSE = Case(workloads.SPARSE.name, workloads.SPARSE, slice_rows=10_000, pairs=3)
 CHANGING = Case(workloads.CHANGING.name, workloads.CHANGING, slice_rows=50_000, pairs=3)
 
 
 async def run(bench: Bench) -> None:
-    for case in bench.interleave((THREE_FORMATS, JSONL_ALONE, _WIDE, _SPARSE)):
+    for case in bench.interleave((THREE_FORMATS, SMALL_FLOATS, JSONL_ALONE, _WIDE, _SPARSE)):
         await compare_rates(bench, case, RATES, CPU)
     for case in bench.interleave((CHANGING,)):
         sides = [partial(_whole_run, bench, case, kind) for kind in (case.ours, case.peer)]

@@ -36,7 +36,15 @@ class NoShortcuts:
 
 
 def use_core(core, monkeypatch):
-    for name in ("Appender", "Queue", "learn_scalar", "measure", "split", "transpose"):
+    for name in (
+        "Appender",
+        "Queue",
+        "learn_scalar",
+        "measure",
+        "split",
+        "transpose",
+        "widen_singles",
+    ):
         monkeypatch.setattr(steptally.core, name, getattr(core, name))
     for name in (*_OF_AGGREGATES, "csv_held_keys", "csv_widened"):
         monkeypatch.setattr(steptally.core, name, getattr(core, name))

@@ -27,7 +27,6 @@ else:
 
 COMPILED: bool = _core.__name__.endswith("._compiled")
 
-array_as_json = _core.array_as_json
 array_moments = _core.array_moments
 csv_held_keys = _core.csv_held_keys
 csv_widened = _core.csv_widened
@@ -43,3 +42,4 @@ scan_jsonl = _core.scan_jsonl
 split = _core.split
 transpose = _core.transpose
 try_send = _core.try_send
+widen_singles = _core.widen_singles

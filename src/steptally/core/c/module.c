@@ -82,7 +82,6 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type)
 }
 
 static PyMethodDef functions[] = {
-    {"array_as_json", array_as_json, METH_O, NULL},
     {"array_moments", array_moments, METH_O, NULL},
     {"csv_held_keys", csv_held_keys, METH_VARARGS, NULL},
     {"csv_widened", csv_widened, METH_VARARGS, NULL},
@@ -98,6 +97,7 @@ static PyMethodDef functions[] = {
     {"split", split, METH_O, NULL},
     {"transpose", transpose, METH_VARARGS, NULL},
     {"try_send", try_send, METH_VARARGS, NULL},
+    {"widen_singles", widen_singles, METH_O, NULL},
     {0},
 };
 
@@ -111,7 +111,6 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__compiled(void)
 {
-    prepare_digits();
     prepare_crc();
     PyObject *module =
         prepare_packing() && prepare_observing() ? PyModule_Create(&definition) : NULL;
