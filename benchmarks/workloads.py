@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from pydoc_data.topics import topics
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,9 @@ SCOPE = "train"
 _NEW_KEYS = 100
 _MESSAGE_CHARACTERS = 5000
 _CHAT_TURNS = (6, 48, 12, 36, 24)  # From 30 to 250 KB.
+_TURN_CHARACTERS = {"system": 1000, "user": 3000, "assistant": 16_000, "tool": 4000}
+_TOKENS = 6000
+_VOCABULARY = 150_000
 
 # Shared, so that each slice has new values and new sets of sparse keys.
 _random = random.Random(0)
@@ -78,6 +82,33 @@ def _rollouts(count: int) -> list[Row]:
     return repeat([{"states": draw((1250, 49)), "rewards": draw(1250)} for _ in range(8)], count)
 
 
+def _real_rollouts(count: int) -> list[Row]:
+    """Four messages of 24 KB in all, with an id and a log-probability for each token.
+
+    Ids follow Zipf's law. Most tokens are likely, and a sixth are within 1e-4 of certain.
+    """
+    generator = np.random.default_rng(_random.getrandbits(32))
+    return [
+        {
+            "prompt_id": index // 8,
+            "reward": _draw(),
+            "messages": [
+                {"role": role, "content": _passage(_manual(), size)}
+                for role, size in _TURN_CHARACTERS.items()
+            ],
+            "token_ids": (_VOCABULARY ** generator.random(_TOKENS)).astype(np.int64),
+            "logprobs": -generator.gamma(0.2, 2, _TOKENS).astype(np.float32),
+        }
+        for index in range(count)
+    ]
+
+
+@cache
+def _manual() -> str:
+    """Python's language reference: prose and code, with newlines, quotes and some non-ASCII."""
+    return "\n".join(topics.values())
+
+
 def _chats(count: int, passage: Callable[[int], str]) -> list[Row]:
     """New strings in every row: Python keeps a string's UTF-8 once somebody has asked for it."""
     rows = []
@@ -99,9 +130,9 @@ def _cyrillic(turn: int) -> str:
     return _passage(_cyrillic_prose())
 
 
-def _passage(text: str) -> str:
-    start = _random.randrange(len(text) - _MESSAGE_CHARACTERS)
-    return text[start : start + _MESSAGE_CHARACTERS]
+def _passage(text: str, size: int = _MESSAGE_CHARACTERS) -> str:
+    start = _random.randrange(len(text) - size)
+    return text[start : start + size]
 
 
 @cache
@@ -141,6 +172,7 @@ SPARSE = Workload("sparse keys", _sparse)
 FORMATTED = Workload("f-string keys", _formatted)
 WITH_TEXT = Workload("a short string", _with_text)
 CHANGING = Workload("changing keys", _changing)
+REAL_ROLLOUTS = Workload("real rollouts", _real_rollouts, "rollouts")
 ROLLOUTS = Workload("arrays", _rollouts, "rollouts")
 CHATS = Workload("chats", partial(_chats, passage=_english), "rollouts")
 CYRILLIC = Workload("Cyrillic chats", partial(_chats, passage=_cyrillic), "rollouts")
