@@ -8,6 +8,7 @@ import shutil
 import struct
 import time
 import warnings
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -20,10 +21,14 @@ from steptally import EventStorage, ReadError, SteptallyError, open_run
 from steptally.analysis.summary import summarise
 from steptally.cli import steptally
 from steptally.formats import text
+from steptally.formats.compressed import frames
+from steptally.formats.compressed import parser as compressed
 from steptally.formats.events import parser as events
 from steptally.reading import cache, index, segments
 from steptally.reading.reader import NOT_METRICS, open_reader
 from steptally.sinks import Jsonl, TensorBoard
+
+from support import zstd
 
 NUMBERS = [math.nan, math.inf, -0.0, 0.5, 0, -7, 2**31, 2**53 + 1, -(2**63), 1e300]
 OTHERS = [True, None, "short", "long " * 30, [1, 2.5], {"x": 1}, {}]
@@ -39,9 +44,10 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture
 def small_index(cache_dir, monkeypatch):
     """A log of some kilobytes then has many blocks and segments, as a large one has."""
-    for module in (text, events, index):
+    for module in (text, events, index, frames, compressed):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1500)
     monkeypatch.setattr(events, "_FIRST_BLOCK_BYTES", 1500)
+    monkeypatch.setattr(frames, "HELD_BYTES", 16_000)
     monkeypatch.setattr(cache, "MIN_BYTES", 3000)
     monkeypatch.setattr(index, "_SEGMENT_BYTES", 6000)
     monkeypatch.setattr(segments, "_JOINED_BYTES", 2000)
@@ -114,6 +120,31 @@ class ForeignLog:
         size = (self.path / self.name).stat().st_size
         os.truncate(self.path / self.name, self.chance.randrange(size // 2, size))
         self.append()
+
+
+class ForeignStream(ForeignLog):
+    """One gzip member or zstd frame for some appends, each of which is flushed."""
+
+    def __init__(self, path, chance, suffix):
+        super().__init__(path, chance, "log.jsonl")
+        self.suffix, self.packer = suffix, None
+
+    def append(self):
+        is_gzip, ends = self.suffix == "gz", self.chance.random() < 0.4
+        packer = self.packer or (zlib.compressobj(wbits=31) if is_gzip else zstd.ZstdCompressor())
+        text = self.unwritten + b"".join(self.encode() for _ in range(150))
+        end = len(text) - self.chance.choice([0, 0, 9])
+        data, self.unwritten = packer.compress(text[:end]), text[end:]
+        pause = zlib.Z_SYNC_FLUSH if is_gzip else packer.FLUSH_BLOCK
+        with (self.path / f"log.jsonl.{self.suffix}").open("ab") as file:
+            file.write(data + (packer.flush() if ends else packer.flush(pause)))
+        self.packer = None if ends else packer
+
+    def rewind(self):
+        (self.path / f"log.jsonl.{self.suffix}").write_bytes(b"")
+        self.packer, self.unwritten = None, b""
+        for _ in range(4):
+            self.append()
 
 
 def edit(log, chance):
@@ -193,6 +224,9 @@ def observed(answer, path):
 
 KINDS = {
     "own jsonl": lambda path, chance: OwnRun(path, chance, "jsonl"),
+    "own jsonl.zst": lambda path, chance: OwnRun(path, chance, "jsonl.zst"),
+    "jsonl.zst": lambda path, chance: ForeignStream(path, chance, "zst"),
+    "jsonl.gz": lambda path, chance: ForeignStream(path, chance, "gz"),
     "own csv": lambda path, chance: OwnRun(path, chance, "csv"),
     "jsonl": lambda path, chance: ForeignLog(path, chance, "log.jsonl"),
     "csv": lambda path, chance: ForeignLog(path, chance, "metrics.csv"),

@@ -8,16 +8,32 @@ import io
 import json
 import struct
 from collections import defaultdict
+from contextlib import suppress
 
 from fastcrc import crc32
 
+from support import zstd
+
 STREAMS = ("", "side", "deep/down")
-FORMATS = ("history.json", "progress.csv", "events")
+FORMATS = ("history.json", "history.json.zst", "progress.csv", "events")
 
 
 def read_json(data):
     *lines, rest = data.split(b"\n")
     return [json.loads(line) for line in lines], rest
+
+
+def read_zstd(data):
+    rows = []
+    with suppress(zstd.ZstdError):
+        while data:
+            text = (decoder := zstd.ZstdDecompressor()).decompress(data)
+            if not decoder.eof:
+                break
+            found, rest = read_json(text)
+            assert not rest, "a frame ends within a line"
+            rows, data = rows + found, decoder.unused_data
+    return rows, data
 
 
 def read_csv(data):
@@ -55,7 +71,7 @@ def files_of(directory, kind):
 def read(directory, kind, *, may_be_torn=False):
     rows = []
     for node in files_of(directory, kind):
-        reader = {"history.json": read_json, "progress.csv": read_csv, "events": read_events}[kind]
+        reader = (read_json, read_zstd, read_csv, read_events)[FORMATS.index(kind)]
         found, rest = reader(bytes(node.data))
         assert may_be_torn or not rest, f"{kind} ends in a torn row: {rest}"
         rows += found

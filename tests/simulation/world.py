@@ -19,6 +19,7 @@ import numpy as np
 from steptally import WriteError, core
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
+from steptally.formats.compressed import frames
 from steptally.formats.csv import file as csv
 from steptally.formats.events import file as events
 from steptally.schema.attempts import new_attempt
@@ -39,6 +40,7 @@ from simulation.system import Killed, System
 
 CAP = 1 << 20
 SINKS = [("history.json", "jsonl"), ("progress.csv", "csv"), ("tensorboard", "tensorboard")]
+SINKS += [("history.json.zst", "jsonl.zst")]
 PATIENCE_S = 600
 MAX_TURNS = 200_000
 
@@ -105,6 +107,7 @@ class World:
             (events, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
             (status, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
             (task, "_BATCH_BYTES"): chance.choice([200, 1000, 1 << 19]),
+            (frames, "FRAME_BYTES"): chance.choice([150, 1 << 18]),
             (csv, "_FREE_BYTES"): chance.choice([0, 1 << 20]),
             (csv, "_REWRITES"): chance.choice([0.2, 1]),
         }
@@ -340,9 +343,10 @@ class World:
         if numbers and (is_certain or not numbers & there):
             rewound = self.system.find(f"{self.home}/.steptally/rewound")
             folders = self.system.nodes(rewound) if rewound else []
-            aside = {n for f in folders for n in read(f, FORMATS[0], may_be_torn=True)["numbers"]}
-            owed = set().union(*(judge.owed[stream, FORMATS[0]] for stream in STREAMS))
-            assert numbers & owed <= aside, "abandoned rows were not kept"
+            for kind in FORMATS[:2]:
+                aside = {n for f in folders for n in read(f, kind, may_be_torn=True)["numbers"]}
+                owed = set().union(*(judge.owed[stream, kind] for stream in STREAMS))
+                assert numbers & owed <= aside, "abandoned rows were not kept"
             judge.abandon(numbers)
 
     def _stream(self, name, first_step=0):

@@ -28,8 +28,8 @@ def history(run):
         name, folder = str(path.relative_to(run)), path.parent
         if path.is_dir() or ".steptally" in name.split("/") or ".steptally-journal" in name:
             continue
-        if path.name == "history.json":
-            content = [*map(timeless, json_rows(folder))]
+        if path.name in ("history.json", "history.json.zst"):
+            content = [*map(timeless, json_rows(folder, path.name))]
         elif path.name == "progress.csv":
             content = [timeless(dict(sorted(row.items()))) for row in csv_rows(folder)]
         elif "tfevents" in path.name:

@@ -16,6 +16,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 TESTS = Path(__file__).parents[1]
 PATIENCE_S = 60
 
@@ -62,7 +67,8 @@ def read_if_there(path):
 
 
 def json_rows(directory, name="history.json"):
-    *lines, rest = read_if_there(directory / name).split(b"\n")
+    data = read_if_there(directory / name)
+    *lines, rest = (zstd.decompress(data) if data and name.endswith(".zst") else data).split(b"\n")
     assert rest == b""
     return [json.loads(line, parse_constant=refuse_constant) for line in lines]
 

@@ -27,6 +27,12 @@ OBSERVED = {
     "recent": {"window": 7},
     "long": {"window": 3000, "std": True},
 }
+SINKS = [
+    *[["jsonl", "csv", "tensorboard"]] * 2,
+    ["jsonl.zst", "jsonl", "csv", "tensorboard"],
+    ["jsonl.zst"],
+    ["csv"],
+]
 CHECKPOINT = "checkpoint"
 
 
@@ -55,7 +61,7 @@ class Program:
         self.shards = chance.choice([[None], [None], [0, 1]])
         self.options = {
             "config": {"seed": seed},
-            "sinks": chance.choice([["jsonl", "csv", "tensorboard"]] * 3 + [["csv"]]),
+            "sinks": chance.choice(SINKS),
             "writer": chance.choice(["thread", "thread", "process"]),
             "flush_period": chance.choice([0.001, 1]),
             "workers": 0,

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from steptally.sinks import Csv, Sink, Span
+from steptally.sinks import Csv, Jsonl, Sink, Span
 
 
 class Lines(Sink):
@@ -85,3 +85,8 @@ class HangsWhenLoaded(Steps):
             self.trigger.unlink()
             while self.blocker.exists():
                 time.sleep(0.01)
+
+
+class Shouting(Jsonl):
+    def encode(self, rows):
+        return super().encode([row | {"text": row["text"].upper()} for row in rows])

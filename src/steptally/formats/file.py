@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, Generic
 from steptally.formats.sink import FileState, S, Sink, Span, class_path
 from steptally.formats.survey import Ranges, SpanBlock, Survey, as_blocks
 from steptally.schema.layout import MEDIA_FILE_NAME, PRIVATE_DIR, Row
-from steptally.util.disk import HeldPath, bytes_between
+from steptally.util.disk import HeldPath, bytes_between, read_range
 from steptally.util.json_text import read_line
 
 BlockScanner = Callable[[bytes], tuple[bytes, bytes, bytes]]  # Such as `core.scan_jsonl`.
@@ -47,6 +47,10 @@ class SinkFile(Generic[S]):
     is_continued = True
     # Whether the bytes of a failed write are cut off, or else only written over.
     may_shrink = True
+    format_version = 1  # What a run that has such a file says in its manifest.
+    # Spans and ranges count positions. A position is an offset in the file, shifted left by this
+    # many bits. Those tell apart the rows of a format that packs several into one record.
+    position_bits = 0
 
     def __init__(self, path: HeldPath, sink: S, context: Context) -> None:
         self.path = path
@@ -62,7 +66,7 @@ class SinkFile(Generic[S]):
     @classmethod
     def sink_from_entry(cls, name: str, entry: Row, known_classes: Collection[str]) -> Sink:
         """Return a sink that can scan the file which has this entry."""
-        return _StoredSink(name, entry["class"] if entry["class"] in known_classes else None)
+        return _StoredSink(name, entry["class"] if entry.get("class") in known_classes else None)
 
     @classmethod
     def is_in_family(cls, sink: S, name: str) -> bool:
@@ -173,29 +177,33 @@ class SinkFile(Generic[S]):
         found = Survey(cut)
         for block in self.span_blocks(in_stream=in_stream):
             found.add(block)
+        found.size >>= self.position_bits
         return found
 
     def span_blocks(self, *, in_stream: bool) -> Iterator[SpanBlock]:
         """Yield the whole records. The core reads what it can, and the sink's `scan` the rest."""
         with self.path.reader() as file:
-            spans, count, offset, scan_block = self.sink.scan(file), 1, 0, None
-            while taken := list(islice(spans, count)):
-                yield from as_blocks(taken, in_stream)
+            yield from self._span_blocks_in(file, in_stream)
+
+    def _span_blocks_in(self, file: BinaryIO, in_stream: bool) -> Iterator[SpanBlock]:
+        spans, count, offset, scan_block = self.sink.scan(file), 1, 0, None
+        while taken := list(islice(spans, count)):
+            yield from as_blocks(taken, in_stream)
+            self._context.progress()
+            if not offset and not _has_custom_scan(self.sink):
+                first_record = bytes_between(file, 0, taken[0].size)
+                scan_block = self.block_scanner(first_record, in_stream)
+            offset += sum(span.size for span in taken)
+            count = min(2 * count, _MOST_SPANS)  # Records that the core leaves come in numbers.
+            while scan_block:
+                columns = scan_block(file.read(SCAN_BYTES))
+                sizes, steps, root_steps = (array("q", column) for column in columns)
+                # Our own sinks' `scan` goes on from wherever the file stands.
+                offset = file.seek(offset + sum(sizes))
+                if not sizes:
+                    break
+                yield SpanBlock(sizes, steps, root_steps if in_stream else steps)
                 self._context.progress()
-                if not offset and not _has_custom_scan(self.sink):
-                    first_record = bytes_between(file, 0, taken[0].size)
-                    scan_block = self.block_scanner(first_record, in_stream)
-                offset += sum(span.size for span in taken)
-                count = min(2 * count, _MOST_SPANS)  # Records that the core leaves come in numbers.
-                while scan_block:
-                    columns = scan_block(file.read(SCAN_BYTES))
-                    sizes, steps, root_steps = (array("q", column) for column in columns)
-                    # Our own sinks' `scan` goes on from wherever the file stands.
-                    offset = file.seek(offset + sum(sizes))
-                    if not sizes:
-                        break
-                    yield SpanBlock(sizes, steps, root_steps if in_stream else steps)
-                    self._context.progress()
 
     def block_scanner(self, first_record: bytes, wants_root: bool) -> BlockScanner | None:
         """Return the core's quicker stand-in for `scan`, for a file that begins so."""
@@ -222,7 +230,15 @@ class SinkFile(Generic[S]):
         if start is None:
             raise rows_are_gone(self.path)
         start, end = max(start, self.header_size()), self.path.size()
-        return [(start, end)] if start < end else []
+        return [(start << self.position_bits, end << self.position_bits)] if start < end else []
+
+    def content(self, ranges: Ranges) -> Iterator[bytes]:
+        """Yield the records in those ranges, as a file would have them."""
+        with self.path.reader() as file:
+            for start, end in ranges:
+                for block in read_range(file, start, end):
+                    yield block
+                    self._context.progress()
 
     def header_size(self) -> int:
         with suppress(NotImplementedError), self.path.reader() as file:

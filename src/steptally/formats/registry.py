@@ -24,6 +24,7 @@ class Format(NamedTuple):
     sink: str = ""  # A format that is only read has none.
     encoder: str = "sink:Encoder"
     file: str = "file:SinkFile"
+    option: str = ""  # Where formats share a sink's class: the keyword that chooses this one.
 
 
 _EVENTS = Format(
@@ -37,6 +38,13 @@ FORMATS = {
         "jsonl.sink:JsonlEncoder",
         "jsonl.file:JsonlFile",
     ),
+    "jsonl.zst": Format(
+        "compressed.parser:CompressedLines",  # It reads gzip too.
+        "jsonl.sink:Jsonl",
+        "compressed.sink:ZstdEncoder",
+        "compressed.file:ZstdFile",
+        option="compress",
+    ),
     "csv": Format(
         "csv.parser:TextTable", "csv.sink:Csv", "csv.sink:CsvEncoder", "csv.file:CsvFile"
     ),
@@ -47,7 +55,7 @@ FORMATS = {
     "wandb": Format("wandb.history:WandbHistory"),
 }
 _CUSTOM = Format()  # Of a sink that extends none of the others.
-_NAMES = {_PACKAGE + entry.sink: name for name, entry in FORMATS.items() if entry.sink}
+_SINK_CLASSES = {name: _PACKAGE + entry.sink for name, entry in FORMATS.items() if entry.sink}
 
 
 def parser_class(name: str) -> Any:
@@ -55,19 +63,20 @@ def parser_class(name: str) -> Any:
 
 
 def make_sink(name: str) -> Sink:
-    sink: Sink = _load(FORMATS[name].sink)()
+    entry = FORMATS[name]
+    sink: Sink = _load(entry.sink)(**({entry.option: True} if entry.option else {}))
     return sink
 
 
 def name_of(sink: Sink) -> str | None:
     """Return the name that gives just this sink, if one does."""
-    name = _NAMES.get(class_path(type(sink)))
+    name = _name_for(type(sink), sink)
     return name if name and vars(make_sink(name)) == vars(sink) else None
 
 
 def encoder_for(sink: Sink) -> Encoder[Any]:
     encoder_class: type[Encoder[Any]] = _load(_format_of(sink).encoder)
-    return encoder_class(sink, is_built_in=class_path(type(sink)) in _NAMES)
+    return encoder_class(sink, is_built_in=bool(_name_for(type(sink), sink)))
 
 
 def file_class(sink: Sink) -> "type[SinkFile[Any]]":
@@ -89,13 +98,22 @@ def sink_that_wrote(
 @cache
 def _unlisted_sinks() -> "list[tuple[Sink, type[SinkFile[Any]]]]":
     """Return the sinks whose files the manifest does not list, each with its file class."""
-    sinks = map(make_sink, _NAMES.values())
+    # An option does not change that, and its format may be slow to load.
+    sinks = [make_sink(name) for name in _SINK_CLASSES if not FORMATS[name].option]
     return [(sink, cls) for sink in sinks if not (cls := file_class(sink)).is_continued]
 
 
 def _format_of(sink: Sink) -> Format:
-    paths = map(class_path, type(sink).__mro__)
-    return next((FORMATS[_NAMES[path]] for path in paths if path in _NAMES), _CUSTOM)
+    names = (_name_for(cls, sink) for cls in type(sink).__mro__)
+    return next((FORMATS[name] for name in names if name), _CUSTOM)
+
+
+def _name_for(cls: type, sink: Sink) -> str | None:
+    """Return the format that a built-in class writes, given the sink's options."""
+    path = class_path(cls)
+    names = [name for name, own in _SINK_CLASSES.items() if own == path]
+    chosen = [name for name in names if getattr(sink, FORMATS[name].option, False)]
+    return next(iter(chosen or names), None)
 
 
 @cache

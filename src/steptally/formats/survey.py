@@ -32,7 +32,7 @@ class Survey:
     """What one reading of a file shows: its whole records, and those that a step abandons."""
 
     cut: int | None  # Rows from this step of the root on are abandoned.
-    size: int = 0  # Of the whole records.
+    size: int = 0  # Of the whole records: in positions while they are added, and then in bytes.
     abandoned: Ranges = field(default_factory=list)
     # These describe the rows that are kept.
     highest_step: int | None = None

@@ -29,10 +29,15 @@ from steptally.util import source
 
 # Each of these holds a whole run. JSON comes first, since it keeps types and late keys.
 _KNOWN_NAMES = (
-    *("history.json", "result.json", "metrics.json", "progress.json", "trainer_state.json"),
+    *("history.json", "history.json.zst", "history.json.gz"),
+    *("result.json", "metrics.json", "progress.json", "trainer_state.json"),
     *("progress.csv", "metrics.csv", "results.csv", "progress.txt"),
     *("scalars.json", "wandb-history.jsonl"),
 )
+# The formats of a manifest that can be read.
+_JSON_LINES = ("jsonl", "jsonl.zst")
+_READABLE = (*_JSON_LINES, "csv")
+_COMPRESSED = re.compile(r"(\.(?:jsonl?|ndjson))\.(?:zstd?|gz)$", re.IGNORECASE)
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", framing.SUFFIX)
 # Most files that end like these are not logs, so they count only if they have a step column.
 _VAGUE_SUFFIXES = (".json", ".log", ".txt")
@@ -121,6 +126,7 @@ class Folder:
 
     def logs(self) -> list[LogFile]:
         if (known := self.known_logs) or self.manifest:
+            self._refuse_unreadable(known)
             return known
         if renamed := self._renamed():
             return renamed[:1]
@@ -185,10 +191,33 @@ class Folder:
         }
 
     def vague_names(self) -> list[str]:
-        return [name for name in self.names if name.lower().endswith(_VAGUE_SUFFIXES)]
+        return [name for name in self.names if _unpacked(name).lower().endswith(_VAGUE_SUFFIXES)]
 
     def logs_with_steps(self) -> list[LogFile]:
         return list(filter(_has_steps, self._candidates()))
+
+    def _refuse_unreadable(self, logs: list[LogFile]) -> None:
+        """A run whose rows are only in files that we cannot read must not pass for an empty one."""
+        files = self.manifest.files if self.manifest else {}
+        unknown = [
+            name for name in self.names if files.get(name, {}).get("format", "csv") not in _READABLE
+        ]
+        unknown = [name for name in unknown if source.stat(self.path / name).size]
+        if unknown and not any(source.stat(log.path).size for log in logs):
+            entry = files[unknown[0]]
+            cause = (
+                f"which the custom sink {entry.get('class')} wrote. If that is JSON lines or CSV, "
+                "open it by its own path; or log with a built-in sink too"
+                if entry["format"] == "custom"
+                else f"whose format {entry['format']!r} this steptally does not know. Upgrade it"
+            )
+            raise ReadError(f"{self.path} has its rows only in {unknown[0]}, {cause}.")
+
+    def _json_lines(self) -> list[str]:
+        """Return the manifest's JSON lines: first any with every row, then the latest open's."""
+        files, whole = (self.manifest.files, self.manifest.whole) if self.manifest else ({}, {})
+        names = [n for kind in _JSON_LINES for n in files if files[n].get("format") == kind]
+        return sorted(names, key=lambda name: (not whole.get(name), name not in whole))
 
     def _vouched_for(self) -> list[LogFile]:
         """Return the JSON lines that have every row, if no other tool has logged here too."""
@@ -196,18 +225,18 @@ class Folder:
         others = [n for n in self.names if n not in files and not is_own_event_file_name(n)]
         if any(n in _KNOWN_NAMES or n.endswith(".csv") or is_event_file_name(n) for n in others):
             return []
-        first = [name for name in files if files[name].get("format") == "jsonl"][:1]
+        first = self._json_lines()[:1]
         return [self._file(n) for n in first if whole.get(n) and source.stat(self.path / n).size]
 
     def _tables_beside(self) -> dict[str, Location]:
         """Another tool's run may have more logs, such as eval.csv. Each is a stream."""
-        stems = {log.path.stem for log in self.known_logs} if not self.manifest else ()
+        stems = {_stem(log) for log in self.known_logs} if not self.manifest else ()
         # Other JSON beside a log is a config, a summary or a tokenizer.
         logs = self._candidates(skipped=(".json",)) if stems else []
         return {
-            log.path.stem: Location(log.path)
+            _stem(log): Location(log.path)
             for log in logs
-            if log.path.stem not in stems and not _COMPANION.fullmatch(log.path.name)
+            if _stem(log) not in stems and not _COMPANION.fullmatch(log.path.name)
             if _has_steps(log) and TIME not in (log.first_counters() or ())
         }
 
@@ -216,12 +245,7 @@ class Folder:
 
     def _named(self) -> list[LogFile]:
         files = self.manifest.files if self.manifest else {}
-        listed = [
-            name
-            for wanted in ("jsonl", "csv")
-            for name, settings in files.items()
-            if settings.get("format") == wanted
-        ]
+        listed = [*self._json_lines(), *(n for n in files if files[n].get("format") == "csv")]
         names = dict.fromkeys([*listed, *(name for name in _KNOWN_NAMES if name not in files)])
         logs = [self._file(name) for name in names if name in self.names]
         # A metrics.json or result.json is often one indented summary, and not a log.
@@ -234,7 +258,7 @@ class Folder:
         own = [log for log in self._candidates() if {STEP, TIME} <= set(log.first_counters() or ())]
         if len({repr((log.first_counters() or {}).get(TIME)) for log in own}) > 1:
             raise SeveralLogsError(self.path, [log.path for log in own])
-        return sorted(own, key=lambda log: "json" not in log.path.suffix)
+        return sorted(own, key=lambda log: "json" not in Path(_unpacked(log.path.name)).suffix)
 
     def _earlier_than(self, main: LogFile, others: list[LogFile]) -> list[LogFile]:
         """A format that was turned on late lacks the rows before it, which another may have."""
@@ -319,10 +343,19 @@ class Folder:
         return logs if len(logs) == 1 and self._rollout_folders() and logs[0].is_verl_log() else []
 
     def _candidates(self, skipped: tuple[str, ...] = ()) -> list[LogFile]:
-        tables = [name for name in self.names if name.lower().endswith(_TABLE_SUFFIXES)]
-        vague = [name for name in self.vague_names() if not name.endswith(skipped)]
+        tables = [name for name in self.names if _unpacked(name).lower().endswith(_TABLE_SUFFIXES)]
+        vague = [name for name in self.vague_names() if not _unpacked(name).endswith(skipped)]
         maybe = [self._file(name) for name in vague] if len(vague) <= MAX_VAGUE_FILES else []
         return [self._file(name) for name in tables] + [log for log in maybe if _has_steps(log)]
+
+
+def _unpacked(name: str) -> str:
+    """Return the name that a file of compressed JSON would have once it is unpacked."""
+    return _COMPRESSED.sub(r"\1", name)
+
+
+def _stem(log: LogFile) -> str:
+    return Path(_unpacked(log.path.name)).stem
 
 
 def _list(directory: Path) -> source.Listing:
@@ -368,7 +401,7 @@ def _log_file(path: Path, manifest: Manifest | None) -> LogFile:
     settings = manifest.files.get(path.name, {}) if manifest else {}
     return LogFile(
         path,
-        settings if settings.get("format") in ("jsonl", "csv") else {},
+        settings if settings.get("format") in _READABLE else {},
         writer_open=manifest is not None and manifest.closed is None,
     )
 

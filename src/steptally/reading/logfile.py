@@ -31,15 +31,15 @@ from steptally.reading.foreign.verl import Unwrapper
 from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
 from steptally.util import source
 
-Format = Literal["jsonl", "json", "csv", "events", "wandb"]
+Format = Literal["jsonl", "jsonl.zst", "json", "csv", "events", "wandb"]
 
 _HEAD_BYTES = 16 << 10
 _ENDING_BYTES = [(16 << 10) * 8**power for power in range(5)]
 _CONTROL = re.compile(r"[\x01-\x08\x0e-\x19]")
 _HOLDS_A_LIST = re.compile(r'\{(?!"iter":\d).*?:\s*(\[|\{\s*"0")')
+# zstd may begin with a skippable frame, as pzstd writes it.
+_COMPRESSED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)")
 _OTHER_FORMATS = {
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
     b"PAR1": "Parquet; read it with pandas or polars",
@@ -171,11 +171,7 @@ class FileReader:
         if self.parser is None:
             # Not our cursor, which would go stale if a CSV were widened before it is read.
             with (probe := Cursor(self.log.path)).opened():
-                head = probe.peek(_HEAD_BYTES)
-                if final or len(head) == _HEAD_BYTES or b"\n" in head or b"\r" in head:
-                    name = self.log.settings.get("format") or detect_format(
-                        probe, head, final=final
-                    )
+                if name := _format_of(probe, self.log.settings.get("format"), final=final):
                     hints = Hints(self.log.settings, self.log.metric, self._wanted)
                     self.parser = parser_class(name)(self.cursor, hints)
         return self.parser
@@ -216,6 +212,28 @@ def near_end(
         if has_enough and (reader := FileReader(log, step_key, quiet=quiet)).skip_to(offset):
             return reader
     return FileReader(log, step_key, quiet=quiet)
+
+
+def _format_of(cursor: Cursor, listed: Format | None, *, final: bool) -> Format | None:
+    head = cursor.peek(_HEAD_BYTES)
+    compressed = None if starts_with_record(head) else _COMPRESSED.match(head)
+    if compressed and listed == "jsonl.zst":
+        return listed
+    if compressed:
+        from steptally.formats.compressed.parser import first_text  # Most runs need no zstd.
+
+        head = first_text(cursor, _HEAD_BYTES)
+    if not (final or len(head) == _HEAD_BYTES or b"\n" in head or b"\r" in head):
+        return None
+    if not compressed:
+        return listed or detect_format(cursor, head, final=final)
+    with suppress(ReadError):
+        if json_encoding(head) == "utf_8" and detect_format(cursor, head, final=False) == "jsonl":
+            return "jsonl.zst"
+    raise ReadError(
+        f"{cursor.path} is compressed with {compressed.lastgroup}, and is not JSON lines in UTF-8; "
+        "unpack it first."
+    )
 
 
 def detect_format(cursor: Cursor, head: bytes, *, final: bool) -> Format:

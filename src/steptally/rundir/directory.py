@@ -189,8 +189,8 @@ class Directory:
     def expect(self, sinks: Sequence[Sink]) -> None:
         """Before `secure`, enter the sinks in a new directory's manifest. That spares fsyncs."""
         if self.path.names() == [PRIVATE_DIR]:
-            files = self._entries(sinks)
-            self.manifest = replace(self.manifest, files=files, whole=self._whole_sinks())
+            files, whole, version = self._entries(sinks), self._whole_sinks(), _version_for(sinks)
+            self.manifest = replace(self.manifest, files=files, whole=whole, format=version)
 
     def _entries(self, sinks: Sequence[Sink]) -> dict[str, Row]:
         logs = [self.log(sink.name, sink) for sink in sinks]
@@ -219,8 +219,16 @@ class Directory:
                 log.check_foreign()
             for log in foreign:
                 self.note_step(log.repair(foreign=True))
+            self.require_format(_version_for(sinks))
             self._change(files=known | entries)
             self._sinks |= {sink.name: sink for sink in named}
+
+    def require_format(self, version: int) -> None:
+        """Have older releases refuse the whole run, before it has a file that they do not know."""
+        if self._root:
+            self._root.require_format(version)
+        if version > self.manifest.format:
+            self._change(format=version)
 
     def record_in_use(self) -> None:
         """Tell readers that a half-written last row is no damage, and which files have all rows."""
@@ -310,6 +318,10 @@ class Directory:
     def _stamps(self, logs: list[SinkFile[Any]]) -> dict[str, list[int]]:
         stats = {log.path.name: log.path.stat() for log in logs}
         return {name: [stat.st_size, stat.st_mtime_ns] for name, stat in stats.items() if stat}
+
+
+def _version_for(sinks: Sequence[Sink]) -> int:
+    return max((file_class(sink).format_version for sink in sinks), default=1)
 
 
 def media_files(directory: HeldPath) -> Iterator[HeldPath]:

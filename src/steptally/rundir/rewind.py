@@ -7,19 +7,19 @@ on each step can be repeated, and the next open finishes what a crash interrupte
 import posixpath
 import stat
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 import orjson
 
-from steptally.formats.file import Context, SinkFile
+from steptally.formats.file import SinkFile
 from steptally.formats.survey import Ranges
 from steptally.rundir.directory import Directory, media_files
 from steptally.schema import journal
 from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
 from steptally.schema.manifest import read_manifest
-from steptally.util.disk import HeldPath, bytes_between, read_range
+from steptally.util.disk import HeldPath, bytes_between
 from steptally.util.json_text import lines_of
 
 _STAGING = f"{PRIVATE_DIR}/rewinding"
@@ -30,9 +30,7 @@ Plan = dict[str, Any]
 FindAbandoned = Callable[[SinkFile[Any]], Ranges]
 
 
-def rewind(
-    directories: Mapping[str, Directory], find_abandoned: FindAbandoned, context: Context
-) -> list[Directory]:
+def rewind(directories: Mapping[str, Directory], find_abandoned: FindAbandoned) -> list[Directory]:
     """Move the abandoned rows of each log aside. Return the directories that changed."""
     root = directories[""].path
     abandoned = [
@@ -57,12 +55,13 @@ def rewind(
         "aside": f"{_REWOUND}/{number:04d}",
         "rewinds": {stream: old.manifest.rewinds + 1 for stream, old in changed.items()},
         "cuts": {},
+        "endings": {},  # Of each file that is cut within a record: that record's kept rows.
         "moves": {},
         "proofs": {},  # Of each file that is cut or replaced: its size, and a checksum of its end.
     }
     media_names: set[bytes] = set()
     for stream, log, ranges in abandoned:
-        aside = _stage(root, log, ranges, plan, context)
+        aside = _stage(root, log, ranges, plan)
         if stream == JOURNAL_STREAM:
             _plan_noted_files(root, aside, plan)
         if media:
@@ -103,9 +102,16 @@ def _carry_out(root: HeldPath, plan: Plan) -> None:
         return _inside(root, name).exists() and proof in (None, _proof(root / name))
 
     for name, size in plan["cuts"].items():
-        if is_as_planned(name):
+        staged = plan.get("endings", {}).get(name)
+        ending = _inside(root, staged).read_bytes() if staged else b""
+        is_half_done = ending and size <= _inside(root, name).size() <= size + len(ending)
+        if is_as_planned(name) or (is_half_done and (root / name).exists()):
             with (root / name).open() as file:
                 file.cut(min(size, file.stat().st_size))
+                if ending:
+                    file.sync()  # First: the ending must never lie over rows that are still there.
+                    file.seek(size)
+                    file.write(ending)
         (root / name).sync()
     for source, target in plan["moves"].items():
         if is_as_planned(target) or not _inside(root, target).exists():
@@ -142,32 +148,27 @@ def _plan_noted_files(root: HeldPath, abandoned_notes: HeldPath, plan: Plan) -> 
             plan["cuts"][name] = size
 
 
-def _stage(
-    root: HeldPath, log: SinkFile[Any], ranges: Ranges, plan: Plan, context: Context
-) -> HeldPath:
+def _stage(root: HeldPath, log: SinkFile[Any], ranges: Ranges, plan: Plan) -> HeldPath:
     """Copy the abandoned rows aside and plan their removal. Return the copy."""
-    path, name = log.path, log.path.relative
+    path, name, bits = log.path, log.path.relative, log.position_bits
     with path.open() as file:
         size, mode = file.stat().st_size, stat.S_IMODE(file.stat().st_mode)
     path.sync()  # Or a power loss would leave a file that the proof does not fit.
 
-    def content(wanted: Ranges) -> Iterator[bytes]:
-        with path.reader() as source:
-            for start, end in wanted:
-                for block in read_range(source, start, end):
-                    yield block
-                    context.progress()
-
     aside = root / f"{_STAGING}/aside/{posixpath.dirname(name)}/{log.name_when_aside}"
     aside.parent.mkdir()
-    aside.write_whole(content([(0, log.header_size()), *ranges]), mode=mode)
+    aside.write_whole(log.content([(0, log.header_size() << bits), *ranges]), mode=mode)
 
     plan["proofs"][name] = _proof(path)
-    if ranges == [(ranges[0][0], size)]:
-        plan["cuts"][name] = ranges[0][0]
+    if ranges == [(first := ranges[0][0], size << bits)]:
+        cut = plan["cuts"][name] = first >> bits
+        if cut << bits < first:
+            ending = plan["endings"][name] = f"{_STAGING}/ending{len(plan['endings'])}"
+            (root / ending).write_whole(log.content([(cut << bits, first)]), mode=mode)
     else:
-        edges = [0, *(edge for pair in ranges for edge in pair), size]
+        edges = [0, *(edge for pair in ranges for edge in pair), size << bits]
         kept = f"{_STAGING}/kept{len(plan['moves'])}"
-        (root / kept).write_whole(content([*zip(edges[::2], edges[1::2], strict=True)]), mode=mode)
+        between = [*zip(edges[::2], edges[1::2], strict=True)]
+        (root / kept).write_whole(log.content(between), mode=mode)
         plan["moves"][kept] = name
     return aside

@@ -170,7 +170,7 @@ class RunDirectory:
                     break
             except ValueError as error:
                 problem = problem or str(error)
-            sink.name = f"{wanted.stem[:8]}.{number}{wanted.suffix[:6]}"
+            sink.name = f"{wanted.stem[:8].rstrip('.')}.{number}{wanted.suffix[:6]}"
         if problem:
             self.context.warn(f"{problem} Until then, its new rows go to {sink.name}.")
         if not directory.is_whole(log := directory.log(sink.name, sink)):
@@ -242,7 +242,7 @@ class RunDirectory:
                 for path in [*(log.path for log in directory.logs()), directory.path]:
                     path.sync()
                 self.context.progress()
-        rewound = rewind(self.directories, find_abandoned, self.context)
+        rewound = rewind(self.directories, find_abandoned)
         self._read_manifests(rewound)
         return rewound
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any, Literal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. A run has the oldest that its files allow.
 
 PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
@@ -23,6 +23,7 @@ MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|jpg|gif|wav|npy)"
 # For each sink that can be asked for by name: its file, or the name of its family of files.
 BUILT_IN_SINKS = {
     "jsonl": "history.json",
+    "jsonl.zst": "history.json.zst",
     "csv": "progress.csv",
     "tensorboard": "tensorboard",
     "mindspore": "mindspore",

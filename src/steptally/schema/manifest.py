@@ -19,7 +19,7 @@ class Readable(Protocol):
 class Manifest:
     id: str
     kind: Kind
-    format: int = FORMAT_VERSION
+    format: int = 1
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     streams: list[str] = field(default_factory=list)
     rewinds: int = 0

@@ -106,6 +106,7 @@ class Output:
         self.failure: str | None = None
         self.is_custom = is_custom(sink)
         self.is_native = encoder.is_native(None)
+        self.compresses = encoder.compresses
         self.is_slow_to_encode = False
         self.state: FileState = None
         self._host = host

@@ -30,6 +30,7 @@ _WORKER_CODE = "from steptally.writer.worker import main; main()  # steptally wo
 _SOCKET_BUFFER_BYTES = 2 << 20
 _QUICK_BYTES = 128 << 10  # Of records that Python must encode.
 _QUICK_BATCH_BYTES = 1 << 20
+_QUICK_COMPRESSED_BYTES = 16 << 10
 _HUGE_BYTES = 8 << 20
 _TRIES = 3
 _HUGE_TRIES = 2  # Each takes long, and the rows behind it wait.
@@ -205,6 +206,8 @@ class Dispatcher:
     def is_quick(self, batch: Batch, outputs: list[Output]) -> bool:
         """Say whether to encode it on the loop: handing it over would cost about as much."""
         if self._distrusts_sinks or _has_custom(outputs) or batch.size >= _QUICK_BATCH_BYTES:
+            return False
+        if batch.size >= _QUICK_COMPRESSED_BYTES and any(each.compresses for each in outputs):
             return False
         return batch.size < _QUICK_BYTES or _python_bytes(batch, outputs) < _QUICK_BYTES
 

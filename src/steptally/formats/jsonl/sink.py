@@ -21,10 +21,15 @@ _OUR_LINE = re.compile(rb'\{"iter":(-?\d+),"_time":[^,}]*(?:,"_root_iter":(-?\d+
 
 
 class Jsonl(Sink):
-    """JSON lines, in the file `name`."""
+    """JSON lines, in the file `name`. With `compress` they are in zstd frames, in `name`.zst."""
 
-    def __init__(self, name: str = "history.json") -> None:
+    compress = False
+
+    def __init__(self, name: str = "history.json", *, compress: bool = False) -> None:
         super().__init__(name)
+        if compress or self.name.endswith(".zst"):
+            super().__init__(self.name.removesuffix(".zst") + ".zst")
+            self.compress = True
 
     def encode(self, rows: Sequence[Row]) -> bytes:
         dumps = partial(orjson.dumps, option=orjson.OPT_APPEND_NEWLINE)

@@ -4,18 +4,17 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from steptally.schema.layout import FORMAT_VERSION
-
 Mark = dict[str, Any]
 PendingByStream = dict[str, dict[str, Any]]
 
+_VERSION = 1
 _NOT_A_MARK = "resume= must be a step, True, or a mark exactly as checkpoint() returned it"
 
 
 def make_mark(state: Mapping[str, Any], places: Mapping[str, Any]) -> Mark:
     """Join the caller's `state` and the writer's `places`. The stream "" is the root."""
     return {
-        "steptally": FORMAT_VERSION,
+        "steptally": _VERSION,
         "run": state["run"],
         "shard": state["shard"],
         "iter": state["iter"],
@@ -37,7 +36,7 @@ def next_step_of(mark: Mark) -> int:
 def check_mark(given: Mapping[str, Any]) -> Mark:
     """Return a copy, with every field that a mark has today."""
     try:
-        if given["steptally"] > FORMAT_VERSION:
+        if given["steptally"] > _VERSION:
             raise ValueError("resume= is a mark from a newer steptally; upgrade to use it")
     except (KeyError, TypeError):
         raise ValueError(_NOT_A_MARK) from None
