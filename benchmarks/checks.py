@@ -4,15 +4,22 @@ import csv
 import json
 import sqlite3
 import struct
+import sys
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tensorboardX.proto.event_pb2 import Event
 
 from benchmarks.workloads import Row
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 
 class MissingRowsError(Exception):
@@ -44,6 +51,7 @@ def _flatten(row: Row, prefix: str = "") -> Row:
 def check_files(directory: Path, formats: tuple[str, ...], logged: Logged) -> None:
     checkers = {
         "jsonl": _check_jsonl,
+        "jsonl.zst": partial(_check_jsonl, name="history.json.zst"),
         "csv": _check_csv,
         "tensorboard": _check_events,
         "sqlite": _check_sqlite,
@@ -52,9 +60,9 @@ def check_files(directory: Path, formats: tuple[str, ...], logged: Logged) -> No
         checkers[name](directory, logged)
 
 
-def _check_jsonl(directory: Path, logged: Logged) -> None:
-    path = directory / "history.json"
-    lines = path.read_bytes().splitlines()
+def _check_jsonl(directory: Path, logged: Logged, name: str = "history.json") -> None:
+    data = (path := directory / name).read_bytes()
+    lines = (zstd.decompress(data) if path.suffix == ".zst" else data).splitlines()
     steps = [int(line[len(b'{"iter":') : line.index(b",")]) for line in lines]
     _check_steps(path, steps, logged)
     _check_last_row(path, _flatten(json.loads(lines[-1])), logged)

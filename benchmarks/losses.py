@@ -8,6 +8,7 @@ from benchmarks.results import RATIO, Figure, Results, Table
 from benchmarks.sections import (
     aggregates,
     calls,
+    compressed,
     flush,
     index,
     loop,
@@ -32,6 +33,8 @@ _PAIRED = {
     rollouts.CALLS: "A rollout's call",
     rollouts.RATES: "A rollout's time to the file",
     rollouts.CPU: "A rollout's CPU",
+    compressed.RATES: "A compressed rollout's time to the file",
+    compressed.CPU: "A compressed rollout's CPU",
     flush.FLUSH: "A row and a flush, beside",
     flush.SHORT_RUN: "Open, 100 rows and close",
     index.INDEXED: "Indexed reading, CPU beside polars",

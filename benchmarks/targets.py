@@ -14,6 +14,7 @@ from benchmarks.sections import (
     aggregates,
     answers,
     calls,
+    compressed,
     flush,
     footprint,
     growth,
@@ -256,7 +257,18 @@ _READING = (
     _paired("`status` of 200 runs: 100,000 rows over 1,000", status.STATUS, 1.1, status.RUNS),
     _single("`watch` of 30 idle runs, % of a core", watch.WATCH, 2, _worst(watch.CPU)),
 )
-TARGETS = (*_LOGGING, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
+_COMPRESSED = (
+    Target(
+        f"A compressed rollout, times smaller than {compressed.RELEASE}'s",
+        compressed.SIZES,
+        3.5,
+        {"": _cell(compressed.RELEASED, RATIO)},
+        is_floor=True,
+    ),
+    _paired("Its call, times cheaper than orjson and zstd", compressed.CALLS, 30, compressed.CASE),
+    _paired("Its rows a second, over theirs", compressed.RATES, 1, compressed.CASE),
+)
+TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
 
 # Beyond the targets: the distance is reported, and no verdict.
 AIMS = (
