@@ -85,7 +85,7 @@ class World:
         self.may_be_torn = False
         self._faults_left = fault_count
         self._fault = self._death = self._writer = None
-        self._is_open = self._is_calm = False
+        self._is_open = self._is_calm = self._is_refused = False
         self._marks, self._mark_epoch = [], 0
         self._maybe_abandoned = set()
         self._numbers = itertools.count(1)
@@ -276,7 +276,8 @@ class World:
                     await self._train()
                     await self._end()
                 else:
-                    assert not is_last, "a run that nothing harms does not open"
+                    assert self._is_refused or not is_last, "a run that nothing harms does not open"
+                    is_last = False
                 self.claim.close()
                 assert not self.system.descriptors, (
                     f"left open: {[d.name for d in self.system.descriptors.values()]}"
@@ -317,7 +318,10 @@ class World:
         kind, found = self._answers[0]
         self.story.append(f"open, abandoning {sorted(abandoned)}: {kind} {found}")
         if kind == protocol.ERROR:
-            assert found[0] == "WriteError", found
+            # A power loss may take the root's rows and leave a stream's, which no step then parts.
+            is_unclear = found[0] == "ResumeError" and "does not say which rows" in found[1]
+            assert found[0] == "WriteError" or is_unclear, found
+            self._is_refused = is_unclear
             await self._wait(self._life.done)
             return False
 
@@ -363,6 +367,8 @@ class World:
         chance, root = self.chance, self._streams[""]
         name = chance.choice(["", "", *STREAMS])
         stream, step = self._stream(name), root.appender.iter
+        if name:  # Once a `log(step=)` has ended the root's step, this row belongs to the next.
+            step = max(step, root.appender.next_step)
         if chance.random() < 0.08:
             number = self.judge.log(name, step, None)
             image = recipes.image("image", np.full((1, 1), number % 256, np.uint8), "HW")
