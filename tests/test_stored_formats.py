@@ -49,12 +49,25 @@ def test_it_is_continued_and_rewound(stored, resume, step, frames):
     assert series(stored / "run", "frames/total") == [*kept, (step, 5 * frames + 5)]
 
 
+@pytest.mark.parametrize("stored", [1], indirect=True)
 def test_a_run_without_a_record_gains_one(stored):
     run = open_run(stored / "run")
     assert (run.status, run.attempts, run.summary) == ("unknown", [], {})
     EventStorage(stored / "run").open().close()
     assert [attempt["status"] for attempt in run.attempts] == ["finished"]
     assert (run.status, run.shard("rank1").status) == ("unknown", "unknown")
+
+
+@pytest.mark.parametrize("stored", [2], indirect=True)
+@pytest.mark.parametrize(("resume", "kept"), [(None, 4), (3, 3), ("mark", 2)])
+def test_compressed_lines_are_read_rewound_and_continued(stored, resume, kept):
+    resume = json.loads((stored / "mark.json").read_text()) if resume == "mark" else resume
+    packed = open_run(stored / "run/history.json.zst")
+    assert packed.series("eval/acc") == ([0, 1, 2, 3], [0, 0.25, 0.5, 0.75])
+    with EventStorage(stored / "run", resume=resume) as storage:
+        storage.stream("episodes", sinks=["jsonl.zst"]).log({"return": -1})
+    rows = json_rows(stored / "run/episodes", "history.json.zst")
+    assert [row["return"] for row in rows] == [*range(0, 10 * kept, 10), -1]
 
 
 def test_a_record_reads_whole_and_is_continued(tmp_path):

@@ -111,7 +111,7 @@ def test_without_a_terminal_it_names_the_other_commands(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sink", ["jsonl", "csv", "tensorboard"])
+@pytest.mark.parametrize("sink", ["jsonl", "jsonl.zst", "csv", "tensorboard"])
 def test_only_what_is_new_is_read(run, sink):
     points, process = WatchedPoints(run, ("n",), None), psutil.Process()
     with EventStorage(run, sinks=[sink]) as storage:

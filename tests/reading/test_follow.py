@@ -20,7 +20,13 @@ async def take(rows, count):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("sink", "backend"),
-    [("jsonl", "asyncio"), ("csv", "trio"), ("tensorboard", "trio"), ("mindspore", "asyncio")],
+    [
+        ("jsonl", "asyncio"),
+        ("jsonl.zst", "trio"),
+        ("csv", "trio"),
+        ("tensorboard", "trio"),
+        ("mindspore", "asyncio"),
+    ],
 )
 def test_through_a_rewrite_a_reopen_and_a_rewind(run, sink, backend):
     async def main():
@@ -79,7 +85,9 @@ async def test_a_shard_that_appears_later_and_no_blocking_call(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sinks", [["jsonl", "csv", "tensorboard"], ["csv"], ["tensorboard"]])
+@pytest.mark.parametrize(
+    "sinks", [["jsonl", "csv", "tensorboard"], ["jsonl.zst"], ["csv"], ["tensorboard"]]
+)
 async def test_through_a_killed_writer_a_killed_program_and_a_rewind(run, script, warned, sinks):
     code = f"""
         import sys

@@ -77,7 +77,8 @@ def _first_config(location: Location) -> Row:
     if source.stat(directory / "meta.yaml").is_file and source.stat(directory / "params").is_folder:
         return _mlflow_params(directory / "params")
     hparams: Row = {}
-    for log in location.logs():
+    # Rows that cannot be read are no reason to refuse one of our runs' config.
+    for log in location.folder.known_logs if location.folder.manifest else location.logs():
         if is_event_file_name(log.path.name):
             hparams |= cache.remember("hparams", [log.path], partial(_read_hparams, log))
     return hparams

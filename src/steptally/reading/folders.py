@@ -271,7 +271,9 @@ class Folder:
             earlier = [replace(log, before=before) for log in group]
             row = earlier[0].first_counters() if earlier else None
             if row and (TIME in row or _was_continued(earlier[0])):
-                return earlier
+                # A file that is wanted whole can be read from its middle, and needs no comparing.
+                end = group[0].last_time() if group[0].path.name in self._json_lines() else None
+                return group if isinstance(end, float) and end < before else earlier
         return []
 
     def _events(self) -> list[LogFile]:

@@ -7,7 +7,6 @@ files are whole. Where it does not vouch for one, rows are compared by their tim
 import time
 import warnings
 from array import array
-from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -18,7 +17,7 @@ from steptally.formats.csv.parser import TextTable
 from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS
 from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
 from steptally.reading.folders import Folder, Location
-from steptally.reading.logfile import FileReader, LogFile, near_end
+from steptally.reading.logfile import FileReader, LogFile
 from steptally.schema.layout import TIME
 from steptally.util import source
 
@@ -90,12 +89,15 @@ def _agrees(log: LogFile, main: LogFile) -> bool:
 
 def _outline(log: LogFile) -> tuple[int, object]:
     """Return the number of lines under any header, and the last row's time."""
-    reader = near_end(log, None, is_enough=any, quiet=True)
-    last = deque((row for block in reader.blocks(final=False) for row in block.rows), 1)
-    with reader.cursor.opened():
-        starts = range(0, reader.cursor.size, BLOCK_BYTES)
-        lines = sum(reader.cursor.read_at(at, BLOCK_BYTES).count(b"\n") for at in starts)
-    return lines - isinstance(reader.parser, TextTable), last[0].get(TIME) if last else None
+    reader = FileReader(log, quiet=True)
+    parser = reader.find_parser(final=False)
+    if log.settings.get("format") == "jsonl.zst":
+        lines = sum(block.height for block in reader.column_blocks(frozenset(), final=False))
+    else:
+        with reader.cursor.opened():
+            starts = range(0, reader.cursor.size, BLOCK_BYTES)
+            lines = sum(reader.cursor.read_at(at, BLOCK_BYTES).count(b"\n") for at in starts)
+    return lines - isinstance(parser, TextTable), log.last_time()
 
 
 def _times(logs: Iterable[LogFile], *, only_first: bool = False) -> "array[float]":

@@ -3,6 +3,7 @@
 import math
 import re
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
@@ -70,6 +71,10 @@ class LogFile:
             return _first_counters(self, (hash(head), is_long or stat))
         return None
 
+    def last_time(self) -> object:
+        """Return the time of the last whole row, or None."""
+        return _last_time(self, source.stat(self.path))
+
     def is_verl_log(self) -> bool:
         reader = FileReader(self, quiet=True)
         with suppress(ReadError), closing(reader.raw_rows(final=True)) as blocks:
@@ -102,6 +107,13 @@ def _first_counters(log: LogFile, version: object) -> Row | None:
     if row is None:
         return None
     return {k: v for k, v in row.items() if k in (TIME, ROOT_STEP) or step_rank(k) is not None}
+
+
+@lru_cache(maxsize=1024)
+def _last_time(log: LogFile, version: object) -> object:
+    reader = near_end(log, None, is_enough=any, quiet=True)
+    last = deque((row for block in reader.blocks(final=False) for row in block.rows), 1)
+    return last[0].get(TIME) if last else None
 
 
 class FileReader:

@@ -32,21 +32,44 @@ _MAGIC = re.compile(re.escape(ZSTD_MAGIC) + b"|" + _GZIP_MAGIC)
 _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: LEVEL,
     zstd.CompressionParameter.checksum_flag: True,
+    zstd.CompressionParameter.min_match: 7,  # Shorter matches cost time, and save little.
 }
+_ARRAY_BYTES = 4 << 10
 _FIRST_READ_BYTES = 2 << 10  # The decoder copies what follows a frame, and many frames are tiny.
 _LONG_LINE_BYTES = 16 << 20
 
 
 def pack(lines: bytes | bytearray) -> bytes:
     """Return the lines as frames; with no lines, one empty frame. zstd releases the GIL."""
-    compressor, start = zstd.ZstdCompressor(options=_OPTIONS), 0
-    frames: list[bytes] = []
-    while start < len(lines) or not frames:
+    compressor, view, start = zstd.ZstdCompressor(options=_OPTIONS), memoryview(lines), 0
+    parts: list[bytes] = []
+    while start < len(lines) or not parts:
         limit = start + FRAME_BYTES
         end = (lines.rfind(b"\n", start, limit) + 1) or (lines.find(b"\n", limit) + 1) or len(lines)
-        frames += [compressor.compress(memoryview(lines)[start:end], compressor.FLUSH_FRAME)]
+        compressor.set_pledged_input_size(end - start)
+        for edge in _edges_of_arrays(lines, start, end):
+            parts.append(compressor.compress(view[start:edge], compressor.FLUSH_BLOCK))
+            start = edge
+        parts.append(compressor.compress(view[start:end], compressor.FLUSH_FRAME))
         start = end
-    return b"".join(frames)
+    return b"".join(parts)
+
+
+def _edges_of_arrays(lines: bytes | bytearray, start: int, end: int) -> Iterator[int]:
+    """Yield where long stretches without a quote begin and end.
+
+    zstd has one Huffman table for each block. A rollout is a tenth smaller when its text, its ids
+    and its floats do not share one.
+    """
+    edge = start
+    for at in range(start + _ARRAY_BYTES, end, _ARRAY_BYTES):
+        if at > edge and lines.find(b'"', at - _ARRAY_BYTES, at) < 0:
+            first = lines.rfind(b'"', edge, at)
+            if first - edge > _ARRAY_BYTES // 16:  # A key alone is not worth a block.
+                yield first
+            if (edge := lines.find(b'"', at, end)) < 0:
+                return
+            yield edge
 
 
 class Piece(NamedTuple):

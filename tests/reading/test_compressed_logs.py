@@ -1,0 +1,184 @@
+"""Compressed JSON lines, ours and other tools', read as the plain file does."""
+
+import gzip
+import json
+import os
+import tracemalloc
+import zlib
+
+import numpy as np
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from steptally import EventStorage, ReadError, SteptallyWarning, open_run, open_runs
+from steptally.cli import steptally
+from steptally.reading.follow import poll
+from steptally.reading.reader import open_reader
+from steptally.reading.status import read_status
+
+from support import zstd
+from support.user_sinks import Lines
+
+SKIPPABLE = b"\x50\x2a\x4d\x18\x04\0\0\0abcd"
+
+
+def lines(count, start=0):
+    rows = ({"step": n, "loss": 1 / (n + 1), "text": f"é{n}"} for n in range(start, count))
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def in_pieces(pack, size):
+    return lambda text: b"".join(pack(text[at : at + size]) for at in range(0, len(text), size))
+
+
+PACKERS = {
+    "one frame.zst": zstd.compress,
+    "as pzstd.zst": in_pieces(lambda text: SKIPPABLE + zstd.compress(text), 100_001),
+    "tiny frames.zst": in_pieces(zstd.compress, 999),
+    "one member.gz": gzip.compress,
+    "as bgzip.gz": in_pieces(gzip.compress, 65_280),
+    "no last line end.gz": lambda text: gzip.compress(text.rstrip()),
+    "from Windows.zst": lambda text: zstd.compress(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
+}
+
+
+def invoke(*arguments):
+    result = CliRunner().invoke(steptally, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.mark.parametrize("count", [1, 25_000])
+@pytest.mark.parametrize("name", PACKERS)
+def test_it_reads_as_the_plain_file(tmp_path, name, count):
+    (plain := tmp_path / "plain.jsonl").write_bytes(lines(count))
+    (packed := tmp_path / name).write_bytes(PACKERS[name](lines(count)))
+    assert list(open_run(packed).rows()) == list(open_run(plain).rows())
+    assert open_run(packed).series("loss") == open_run(plain).series("loss")
+    assert invoke("tail", packed) == invoke("tail", plain)
+
+
+def test_they_are_found_in_folders(tmp_path):
+    names = ["a/log.jsonl.zst", "b/metrics.ndjson.gz", "c/history.json.gz", "c/eval.jsonl.gz"]
+    for name in [*names, "d/weights.tar.gz"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes((zstd if name.endswith("zst") else gzip).compress(lines(3)))
+    found = [(run.path.name, run.series("loss")[0], run.streams) for run in open_runs(tmp_path)]
+    assert found == [("a", [0, 1, 2], []), ("b", [0, 1, 2], []), ("c", [0, 1, 2], ["eval"])]
+
+
+@pytest.mark.parametrize("text", [b"step,loss\n0,1\n", lines(3).decode().encode("utf-16")])
+def test_other_content_is_refused_with_its_cause(tmp_path, text):
+    (path := tmp_path / "log.gz").write_bytes(gzip.compress(text))
+    with pytest.raises(ReadError, match="gzip, and is not JSON lines in UTF-8; unpack it first"):
+        open_run(path).keys()
+
+
+def test_an_unfinished_member_is_followed_and_read_up_to_its_last_flush(tmp_path):
+    path, given = tmp_path / "log.jsonl.gz", []
+    with gzip.open(path, "wb") as file:
+        polls = poll(open_reader(path).find_writers, None)
+        for count in (3, 20_000, 20_002):
+            file.write(lines(count, len(given)))
+            file.flush()
+            given += [row["iter"] for rows in iter(polls.__next__, None) for row in rows]
+            assert given == list(range(count))
+        with pytest.warns(SteptallyWarning, match="unfinished record"):
+            assert open_run(path).series("loss")[0] == given
+    assert list(iter(polls.__next__, None)) == []
+
+
+def test_a_wrong_checksum_is_never_passed_over(tmp_path):
+    for count in (3, 25_000):
+        data = bytearray(gzip.compress(lines(count)))
+        data[-6] ^= 1
+        (path := tmp_path / "log.jsonl.gz").write_bytes(data)
+        with pytest.raises(ReadError, match="cannot be unpacked"):
+            open_run(path).series("loss")
+
+
+def peak_of(call):
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("module", [zstd, gzip])
+def test_one_huge_frame_is_read_in_flat_memory(tmp_path, module):
+    with module.open(path := tmp_path / "log", "wb") as file:
+        for step in range(400):
+            file.write(b'{"step":%d,"text":"%s"}\n' % (step, b"x" * 100_000))
+    steps = []
+    assert peak_of(lambda: steps.extend(row["iter"] for row in open_run(path).rows())) < 8 << 20
+    assert steps == list(range(400))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packer", [zstd.ZstdCompressor, lambda: zlib.compressobj(1, wbits=31)])
+def test_a_line_that_expands_past_the_limit_is_refused_under_a_memory_cap(tmp_path, script, packer):
+    packer, megabyte = packer(), b"x" * (1 << 20)
+    parts = [lines(3) + b'{"text":"', *[megabyte] * 1030, b'"}\n']
+    (tmp_path / "log").write_bytes(b"".join(map(packer.compress, parts)) + packer.flush())
+    out, _ = script("""
+        import resource, numpy, psutil
+        from steptally import ReadError, open_run
+
+        cap = psutil.Process().memory_info().vms + (100 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        try:
+            open_run("log").keys()
+        except ReadError as error:
+            print(error)
+    """).finish()
+    assert "over the limit of 1 GiB" in out
+
+
+def test_a_line_too_long_to_wait_unpacked_comes_back_whole(tmp_path):
+    text = "0123456789" * 1_800_000
+    (path := tmp_path / "log").write_bytes(zstd.compress(b'{"text":"%s"}\n' % text.encode()))
+    assert [row["text"] for row in open_run(path).rows()] == [text]
+
+
+def bytes_read(call):
+    before = psutil.Process().io_counters().read_chars
+    call()
+    return psutil.Process().io_counters().read_chars - before
+
+
+@pytest.mark.parametrize("plain", [0, 100])
+def test_one_rollout_or_the_last_costs_a_few_frames(run, plain):
+    draw = np.random.default_rng(0)
+    texts = [draw.bytes(70_000).hex() for _ in range(200)]
+    for sink, part in [("jsonl", texts[:plain]), ("jsonl.zst", texts[plain:])]:
+        with EventStorage(run, sinks=[sink]) as storage:
+            for text in part:
+                storage.log({"text": text})
+    for path in run.glob("history.*"):
+        os.utime(path, (0, 0))
+    (table,) = open_reader(run).tables(frozenset({"text"})).values()
+    digest, found = table.columns["text"].values[123], {}
+    reader = open_reader(run)
+    assert bytes_read(lambda: found.update(reader.whole_values([("text", digest)]))) < 1 << 20
+    assert found == {digest: texts[123]}
+    invoke("tail", run, "-n", 1)  # Its imports read files too.
+    assert bytes_read(lambda: invoke("tail", run / "history.json.zst", "-n", 1)) < 3 << 20
+
+
+@pytest.mark.parametrize("cause", ["custom sink .*Lines", "format 'jsonl.xz'"])
+def test_a_run_that_no_reader_knows_is_an_error_that_still_has_a_status(run, cause):
+    with EventStorage(run, sinks=[Lines("lines.txt")]) as storage:
+        storage.log({"loss": 1})
+        storage.stream("side", sinks=["jsonl"]).log({"loss": 2})
+    if "xz" in cause:
+        manifest = run / ".steptally/run.json"
+        manifest.write_text(manifest.read_text().replace('"custom"', '"jsonl.xz"'))
+    for read in (lambda run: run.keys(), lambda run: list(run.rows())):
+        with pytest.raises(ReadError, match=f"rows only in lines.txt, .*{cause}"):
+            read(open_run(run))
+    assert (read_status(run).status, read_status(run).step) == ("finished", 0)
+    assert "finished" in invoke("status", run)
+    assert (open_run(run).config, open_run(run).stream("side").series("loss")) == ({}, ([0], [2]))
