@@ -74,9 +74,9 @@ class Encoder(Generic[S]):
     `is_built_in` is False for any subclass of our sinks, since that may have its own `encode`.
     """
 
+    compresses = False  # If so, even a small batch is too much work for the writer's loop.
     has_media_inside = False  # If not, its rows name the files that images and tensors go to.
     takes_json_fragments = False  # Whether an array may come as JSON text, and not as a list.
-    compresses = False  # If so, even a small batch is too much work for the writer's loop.
 
     def __init__(self, sink: S, *, is_built_in: bool) -> None:
         self.sink = sink
