@@ -149,6 +149,17 @@ def test_a_rewind_into_a_frame_copies_none_of_the_earlier_ones(run):
     assert ((run / NAME).stat().st_ino, frames_of(run / NAME)[:-1]) == (inode, before[:-1])
 
 
+@pytest.mark.parametrize("operation", ["ftruncate", "write"])
+def test_a_rewind_into_a_frame_that_fails_halfway_is_finished_later(run, disk, operation):
+    write(run, 30, every=10)
+    disk.set("fail", path=f"run/{NAME}", operations=[operation])
+    with pytest.raises(WriteError):
+        write(run, 0, resume=25)
+    disk.mend()
+    write(run, 1)
+    assert numbers(run) == list(range(26))
+
+
 @pytest.mark.parametrize("zeros", [0, 5000])
 @pytest.mark.parametrize("lost", [4, 5, 40])
 def test_a_torn_frame_is_left_out_and_then_set_aside(run, lost, zeros):

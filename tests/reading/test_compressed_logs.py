@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import tracemalloc
 import zlib
 
@@ -115,6 +116,35 @@ def test_one_huge_frame_is_read_in_flat_memory(tmp_path, module):
     steps = []
     assert peak_of(lambda: steps.extend(row["iter"] for row in open_run(path).rows())) < 8 << 20
     assert steps == list(range(400))
+
+
+def test_a_hole_between_two_frames_is_not_held(tmp_path):
+    (path := tmp_path / "log").write_bytes(zstd.compress(lines(3)))
+    os.truncate(path, 40 << 20)
+    with path.open("ab") as file:
+        file.write(zstd.compress(lines(6, 3)))
+    steps = []
+    with pytest.warns(SteptallyWarning, match="damaged bytes were left out"):
+        assert peak_of(lambda: steps.extend(r["iter"] for r in open_run(path).rows())) < 8 << 20
+    assert steps == list(range(6))
+
+
+def test_any_damage_to_our_frames_gives_true_rows_and_a_warning(run, warned):
+    with EventStorage(run, sinks=["jsonl.zst"]) as storage:
+        for step in range(60):
+            storage.log({"loss": 1 / (step + 1)})
+            if step % 10 == 9:
+                storage.flush_sync(durable=False)
+    chance, path = random.Random(0), run / "history.json.zst"
+    whole, rows = path.read_bytes(), list(open_run(run).rows())
+    for _ in range(200):
+        at, count = chance.randrange(len(whole)), chance.choice([1, 1, 8])
+        put = chance.choice([b"", bytes(count), chance.randbytes(count)])
+        path.write_bytes(whole[:at] + put + whole[at + count :])
+        warned.clear()
+        found = list(open_run(run).rows())
+        assert found == [row for row in rows if row in found]
+        assert len(found) >= 40 and (found == rows or warned)
 
 
 @pytest.mark.slow

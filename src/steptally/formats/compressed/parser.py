@@ -131,7 +131,8 @@ def _joined(parts: Iterator[_Part]) -> Iterator[_Part]:
     held, size = [], 0
     for lines, place in parts:
         held.append(lines)
-        if (size := size + len(lines)) >= BLOCK_BYTES:
+        # A part without lines may pass over damage, which must be consumed and not held.
+        if (size := size + len(lines)) >= BLOCK_BYTES or not lines:
             yield b"".join(held), place
             held, size = [], 0
     if held:
