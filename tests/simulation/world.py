@@ -19,6 +19,7 @@ import numpy as np
 from steptally import WriteError, core
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
+from steptally.formats.compressed import frames
 from steptally.formats.csv import file as csv
 from steptally.formats.events import file as events
 from steptally.schema.attempts import new_attempt
@@ -39,6 +40,7 @@ from simulation.system import Killed, System
 
 CAP = 1 << 20
 SINKS = [("history.json", "jsonl"), ("progress.csv", "csv"), ("tensorboard", "tensorboard")]
+SINKS += [("history.json.zst", "jsonl.zst")]
 PATIENCE_S = 600
 MAX_TURNS = 200_000
 
@@ -83,7 +85,7 @@ class World:
         self.may_be_torn = False
         self._faults_left = fault_count
         self._fault = self._death = self._writer = None
-        self._is_open = self._is_calm = False
+        self._is_open = self._is_calm = self._is_refused = False
         self._marks, self._mark_epoch = [], 0
         self._maybe_abandoned = set()
         self._numbers = itertools.count(1)
@@ -105,6 +107,7 @@ class World:
             (events, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
             (status, "time"): SimpleNamespace(time=lambda: 1e9 + self._loop.now),
             (task, "_BATCH_BYTES"): chance.choice([200, 1000, 1 << 19]),
+            (frames, "FRAME_BYTES"): chance.choice([150, 1 << 18]),
             (csv, "_FREE_BYTES"): chance.choice([0, 1 << 20]),
             (csv, "_REWRITES"): chance.choice([0.2, 1]),
         }
@@ -273,7 +276,8 @@ class World:
                     await self._train()
                     await self._end()
                 else:
-                    assert not is_last, "a run that nothing harms does not open"
+                    assert self._is_refused or not is_last, "a run that nothing harms does not open"
+                    is_last = False
                 self.claim.close()
                 assert not self.system.descriptors, (
                     f"left open: {[d.name for d in self.system.descriptors.values()]}"
@@ -314,7 +318,10 @@ class World:
         kind, found = self._answers[0]
         self.story.append(f"open, abandoning {sorted(abandoned)}: {kind} {found}")
         if kind == protocol.ERROR:
-            assert found[0] == "WriteError", found
+            # A power loss may take the root's rows and leave a stream's, which no step then parts.
+            is_unclear = found[0] == "ResumeError" and "does not say which rows" in found[1]
+            assert found[0] == "WriteError" or is_unclear, found
+            self._is_refused = is_unclear
             await self._wait(self._life.done)
             return False
 
@@ -340,9 +347,10 @@ class World:
         if numbers and (is_certain or not numbers & there):
             rewound = self.system.find(f"{self.home}/.steptally/rewound")
             folders = self.system.nodes(rewound) if rewound else []
-            aside = {n for f in folders for n in read(f, FORMATS[0], may_be_torn=True)["numbers"]}
-            owed = set().union(*(judge.owed[stream, FORMATS[0]] for stream in STREAMS))
-            assert numbers & owed <= aside, "abandoned rows were not kept"
+            for kind in FORMATS[:2]:
+                aside = {n for f in folders for n in read(f, kind, may_be_torn=True)["numbers"]}
+                owed = set().union(*(judge.owed[stream, kind] for stream in STREAMS))
+                assert numbers & owed <= aside, "abandoned rows were not kept"
             judge.abandon(numbers)
 
     def _stream(self, name, first_step=0):
@@ -359,6 +367,8 @@ class World:
         chance, root = self.chance, self._streams[""]
         name = chance.choice(["", "", *STREAMS])
         stream, step = self._stream(name), root.appender.iter
+        if name:  # Once a `log(step=)` has ended the root's step, this row belongs to the next.
+            step = max(step, root.appender.next_step)
         if chance.random() < 0.08:
             number = self.judge.log(name, step, None)
             image = recipes.image("image", np.full((1, 1), number % 256, np.uint8), "HW")
