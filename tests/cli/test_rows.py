@@ -12,6 +12,7 @@ import pytest
 
 from steptally import EventStorage, open_run
 from steptally.analysis.splits import split_series
+from steptally.integrations import wandb
 from steptally.reading.reader import open_reader
 
 
@@ -201,7 +202,7 @@ def test_what_matches_nothing_is_an_error(cli, run, arguments, status, cause):
 CHATS = [
     [{"role": "user", "content": "What is the FINAL\u00a0answer?"}],
     [{"role": "assistant", "content": [{"type": "text", "text": "The Final Answer: (4.2)"}]}],
-    [{"role": "user", "content": "\u00e9t\u00e9 " * 30}, {"score": 1234}],
+    [{"role": "user", "content": "\u00e9t\u00e9 Stra\u00dfe " * 30}, {"score": 1234}],
     "final answer a=b",
 ]
 
@@ -214,6 +215,8 @@ CHATS = [
         ("messages~(4.2)", [1]),
         ("messages~\u00c9T\u00c9", [2]),
         ("messages~23", [2]),
+        ("messages~stra\u00dfe", [2]),
+        ("messages~ answer ", [3]),
         ("messages~a=b", [3]),
         ("info~timeout", [4]),
         ("info/error ~ time", [4]),
@@ -306,6 +309,17 @@ def test_a_curve_for_each_task_by_the_runs_step(cli, run, tmp_path):
     assert "[task=math]  last 3.25" in printed
     assert "Did you mean 'task'" in cli("plot", run, "-k", "reward", "--split-by=tsk", status=1).err
     assert "needs --key" in cli("plot", run, "--split-by", "task", status=2).err
+
+
+def test_a_split_sees_the_calls_of_one_wandb_step_as_one_row(tmp_path):
+    with wandb.init(dir=tmp_path) as logged:
+        for step in range(4):
+            logged.log({"task": "ab"[step % 2]}, commit=False)
+            logged.log({"reward": step})
+    assert split_series(open_reader(tmp_path), "reward", "task").lines == {
+        "task=a": ([0, 2], [0, 2]),
+        "task=b": ([1, 3], [1, 3]),
+    }
 
 
 def test_of_many_values_the_commonest_get_curves(cli, run):

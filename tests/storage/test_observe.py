@@ -1,6 +1,7 @@
 """`observe` of arrays, with its options, and the row that aggregates join. numpy is the judge."""
 
 import itertools
+import json
 import math
 import sys
 import threading
@@ -14,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from steptally import EventStorage, QueueFullError
+from steptally import EventStorage, QueueFullError, open_run
 
 from support import Tensor, json_rows, logged, series
 
@@ -431,3 +432,18 @@ def test_a_refused_row_leaves_them_for_the_next(run, disk):
         storage.log({}, step=6)
         disk.mend()
     assert logged(run)[1:] == [{"iter": 6, "r/mean": 2, "r/min": 1, "r/max": 3, "r/count": 2}]
+
+
+def test_a_mark_in_the_middle_of_large_observations_is_small_and_exact(tmp_path):
+    values = np.random.default_rng(0).normal(size=(9, 4096))
+    with EventStorage(tmp_path) as storage:
+        for part in values[:-1]:
+            storage.observe("x", part, std=True)
+        mark = storage.checkpoint_sync()
+        storage.observe("x", values[-1], std=True)
+    uninterrupted = open_run(tmp_path).series("x/std")
+    with EventStorage(tmp_path, resume=mark) as storage:
+        storage.observe("x", values[-1], std=True)
+    assert open_run(tmp_path).series("x/std") == uninterrupted
+    assert uninterrupted[1] == [pytest.approx(values.std())]
+    assert len(json.dumps(mark)) < 2000

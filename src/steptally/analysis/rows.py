@@ -38,9 +38,11 @@ class Condition:
 
     def __init__(self, key: str, sign: str, text: str) -> None:
         self.key, self._sign = key.strip(), sign
-        self._value = _parse(text := text.strip())
-        # Logged text is compared with what was typed, so that `answer=42` finds "42".
         self.is_search = sign in ("~", "!~")
+        # A search keeps its spaces, which mark a whole word, unless they pad the sign.
+        text = text if self.is_search and key == key.rstrip() else text.strip()
+        self._value = _parse(text)
+        # Logged text is compared with what was typed, so that `answer=42` finds "42".
         self._text = self._value if isinstance(self._value, str) and not self.is_search else text
 
     def __str__(self) -> str:
@@ -50,7 +52,7 @@ class Condition:
         if self.is_search:
             if (values := row.get(self.key)) is None:  # A mapping's values have keys of their own.
                 values = [value for key, value in row.items() if _is_within(key, self.key)]
-            return _has_text(values, self._text.casefold()) == (self._sign == "~")
+            return _has_text(values, self._text) == (self._sign == "~")
         found, wanted = row.get(self.key), self._value
         if ordering := _ORDERINGS.get(self._sign):
             kind = str if isinstance(wanted, str) else int | float
@@ -157,16 +159,16 @@ def _is_chosen(key: str, patterns: Iterable[str]) -> bool:
     return any(matches(key, pattern) or _is_within(key, pattern) for pattern in patterns)
 
 
-def _has_text(value: Any, folded: str) -> bool:
+def _has_text(value: Any, text: str) -> bool:
     """Look in every value, however nested, but not in the names of a mapping."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
-        return any(_has_text(item, folded) for item in items)
+        return any(_has_text(item, text) for item in items)
     if value is None:
         return False
-    if folded.isascii():  # This is several times as quick where the text is not all ASCII.
-        return folded.encode() in str(value).encode(errors="surrogatepass").lower()
-    return folded in str(value).casefold()
+    if text.isascii():  # This is several times as quick where the value is not all ASCII.
+        return text.lower().encode() in str(value).encode(errors="surrogatepass").lower()
+    return text.casefold() in str(value).casefold()
 
 
 def _check_keys(run: RunReader, query: Query) -> list[Condition]:

@@ -130,8 +130,13 @@ class RunReader:
                 found[name] = {k: own[k] for k in own if with_reserved or k not in NOT_METRICS}
         return found
 
-    def tables(self, keys: Keys, stepless_key: str | None = None) -> dict[Shard, "Table"]:
-        """Return the steps and those keys of each shard that has rows. Long values are digests."""
+    def tables(
+        self, keys: Keys, stepless_key: str | None = None, *, as_rows: bool = False
+    ) -> dict[Shard, "Table"]:
+        """Return the steps and those keys of each shard that has rows. Long values are digests.
+
+        Only with `as_rows` are the keys of one row sure to be in one line, which may cost more.
+        """
         from steptally.reading import columns  # It loads numpy.
 
         keys = None if keys is None else keys | {STEP, SHARD}
@@ -140,11 +145,12 @@ class RunReader:
             looks = self._looks(location, keys, stepless_key=stepless_key)
             table = _stack(looks)
             outlines = {k: v for k, v in _outlines(looks).items() if keys is None or k in keys}
-            if self._needs_joining(location, outlines):
-                # Other keys decide only which line has the step key, and not a key's points.
-                lines = _stack(
-                    self._looks(location, None if self.step_key else keys and keys | {TIME})
-                ).rows()
+            if self._needs_joining(location, outlines) or (
+                as_rows and layer_runs.joined_keys(location)
+            ):
+                # Other keys decide which line has a value, but not which points a key has.
+                needed = None if as_rows or self.step_key else keys and keys | {TIME}
+                lines = _stack(self._looks(location, needed)).rows()
                 table = columns.from_rows(self._joined(lines, location, stepless_key), keys)
             # An export has its shards in a column.
             found |= columns.by_shard(table) if shard is None else {shard: table}

@@ -12,6 +12,7 @@ from steptally.storage.values import check_number, rows
 # As in core/c/observe.c, so that both cores round alike.
 _INBOX_ITEMS = 2048
 _FLOATS_BYTES = 1 << 18
+_MARKED_BYTES = 1 << 10  # More floats than these are added up before a mark, to keep it small.
 
 
 class Plain:
@@ -87,6 +88,8 @@ class Detailed:
 
     def save(self) -> Row:
         """Return its state for a mark. Emptying the inbox now would change the rounding."""
+        if (size := len(self.floats)) > _MARKED_BYTES:  # The core may add more meanwhile.
+            self.tally, self.floats[:size] = self.tally.add_packed(self.floats[:size]), b""
         waiting = {"inbox": self.inbox.copy(), "floats": array("d", self.floats).tolist()}
         return waiting | {"options": [*self.options], "tally": self.tally.save()}
 
