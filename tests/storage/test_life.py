@@ -292,10 +292,10 @@ def test_shard_names(run, monkeypatch, shard, env, name):
 
 def test_a_newer_format_is_refused_untouched(run):
     (run / ".steptally").mkdir(parents=True)
-    (run / ".steptally/run.json").write_text('{"format": 2}')
+    (run / ".steptally/run.json").write_text('{"format": 3}')
     (run / "history.json").write_text('{"torn')
     before = contents(run)
-    with pytest.raises(ReadError, match="format version 2"):
+    with pytest.raises(ReadError, match="format version 3"):
         EventStorage(run).open()
     assert contents(run) == before
 

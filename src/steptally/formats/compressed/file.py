@@ -30,6 +30,8 @@ class _Frame(NamedTuple):
 
 
 class ZstdFile(JsonlFile):
+    """Lets the repair and the rewind of JSON lines work on the text inside the frames."""
+
     format_version = 2
     position_bits = _BITS
 
