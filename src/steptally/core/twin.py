@@ -346,7 +346,7 @@ def widen_singles(singles: bytes, /) -> bytes:
 
     exact = np.frombuffer(singles, "<f4")
     with np.printoptions(legacy=False), np.errstate(all="ignore"):
-        short = exact.astype("S16").astype("<f8")
+        short = exact.astype("S24").astype("<f8")  # numpy 1 spells out up to 16 whole digits.
         # The digits of 7.038531e-26 become its neighbour if they are read as a float64 first.
         return np.where(short.astype("<f4") == exact, short, exact).astype("<f8").tobytes()
 
