@@ -181,7 +181,7 @@ def write_sessions(run, sessions, rows=2):
         [ALL, ["tensorboard"]],
         [ALL, ["csv"], ALL],
         [ALL, ["mindspore"], ALL],
-        [["jsonl"], [Jsonl("other.jsonl")]],
+        [["jsonl"], [Jsonl("other.jsonl")], ["jsonl"]],
         [["csv"], ["tensorboard"]],
         [["tensorboard"], ["mindspore"]],
         [["tensorboard"], ["csv"], ["jsonl"]],
@@ -200,7 +200,14 @@ def test_rows_that_only_another_format_has_are_pointed_out(run, warned, sessions
 
 @pytest.mark.parametrize("rows", [2, 8000])
 @pytest.mark.parametrize(
-    "sessions", [[FORMATS] * 3, [ALL, ["jsonl"], ALL], [["csv"], ALL], [FORMATS[2:]] * 2]
+    "sessions",
+    [
+        [FORMATS] * 3,
+        [ALL, ["jsonl"], ALL],
+        [["csv"], ALL],
+        [FORMATS[2:]] * 2,
+        [["jsonl"], [Jsonl("other.jsonl")]],
+    ],
 )
 def test_no_warning_when_every_row_is_given(run, warned, sessions, rows):
     write_sessions(run, sessions, rows)
