@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from steptally.analysis.selection import QueryError
+from steptally.analysis.selection import QueryError, is_within
 from steptally.formats.records import suggest
 from steptally.reading.foreign.wandb_state import read_wandb_labels
 from steptally.reading.reader import RunReader
@@ -91,7 +91,7 @@ def _labels(run: RunReader, entries: Sequence[str]) -> dict[str, Any]:
 def _keys_of(entry: str, configs: dict[RunReader, dict[str, Any]]) -> list[str]:
     """A mapping stands for those of its entries that differ."""
     known = list(dict.fromkeys(key for config in configs.values() for key in config))
-    keys = [key for key in known if key == entry or key.startswith(f"{entry}/")]
+    keys = [key for key in known if is_within(key, entry)]
     if not keys:
         raise QueryError(f"no run's config has {entry!r}. {suggest(entry, known)}")
     differences = config_differences(configs)

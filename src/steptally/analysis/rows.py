@@ -17,7 +17,7 @@ from itertools import islice
 from typing import Any
 
 from steptally.analysis.groups import group_of
-from steptally.analysis.selection import QueryError, hint_streams, matches
+from steptally.analysis.selection import QueryError, hint_streams, is_within, matches
 from steptally.formats.records import SHARD, suggest
 from steptally.reading.reader import RunReader
 from steptally.schema.layout import ROOT_STEP, STEP, Row
@@ -51,7 +51,7 @@ class Condition:
     def holds(self, row: Row) -> bool:
         if self.is_search:
             if (values := row.get(self.key)) is None:  # A mapping's values have keys of their own.
-                values = [value for key, value in row.items() if _is_within(key, self.key)]
+                values = [value for key, value in row.items() if is_within(key, self.key)]
             return _has_text(values, self._text) == (self._sign == "~")
         found, wanted = row.get(self.key), self._value
         if ordering := _ORDERINGS.get(self._sign):
@@ -131,16 +131,14 @@ def _select(
     ):
         # The index could spare nothing, since every text must be read.
         first = conditions[0]
-        rows = choose(
-            run.rows(begin=partial(SievingReader, frozenset({first.key}), first.holds)), conditions
-        )
+        rows = choose(run.rows(begin=partial(SievingReader, first.key, first.holds)), conditions)
         return _order(rows, query, notes) if is_ordered else islice(rows, query.limit)
     outlines = [pair for own in run.outlines(with_reserved=True).values() for pair in own.items()]
     names = [*(condition.key for condition in conditions), *query.group_by, query.sort or STEP]
-    keys = {key for key, _ in outlines if any(_is_within(key, name) for name in names)}
+    keys = {key for key, _ in outlines if any(is_within(key, name) for name in names)}
     keys |= {key for key, _ in outlines if _is_chosen(key, query.patterns)}
     long = {key for key, outline in outlines if outline.has_digests}
-    late = [c for c in conditions if any(_is_within(key, c.key) for key in long)]
+    late = [c for c in conditions if any(is_within(key, c.key) for key in long)]
     found = choose(
         run.stubs(keys), [condition for condition in conditions if condition not in late]
     )
@@ -151,12 +149,8 @@ def _select(
     return map(whole, islice(found, query.limit))
 
 
-def _is_within(key: str, outer: str) -> bool:
-    return key == outer or key.startswith(f"{outer}/")
-
-
 def _is_chosen(key: str, patterns: Iterable[str]) -> bool:
-    return any(matches(key, pattern) or _is_within(key, pattern) for pattern in patterns)
+    return any(matches(key, pattern) or is_within(key, pattern) for pattern in patterns)
 
 
 def _has_text(value: Any, text: str) -> bool:
@@ -177,7 +171,7 @@ def _check_keys(run: RunReader, query: Query) -> list[Condition]:
     known: dict[str, None] = {}
 
     def is_known(key: str, *, may_be_outer: bool) -> bool:
-        return key in known or (may_be_outer and any(_is_within(own, key) for own in known))
+        return key in known or (may_be_outer and any(is_within(own, key) for own in known))
 
     def more_keys() -> Iterator[tuple[Iterable[str], bool]]:
         """Yield keys from ever dearer places, and whether all that have a value are now known."""
@@ -219,7 +213,7 @@ def _order(found: Iterable[Row], query: Query, notes: list[str]) -> list[Row]:
         return direction, value if isinstance(value, str) else json.dumps(value), place
 
     def group(row: Row) -> object:
-        own = [k for name in query.group_by for k in row if _is_within(k, name)]
+        own = [k for name in query.group_by for k in row if is_within(k, name)]
         return frozenset((k, group_of(shortened(row[k]))) for k in own if row[k] is not None)
 
     groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)

@@ -123,6 +123,11 @@ def matches(key: str, pattern: str) -> bool:
     return key == pattern or fnmatchcase(key, pattern)
 
 
+def is_within(key: str, outer: str) -> bool:
+    """Is the key `outer` itself, or nested in it?"""
+    return key == outer or key.startswith(f"{outer}/")
+
+
 def no_such_key(pattern: str, labels: Iterable[str]) -> QueryError:
     hint = suggest(pattern, list(dict.fromkeys(labels)))
     return QueryError(f"no numbers were logged under {pattern!r}. {hint}")

@@ -42,7 +42,6 @@ Series = tuple[Any, Any]
 # If others end a step this long after a shard's last row, it has left, as after a resume with fewer
 # ranks. The step that they are in proves nothing, since one step can take any time.
 _GONE_AFTER_S = 60
-_VALUE = "value"
 
 
 class Reduced(NamedTuple):
@@ -178,7 +177,7 @@ class KeyRows:
         return Reduced(whole if has_whole else None, _with_numbers(lines))
 
     def ends_in_earlier_attempt(self) -> bool:
-        return any(point.attempt > self._points[-1].attempt for point in self._points)
+        return ends_in_earlier_attempt(self._points)
 
     def _reduce(self, rows: list[Row]) -> list[Point]:
         return Reducer("auto", self._starts).key(rows, self._key)
@@ -204,15 +203,15 @@ class SeriesReader:
 
     def _read_plain(self, run: RunReader, keys: Sequence[str]) -> dict[str, Reduced]:
         """Return the keys that one writer logs at rising steps, which need no reducing."""
-        from steptally.reading.columns import is_rising, points_of  # It loads numpy.
+        from steptally.reading.columns import VALUE, is_rising, points_of  # It loads numpy.
 
         tables = run.tables(frozenset(keys), keys[0] if len(keys) == 1 else None)
         if not tables:
             return dict.fromkeys(keys, Reduced(None, {}))
         found = {}
         for key in keys if tables.keys() == {None} else ():
-            points = points_of(tables[None], key, _VALUE, last_run=self._last_run).columns
-            if is_rising((line := (points[STEP].values, points[_VALUE].values))[0]):
+            points = points_of(tables[None], key, last_run=self._last_run).columns
+            if is_rising((line := (points[STEP].values, points[VALUE].values))[0]):
                 found[key] = Reduced(line, _with_numbers({"": line}))
         return found
 
@@ -286,6 +285,10 @@ def against(reduced: Reduced, axis: Reduced) -> Reduced:
 
     lines = {label: move(line) for label, line in reduced.lines.items()}
     return reduced._replace(whole=reduced.whole and move(reduced.whole), lines=lines)
+
+
+def ends_in_earlier_attempt(points: Sequence[Point]) -> bool:
+    return any(point.attempt > points[-1].attempt for point in points)
 
 
 def step_notes(run: RunReader, *, is_stale: bool, goes_back: bool) -> tuple[str, ...]:

@@ -3,7 +3,13 @@
 from collections import defaultdict
 
 from steptally.analysis.groups import group_of, label_of, order_of
-from steptally.analysis.series import Reduced, Series, shard_rows, step_notes
+from steptally.analysis.series import (
+    Reduced,
+    Series,
+    ends_in_earlier_attempt,
+    shard_rows,
+    step_notes,
+)
 from steptally.reading.reader import RunReader
 from steptally.reading.reduction import Reducer, is_number, needed_for, part_for, rows_for
 from steptally.reading.status import starts_of
@@ -35,7 +41,7 @@ def split_series(run: RunReader, key: str, by: str) -> Reduced | None:
     is_stale = False
     for group in sorted(largest, key=lambda group: order_of(group[1])):
         points = Reducer("auto", starts).key(rows_for(groups[group], key, last_run=False), key)
-        is_stale |= any(point.attempt > points[-1].attempt for point in points)
+        is_stale |= ends_in_earlier_attempt(points)
         if any(is_number(point.value) for point in points):
             value = texts.get(group[1]) if type(group[1]) is bytes else group[1]
             name = f"{by} not set" if value is None else f"{by}={label_of(value)}"

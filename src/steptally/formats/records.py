@@ -15,6 +15,8 @@ from steptally.schema.layout import TIME, Row
 Step = int | float
 
 SHARD = "_shard"
+# A `Packed` column's code, by numpy's kind. Other values, and mixtures, go into a list.
+PACKED_CODES = {"f": "d", "i": "q"}
 _NO_VALUES: Row = {}
 
 

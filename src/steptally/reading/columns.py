@@ -15,6 +15,8 @@ from steptally.schema.layout import STEP, TIME, Row
 
 Indexes = NDArray[np.integer[Any]]
 
+VALUE = "value"
+
 _ROWS_AT_ONCE = 1024
 
 
@@ -121,15 +123,15 @@ def is_rising(steps: NDArray[Any]) -> bool:
     return bool((steps[1:] > steps[:-1]).all())
 
 
-def points_of(table: Table, key: str, name: str, *, last_run: bool) -> Table:
-    """Return the steps and times of the lines that have a key, with its values under `name`.
+def points_of(table: Table, key: str, *, last_run: bool) -> Table:
+    """Return the steps and times of the lines that have a key, with its values under `VALUE`.
 
     With `last_run`, a point replaces the earlier ones at its step or later.
     """
     values, lines = table.columns.get(key, table.constant(None))
     points = table.only(frozenset({STEP, TIME}))
     points = points if lines is None else _take(points, lines)
-    points.columns[name] = Column(values)
+    points.columns[VALUE] = Column(values)
     if last_run and not is_rising(steps := points.columns[STEP].values):
         lowest_after = np.minimum.accumulate(steps[::-1])[-2::-1]
         points = _take(points, np.flatnonzero([*(steps[:-1] < lowest_after), True]))

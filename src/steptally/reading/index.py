@@ -122,7 +122,8 @@ class _Update:
     """One try at bringing an index up to date. Without an entry it all happens in memory."""
 
     def __init__(self, question: Question, entry: Entry | None, *, is_fresh: bool) -> None:
-        log, step_key, self._keys, self._final, self._whole_values, _ = self._question = question
+        log, step_key = question.log, question.step_key
+        self._question, self._keys, self._final = question, question.keys, question.final
         self._entry = entry
         self._stat = source.stat(log.path)
         self._name = (_identity(question), self._keys)
@@ -226,25 +227,25 @@ class _Update:
             entry.remove((self._files | entry.leftovers()) - {each.name for each in head.segments})
 
     def _keep_watching(self) -> None:
-        from steptally.reading import segments
+        from steptally.reading.columns import stack
 
         self._head.stat, self._head.is_settled = self._stat, self._is_settled
-        _watched[self._name] = self._head, [segments.stack(self._unstored)]
+        _watched[self._name] = self._head, [stack(self._unstored)]
         if len(_watched) > _MAX_WATCHED:
             del _watched[next(iter(_watched))]
 
     def _check_values(self) -> None:
-        for key, outline in self._head.outlines.items() if self._whole_values else ():
+        for key, outline in self._head.outlines.items() if self._question.whole_values else ():
             if outline.has_digests and (self._keys is None or key in self._keys):
                 raise LongValuesError
 
     def _table(self) -> "Table":
-        from steptally.reading import segments
+        from steptally.reading import columns, segments
 
         stored = (
             [segments.load(self._entry, self._head.segments, self._keys)] if self._entry else []
         )
-        return segments.stack([*stored, *self._unstored])
+        return columns.stack([*stored, *self._unstored])
 
     def _parts(self) -> Iterator["Table"]:
         from steptally.reading import segments

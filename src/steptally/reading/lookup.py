@@ -50,7 +50,7 @@ def all_whole(rows: Iterable[Row]) -> list[Row]:
 
 
 class SievingReader(FileReader):
-    """Leaves out a block in which every row has `keys`, and they show that no row passes `test`.
+    """Leaves out a block in which every row has `key`, and that shows that no row passes `test`.
 
     That spares the parsing of all other keys, such as the arrays beside a rollout's text.
     """
@@ -58,21 +58,19 @@ class SievingReader(FileReader):
     is_sieving = True
 
     def __init__(
-        self, keys: frozenset[str], test: Callable[[Row], bool], log: LogFile, step_key: str | None
+        self, key: str, test: Callable[[Row], bool], log: LogFile, step_key: str | None
     ) -> None:
         super().__init__(log, step_key)
-        self._keys = keys
+        self._key = key
         self._test = test
 
     def blocks(self, *, final: bool) -> Generator[Block, None, None]:
-        for block in self.column_blocks(self._keys, final=final):
+        for block in self.column_blocks(frozenset({self._key}), final=final):
             if isinstance(block, Block):
                 yield block
                 continue
             table = from_block(block, None)
-            is_known = all(
-                key in table.columns and table.columns[key].lines is None for key in self._keys
-            )
+            is_known = self._key in table.columns and table.columns[self._key].lines is None
             if not is_known or any(map(self._test, table.rows())):
                 rows = block.parse().rows if block.parse else list(table.rows())
                 yield Block([row[STEP] for row in rows], rows, STEP)

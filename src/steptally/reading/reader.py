@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 NOT_METRICS = RESERVED_KEYS | {SHARD}
 
 _NO_KEYS: Keys = frozenset()
-_VALUE = "value"
 _quiet_reader = partial(FileReader, quiet=True)  # The index has told of the file's faults.
 
 
@@ -180,15 +179,16 @@ class RunReader:
             looks = self._looks(location, keys, stepless_key=key)
             outlines = _outlines(looks)
             if key == STEP or key not in outlines:
-                table, name = columns.from_rows(self._as_logged(location, key, outlines)), _VALUE
+                rows = self._as_logged(location, key, outlines, columns.VALUE)
+                table, name = columns.from_rows(rows), columns.VALUE
             elif outlines[key].has_digests or self._needs_joining(location, {key: outlines[key]}):
                 table, name = self._read_table(location, keys, _quiet_reader, key), key
             else:
                 table, name = _stack(looks), key
-            tables.append(columns.points_of(table, name, _VALUE, last_run=last_run))
+            tables.append(columns.points_of(table, name, last_run=last_run))
         table = columns.interleave(tables)
-        steps, values = (table.columns.get(name, table.constant(None)) for name in (STEP, _VALUE))
-        return steps.values.tolist(), values.values.tolist()
+        values = table.columns.get(columns.VALUE, table.constant(None)).values
+        return table.columns[STEP].values.tolist(), values.tolist()
 
     def stubs(self, keys: Iterable[str]) -> Iterator[Row]:
         """Yield what the index has of those keys, in the order of `rows`. See `lookup.whole`."""
@@ -255,7 +255,9 @@ class RunReader:
             reader.steps.report(stepless_key, final=True)
         return columns.stack(tables)
 
-    def _as_logged(self, location: Location, key: str, known: Iterable[str]) -> Iterator[Row]:
+    def _as_logged(
+        self, location: Location, key: str, known: Iterable[str], under: str
+    ) -> Iterator[Row]:
         """Read what flat rows do not have: a whole mapping, or the column that became the step."""
         is_mapping = any(name.startswith(f"{key}/") for name in known)
         if is_mapping or may_be_step(key) or key == self.step_key:
@@ -263,7 +265,7 @@ class RunReader:
                 for block in _quiet_reader(log, self.step_key).blocks(final=True):
                     found = (block.steps, column(block.rows, TIME), column(block.rows, key))
                     for step, time, value in zip(*found, strict=True):
-                        yield {STEP: step, TIME: time, _VALUE: value}
+                        yield {STEP: step, TIME: time, under: value}
 
 
 def reader_at(path: Path, step_key: str | None = None) -> RunReader:

@@ -13,17 +13,15 @@ import numpy as np
 from fastcrc import crc64
 from numpy.typing import NDArray
 
-from steptally.formats.records import SHARD, Packed, Transposed
+from steptally.formats.records import PACKED_CODES, SHARD, Packed, Transposed
 from steptally.formats.steps import Block
 from steptally.reading import columns
 from steptally.reading.cache import Entry, Extent
 from steptally.reading.columns import Column, Table
-from steptally.reading.columns import stack as stack
 from steptally.reading.outlines import Keys, Outline
 from steptally.schema.layout import STEP
 
 _LONGEST_TEXT = 80
-_CODES = {"f": "d", "i": "q"}  # By numpy's kind.
 _JOINED_BYTES = 1 << 20  # A smaller segment is joined with the rows that follow it.
 
 
@@ -77,7 +75,7 @@ class Gatherer:
 def _transposed(block: Block) -> dict[str, Packed]:
     found = {}
     for key, column in columns.from_rows(block.flat_rows()).columns.items():
-        code = _CODES.get(column.values.dtype.kind, "")
+        code = PACKED_CODES.get(column.values.dtype.kind, "")
         values = column.values.tobytes() if code else column.values.tolist()
         found[key] = Packed(column.indexes().astype(np.uint32).tobytes(), code, values)
     return found
@@ -126,7 +124,7 @@ def append(entry: Entry, segments: list[Segment], table: Table, checksum: int) -
     while segments and segments[-1].height <= 2 * table.height:
         if stored_bytes(segments[-1:]) > _JOINED_BYTES:
             break
-        table = stack([load(entry, [segments.pop()], None), table])
+        table = columns.stack([load(entry, [segments.pop()], None), table])
     name = f"{sum(segment.height for segment in segments)}-{table.height}-{checksum:08x}"
     packed = (tuple(map(_pack, column)) for column in table.columns.values())
     stored = {

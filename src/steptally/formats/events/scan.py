@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from steptally.formats.events.framing import FOOTER, HEADER, header_for
 from steptally.formats.events.schema import EventSchema, Stencil
-from steptally.formats.records import Packed, Transposed
+from steptally.formats.records import PACKED_CODES, Packed, Transposed
 from steptally.schema.layout import STEP, TIME
 
 Bytes = NDArray[np.uint8]
@@ -23,7 +23,6 @@ Bytes = NDArray[np.uint8]
 _FRAME_BYTES = HEADER.size + FOOTER.size
 _MIN_GROUP = 8
 _MAX_EXAMPLES = 256
-_CODES = {"f": "d", "i": "q"}  # By numpy's kind. Other values, and mixtures, go into a list.
 
 
 def scan(data: bytes, schema: EventSchema) -> tuple[Transposed, int]:
@@ -73,7 +72,7 @@ class _Found:
         row_numbers, columns = (np.cumsum(self._is_row) - 1).astype(np.uint32), {}
         for key, parts in sorted(self._parts.items(), key=lambda p: min(i[0] for i, _ in p[1])):
             indexes = np.concatenate([indexes for indexes, _ in parts])
-            code = _CODES.get("".join({values.dtype.kind for _, values in parts}), "")
+            code = PACKED_CODES.get("".join({values.dtype.kind for _, values in parts}), "")
             order = indexes.argsort(kind="stable")
             with np.errstate(invalid="ignore"):  # A signalling NaN is a value like any other.
                 values = np.concatenate([v for _, v in parts], dtype=code or object)[order]
