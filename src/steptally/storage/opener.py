@@ -13,6 +13,7 @@ from steptally.storage import process
 from steptally.storage.attempt import AttemptTracker
 from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background, running_loop
+from steptally.util.descriptors import reserve_stdio
 
 if TYPE_CHECKING:
     from steptally.storage.open_run import OpenRun
@@ -32,6 +33,7 @@ class Opener:
     def __init__(
         self, settings: Settings, directory: Path | None, inside: "tuple[OpenRun, Stream] | None"
     ) -> None:
+        reserve_stdio()  # Before our threads start, whose short-lived files could hide a free one.
         self.waiters: set[object] = set()
         self._settings = settings
         self._directory = directory
