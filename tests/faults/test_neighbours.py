@@ -1,12 +1,17 @@
 """A fault in one sink, key or run stays there."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
 
 from steptally import EventStorage
+from steptally.formats.file import Context
+from steptally.rundir.run import RunDirectory
 from steptally.sinks import Csv
+from steptally.util.disk import Anchor
 
 from support import (
     counting,
@@ -174,3 +179,16 @@ def test_a_sink_that_hangs_when_it_is_loaded_again_holds_up_no_other_run(tmp_pat
         finally:
             blocker.unlink()
     assert (tmp_path / "hung/steps").read_text() == "0\n"
+
+
+def test_the_outputs_of_one_stream_may_store_the_same_media_at_once(tmp_path):
+    """Each output stores a batch's media before its rows, and does so on a thread of its own."""
+    files = {f"image/step_{step}_00000000.png": bytes([step]) * 100_000 for step in range(200)}
+    context = Context(pytest.fail, lambda: None, lambda: None, frozenset())
+    with closing(Anchor.open(tmp_path)) as anchor:
+        directory = RunDirectory(anchor, "run", None, 1, context)
+        directory.open([], None)
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(directory.store, [""] * 8, [files] * 8))
+        directory.close(None)
+    assert {f"image/{path.name}": path.read_bytes() for path in tmp_path.glob("image/*")} == files

@@ -77,6 +77,8 @@ class Directory:
         self.restart_step: int | None = None  # Set by a rewind.
         self.is_inspected = False
         self.sink_names: set[str] = set()  # Those of this attempt.
+        # Each output stores the same media, and two threads must not share a temporary file.
+        self.storing = threading.Lock()
         self._context = context
         self._root = root
         self._has_manifest = False

@@ -183,8 +183,9 @@ class RunDirectory:
 
     def store(self, name: str, files: Mapping[str, bytes]) -> None:
         directory = self.secure(name)
-        for file_name, content in files.items():
-            directory.unsynced.add(_store(directory.path, file_name, content, self.context))
+        with directory.storing:
+            for file_name, content in files.items():
+                directory.unsynced.add(_store(directory.path, file_name, content, self.context))
         if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
             directory.unsynced.sync()
 
