@@ -32,7 +32,8 @@ MAY_IMPORT = {
     "reading": {"formats"},
     "analysis": {"reading"},
     "as_wandb": set(),
-    "cli": {"analysis", "as_wandb"},
+    "web": {"analysis"},
+    "cli": {"web", "as_wandb"},
     "integrations": {"storage", "reading", "as_wandb"},
 }
 EXCEPTIONS = {

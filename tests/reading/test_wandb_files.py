@@ -15,8 +15,8 @@ import pytest
 from click.testing import CliRunner
 
 from steptally import EventStorage, ReadError, open_run, open_runs
+from steptally.analysis.axes import step_metrics_of
 from steptally.analysis.live import WatchedPoints, WatchedRuns
-from steptally.analysis.series import step_metric_of
 from steptally.cli import steptally
 from steptally.formats.cursor import Cursor
 from steptally.formats.events import proto
@@ -24,6 +24,7 @@ from steptally.formats.wandb.framing import Framing
 from steptally.reading.follow import poll
 from steptally.reading.logfile import FileReader, LogFile, near_end
 from steptally.reading.reader import open_reader
+from steptally.schema.wandb_record import definition_of
 
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures" / "wandb"
 NEW, OLD = FIXTURES / "0.32.0", FIXTURES / "0.15.12"
@@ -127,10 +128,8 @@ def test_the_config_and_summary_are_what_the_client_showed(folder):
     assert math.isnan(summary.pop("nan"))
     assert summary.pop("_runtime") < 60  # It goes on until the exit.
     assert summary == {k: v for k, v in expected.items() if k not in ("nan", "_runtime", "_wandb")}
-    assert [step_metric_of(open_reader(run.path), k) for k in ("eval/acc", "loss")] == [
-        "epoch",
-        None,
-    ]
+    axes = step_metrics_of(open_reader(run.path))
+    assert [definition_of(key, axes) for key in ("eval/acc", "loss")] == ["epoch", None]
 
 
 def test_a_killed_run_of_an_older_client_has_its_statistics(tmp_path):

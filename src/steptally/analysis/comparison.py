@@ -62,7 +62,7 @@ def compare_runs(
         for key, name in folds.histograms.items():
             ends = [summaries.get(f"{name}/{end}") for end in ("min", "max")]
             described = [
-                describe(end, partial(_result, goal=None)) if end else None for end in ends
+                describe(end, partial(last_and_best, goal=None)) if end else None for end in ends
             ]
             result.histograms.append((part.label(name), run, summaries[key].last_step, described))
     for pattern in (*patterns, *minimise, *maximise, *sorts):
@@ -76,14 +76,14 @@ def compare_runs(
         goal = next((g for g in asked if any(part.matches(key, p) for p in asked[g])), goal_of(key))
         head = {"goal": goal or "max", "is_goal_known": bool(goal), "runs": {}}
         metric = result.metrics.setdefault(part.label(key), head)
-        metric["runs"][run] = describe(summary, partial(_result, goal=goal))
+        metric["runs"][run] = describe(summary, partial(last_and_best, goal=goal))
         result.sources.append((run, part, key))
     if sort:
         _sort(result, sort)
     return result
 
 
-def _result(summary: KeySummary, goal: str | None) -> Fields:
+def last_and_best(summary: KeySummary, goal: str | None) -> Fields:
     result = {"last": summary.last, "last_step": summary.last_step}
     extremes = {"best": summary.lowest if goal == "min" else summary.highest}
     if goal is None:

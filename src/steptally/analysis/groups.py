@@ -59,7 +59,7 @@ def group_runs(runs: list[RunReader], entries: Sequence[str]) -> tuple[list[Grou
     return list(groups.values()), notes
 
 
-def short_names(runs: list[RunReader]) -> dict[str, str]:
+def short_names(runs: list[RunReader], *, with_folders: bool = True) -> dict[str, str]:
     """Name each run by the fewest settings that tell the runs apart, or else by its folder."""
     paths = {str(run.path): run.path.absolute() for run in runs}
     top = Path(os.path.commonpath([path.parent for path in paths.values()]))
@@ -73,6 +73,8 @@ def short_names(runs: list[RunReader]) -> dict[str, str]:
         fits = max(map(len, longer.values())) <= _MAX_NAME_CHARS
         if fits and len(set(longer.values())) > len(set(names.values())):
             names = longer
+    if not with_folders:
+        return names
     counts = Counter(names.values())
     return {
         run: name if name and counts[name] == 1 else f"{folders[run]}  {name}".strip()

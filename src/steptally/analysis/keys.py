@@ -1,7 +1,8 @@
 """What keys' names say: which way is best, which keys belong together, and which matter most."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from steptally.reading import pooling
@@ -81,16 +82,26 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"loss\b", " loss", name))
 
 
+def headlines(keys: Sequence[str]) -> dict[str, str]:
+    """Return the plainest key that is a "loss", and the plainest that is a "reward"."""
+    chosen = {}
+    for name, kind in (("loss", {"loss", "losses"}), ("reward", _REWARDS)):
+        if found := [key for key in keys if _traits(key)[0] & kind and _traits(key)[1]]:
+            chosen[name] = min(found, key=lambda key: len(_traits(key)[0] - _NEUTRAL))
+    return chosen
+
+
 def by_interest(keys: Iterable[str]) -> list[str]:
     """Order keys for a first look: a loss and a reward, what else has a goal, and times last."""
-    words = {key: set(_words(key)) for key in keys}
-    has_goal = {key for key in words if goal_of(key.rpartition(":")[2])}
-    leading = []
-    for kind in ({"loss", "losses"}, _REWARDS):
-        found = [key for key in words if words[key] & kind and key in has_goal]
-        leading += sorted(found, key=lambda key: len(words[key] - _NEUTRAL))[:1]
-    others = sorted(words, key=lambda key: (bool(words[key] & _TIMES), key not in has_goal))
-    return list(dict.fromkeys([*leading, *others]))
+    listed = list(keys)
+    others = sorted(listed, key=lambda key: (bool(_traits(key)[0] & _TIMES), not _traits(key)[1]))
+    return list(dict.fromkeys([*headlines(listed).values(), *others]))
+
+
+@lru_cache(maxsize=1 << 15)  # The runs of a sweep have the same keys.
+def _traits(label: str) -> tuple[frozenset[str], bool]:
+    """Return a key's words, and whether they tell which way is best."""
+    return frozenset(_words(label)), bool(goal_of(label.rpartition(":")[2]))
 
 
 def is_bookkeeping(key: str, keys: Container[str]) -> bool:

@@ -36,27 +36,32 @@ class WatchedRuns:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._runs: dict[Path, _Status] = {}
+        self._paths: list[Path] = []
+        self._statuses: dict[Path, WatchedStatus] = {}
         self._folders = ChangeDetector([])
         self._search_at = self._settled_at = 0.0
 
     def statuses(self) -> list[RunStatus]:
+        known = self._statuses
+        self._statuses = {path: known.get(path) or WatchedStatus(path) for path in self.paths()}
+        return [status.current(time.monotonic()) for status in self._statuses.values()]
+
+    def paths(self) -> list[Path]:
         now = time.monotonic()
         if self._folders.have_changed():
             self._settled_at = now + _SETTLING_S
         if now < self._settled_at or now >= self._search_at:
             self._search()
-        return [run.current(now) for run in self._runs.values()]
+        return self._paths
 
     def _search(self) -> None:
-        above = {up for run in self._runs for up in run.parents if up.is_relative_to(self._path)}
-        self._folders, start = ChangeDetector({self._path, *above}), time.process_time()
-        found = list(find_runs(self._path))
-        self._search_at = time.monotonic() + (time.process_time() - start) / _SEARCH_SHARE
-        self._runs = {path: self._runs.get(path) or _Status(path) for path in found}
+        above = {up for run in self._paths for up in run.parents if up.is_relative_to(self._path)}
+        self._folders, start = ChangeDetector({self._path, *above}), time.thread_time()
+        self._paths = list(find_runs(self._path))
+        self._search_at = time.monotonic() + (time.thread_time() - start) / _SEARCH_SHARE
 
 
-class _Status:
+class WatchedStatus:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read(time.monotonic())

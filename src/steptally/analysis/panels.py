@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from steptally.analysis import seeds
+from steptally.analysis.axes import against, step_metrics_of
 from steptally.analysis.curves import Curve, make_curve
 from steptally.analysis.groups import Group
 from steptally.analysis.keys import by_interest, details
 from steptally.analysis.selection import Part, QueryError, no_such_key
-from steptally.analysis.series import Reduced, against, read_series, step_metric_of
+from steptally.analysis.series import Reduced, read_series
 from steptally.analysis.splits import split_series
 from steptally.analysis.summary import summarise
 from steptally.formats.records import suggest
 from steptally.schema.layout import HEALTH_STREAM
+from steptally.schema.wandb_record import definition_of
 
 _DEFAULT_PANELS = 6
 _MAX_PANELS = 48
@@ -55,7 +57,7 @@ class Plot:
                     if not (reduced := self._read(part, key)):
                         continue
                     self.notes += reduced.notes
-                    axis = None if self.split_by else step_metric_of(part.run, key)
+                    axis = None if self.split_by else definition_of(key, step_metrics_of(part.run))
                     # An axis that was defined and never logged would leave nothing to draw.
                     if places := axis and read_axis(part.run, axis):
                         reduced = against(reduced, places)

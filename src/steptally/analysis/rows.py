@@ -19,11 +19,13 @@ from typing import Any
 from steptally.analysis.groups import group_of
 from steptally.analysis.selection import QueryError, hint_streams, is_within, matches
 from steptally.formats.records import SHARD, suggest
+from steptally.reading.outlines import Range
 from steptally.reading.reader import RunReader
 from steptally.schema.layout import ROOT_STEP, STEP, Row
 
 # These say where a row is, and are always given.
 PLACE = (STEP, ROOT_STEP, SHARD)
+ANY_KEY = "*"  # A search under this key looks in all of a row's texts.
 
 _OPERATOR = re.compile(r"[<>!=]=|!~|[<>=~]")
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -50,7 +52,9 @@ class Condition:
 
     def holds(self, row: Row) -> bool:
         if self.is_search:
-            if (values := row.get(self.key)) is None:  # A mapping's values have keys of their own.
+            if self.key == ANY_KEY:
+                values: Any = [v for k, v in row.items() if k not in PLACE and _may_be_text(v)]
+            elif (values := row.get(self.key)) is None:  # A mapping's values have their own keys.
                 values = [value for key, value in row.items() if is_within(key, self.key)]
             return _has_text(values, self._text) == (self._sign == "~")
         found, wanted = row.get(self.key), self._value
@@ -101,7 +105,7 @@ class Query:
 
 def find_rows(run: RunReader, query: Query, notes: list[str]) -> Iterator[Row]:
     """Yield the rows that meet the conditions. If there are none, raise an error that says why."""
-    conditions, patterns = _check_keys(run, query), query.patterns
+    conditions, patterns = conditions_of(run, query), query.patterns
     shown, row = [*patterns, *query.group_by], None
     for row in _select(run, query, conditions, notes):
         yield {k: row[k] for k in row if k in PLACE or _is_chosen(k, shown)} if patterns else row
@@ -112,45 +116,56 @@ def find_rows(run: RunReader, query: Query, notes: list[str]) -> Iterator[Row]:
 def _select(
     run: RunReader, query: Query, conditions: list[Condition], notes: list[str]
 ) -> Iterable[Row]:
-    def choose(rows: Iterable[Row], tests: list[Condition]) -> Iterable[Row]:
-        for condition in tests:
-            rows = filter(condition.holds, rows)
-        if query.patterns:
-            return (row for row in rows if any(_is_chosen(key, query.patterns) for key in row))
-        return rows
-
     is_ordered = query.sort is not None or bool(query.group_by)
     if not (is_ordered or conditions):
-        return islice(choose(run.rows(), []), query.limit)
+        return islice(_choose(run.rows(), [], query), query.limit)
     from steptally.reading.lookup import SievingReader, all_whole, whole  # It loads numpy.
 
-    if (
-        all(condition.is_search for condition in conditions)
-        and conditions
-        and not run.has_joined_rows()
-    ):
+    is_search = conditions and all(c.is_search and c.key != ANY_KEY for c in conditions)
+    if is_search and not run.has_joined_rows():
         # The index could spare nothing, since every text must be read.
-        first = conditions[0]
-        rows = choose(run.rows(begin=partial(SievingReader, first.key, first.holds)), conditions)
-        return _order(rows, query, notes) if is_ordered else islice(rows, query.limit)
+        sieve = partial(SievingReader, conditions[0].key, conditions[0].holds)
+        rows = _choose(run.rows(begin=sieve), conditions, query)
+        return in_order(rows, query, notes) if is_ordered else islice(rows, query.limit)
+    found = matching(run, query, conditions)
+    if is_ordered:
+        return all_whole(in_order(found, query, notes))
+    return map(whole, islice(found, query.limit))
+
+
+def matching(
+    run: RunReader, query: Query, conditions: list[Condition], within: Range | None = None
+) -> Iterable[Row]:
+    """Yield stubs of the rows that meet the conditions, with the keys that order them."""
+    from steptally.reading.lookup import whole  # It loads numpy.
+
     outlines = [pair for own in run.outlines(with_reserved=True).values() for pair in own.items()]
     names = [*(condition.key for condition in conditions), *query.group_by, query.sort or STEP]
     keys = {key for key, _ in outlines if any(is_within(key, name) for name in names)}
     keys |= {key for key, _ in outlines if _is_chosen(key, query.patterns)}
     long = {key for key, outline in outlines if outline.has_digests}
-    late = [c for c in conditions if any(is_within(key, c.key) for key in long)]
-    found = choose(
-        run.stubs(keys), [condition for condition in conditions if condition not in late]
-    )
-    if late or query.sort in long:
-        found = choose(map(whole, found), late)
-    if is_ordered:
-        return all_whole(_order(found, query, notes))
-    return map(whole, islice(found, query.limit))
+    late = [c for c in conditions if c.key == ANY_KEY or any(is_within(key, c.key) for key in long)]
+    found = _choose(run.stubs(keys, within), [c for c in conditions if c not in late], query)
+    if late:
+        found = (stub for stub in found if any(_choose([whole(stub)], late, query)))
+    return map(whole, found) if query.sort in long else found
+
+
+def _choose(rows: Iterable[Row], conditions: list[Condition], query: Query) -> Iterable[Row]:
+    for condition in conditions:
+        rows = filter(condition.holds, rows)
+    if query.patterns:
+        return (row for row in rows if any(_is_chosen(key, query.patterns) for key in row))
+    return rows
 
 
 def _is_chosen(key: str, patterns: Iterable[str]) -> bool:
     return any(matches(key, pattern) or is_within(key, pattern) for pattern in patterns)
+
+
+def _may_be_text(value: Any) -> bool:
+    """Token ids and log-probabilities would take most of a search's time."""
+    return not isinstance(value[0] if isinstance(value, list) and value else value, int | float)
 
 
 def _has_text(value: Any, text: str) -> bool:
@@ -165,19 +180,24 @@ def _has_text(value: Any, text: str) -> bool:
     return text.casefold() in str(value).casefold()
 
 
-def _check_keys(run: RunReader, query: Query) -> list[Condition]:
-    """Return the reading of each condition that fits. Raise an error for a key that no row has."""
+def conditions_of(run: RunReader, query: Query, *, may_scan: bool = True) -> list[Condition]:
+    """Return the reading of each condition that fits. Raise an error for a key that no row has.
+
+    Only a scan of all rows finds a key that has always been None.
+    """
     choices = list(map(readings, query.where))
     known: dict[str, None] = {}
 
     def is_known(key: str, *, may_be_outer: bool) -> bool:
-        return key in known or (may_be_outer and any(is_within(own, key) for own in known))
+        is_outer = may_be_outer and (key == ANY_KEY or any(is_within(own, key) for own in known))
+        return key in known or is_outer
 
     def more_keys() -> Iterator[tuple[Iterable[str], bool]]:
         """Yield keys from ever dearer places, and whether all that have a value are now known."""
         yield next(run.rows(), {}), False
         yield [key for own in run.outlines(with_reserved=True).values() for key in own], True
-        yield from ((row, True) for row in run.rows() if not row.keys() <= known.keys())
+        if may_scan:
+            yield from ((row, True) for row in run.rows() if not row.keys() <= known.keys())
 
     for keys, is_complete in more_keys():
         known |= dict.fromkeys(keys)
@@ -196,7 +216,7 @@ def _check_keys(run: RunReader, query: Query) -> list[Condition]:
     raise QueryError(f"{run.path} has no key {unseen[0]!r}. {hint}{hint_streams(run)}")
 
 
-def _order(found: Iterable[Row], query: Query, notes: list[str]) -> list[Row]:
+def in_order(found: Iterable[Row], query: Query, notes: list[str]) -> list[Row]:
     """Return each group's first rows. The groups come in the order of their first rows."""
     from steptally.reading.segments import shortened
 

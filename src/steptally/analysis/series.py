@@ -15,14 +15,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.formats.records import SHARD, Step
 from steptally.reading import pooling
-from steptally.reading.foreign.wandb_state import read_wandb_axes
 from steptally.reading.reader import RunReader
 from steptally.reading.reduction import (
     Point,
     Reducer,
     Shard,
     Starts,
-    is_number,
     needed_for,
     part_for,
     rows_for,
@@ -31,7 +29,6 @@ from steptally.reading.reduction import (
 )
 from steptally.reading.status import starts_of
 from steptally.schema.layout import STEP, TIME, Row
-from steptally.schema.wandb_record import definition_of, read_record
 
 if TYPE_CHECKING:
     from steptally.reading.columns import Table
@@ -42,6 +39,7 @@ Series = tuple[Any, Any]
 # If others end a step this long after a shard's last row, it has left, as after a resume with fewer
 # ranks. The step that they are in proves nothing, since one step can take any time.
 _GONE_AFTER_S = 60
+AHEAD = "only the shards ahead"  # The label of the steps that some shard has yet to reach.
 
 
 class Reduced(NamedTuple):
@@ -167,7 +165,7 @@ class KeyRows:
         awaited = progress.awaited(shards)
         ahead = {point.step: point for point in points if awaited.is_ahead(point)}
         whole = _as_series([point for point in points if point.step not in ahead])
-        lines = {label: whole, "only the shards ahead": _as_series(ahead.values())}
+        lines = {label: whole, AHEAD: _as_series(ahead.values())}
         has_whole = not (coverage.is_mostly_partial or any(point.refusal for point in points))
         if by_shard or not has_whole:
             own: dict[Shard, list[Row]] = {shard: [] for shard in sorted(shards, key=_natural)}
@@ -260,31 +258,6 @@ def split_by_key(rows: Iterable[Row], keys: Iterable[str]) -> dict[str, list[Row
             if part := part_for(row, key):
                 parts[key].append(part)
     return parts
-
-
-def step_metric_of(run: RunReader, key: str) -> str | None:
-    """Return the x axis that wandb's `define_metric` gave the key, unless one was asked for."""
-    if run.step_key:
-        return None
-    files = run.wandb_files()
-    axes = read_wandb_axes(files) if files else read_record(run.path).get("step_metrics", {})
-    return definition_of(key, axes)
-
-
-def against(reduced: Reduced, axis: Reduced) -> Reduced:
-    """Put each point at the axis's value of its step. Points at one place become their mean."""
-    places = {step: x for line in axis.lines.values() for step, x in pairs_of(line)}
-
-    def move(series: Series) -> Series:
-        pairs = [(places.get(step), value) for step, value in pairs_of(series)]
-        placed = [(x, y) for x, y in pairs if is_number(x) and x == x and is_number(y)]
-        groups = groupby(sorted(placed, key=itemgetter(0)), itemgetter(0))
-        means = {x: pooling.mean([y for _, y in own]) for x, own in groups}
-        unplaced = [None] * (len(pairs) - len(placed))  # They count as not drawn.
-        return [*means, *unplaced], [*means.values(), *unplaced]
-
-    lines = {label: move(line) for label, line in reduced.lines.items()}
-    return reduced._replace(whole=reduced.whole and move(reduced.whole), lines=lines)
 
 
 def ends_in_earlier_attempt(points: Sequence[Point]) -> bool:

@@ -23,6 +23,8 @@ _COMMANDS = {
     "tail": "Print the last rows of a run.",
     "rows": "Filter and sort rows, and print their texts in full.",
     "plot": "Plot runs in the terminal, or to a PNG, SVG or PDF file.",
+    "view": "Show runs, curves and rollouts in a browser.",
+    "report": "Write the same page as one file, to send.",
     "compare": "Compare runs: last and best values, and config differences.",
     "export": "Write a run in another format.",
     "as-wandb": "Run a program that uses wandb, and log to steptally.",
@@ -53,6 +55,7 @@ def steptally() -> None:
 
     \b
     Examples:
+      steptally view runs
       steptally ls runs
       steptally status runs
       steptally watch runs --key loss

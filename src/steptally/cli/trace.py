@@ -8,14 +8,11 @@ from typing import Any
 
 import click
 
-from steptally.cli.lanes import Span, lay_out
+from steptally.analysis.lanes import Span, as_span, lay_out
 from steptally.cli.output import note
 from steptally.reading.reader import RunReader
 from steptally.reading.reduction import Shard, shard_of
-from steptally.schema.layout import ROOT_STEP, TRACE_STREAM, Row
-
-# Viewers count nanoseconds in 64 bits.
-_MAX_SECONDS = 2**63 // 10**9
+from steptally.schema.layout import TRACE_STREAM, Row
 
 
 def open_trace(run: RunReader) -> RunReader:
@@ -28,7 +25,7 @@ def write_trace(run: RunReader, rows: Iterable[Row], path: Path) -> int:
     by_shard: dict[Shard, list[Span]] = {shard: [] for shard in run.shards}
     damaged = 0
     for row in rows:
-        if span := _as_span(row):
+        if span := as_span(row):
             by_shard.setdefault(shard_of(row), []).append(span)
         else:
             damaged += 1
@@ -53,23 +50,6 @@ def _no_spans(run: RunReader) -> click.ClickException:
     return click.ClickException(
         f"{run.path} has no spans. Record them with EventStorage(..., trace=True) and timer()."
     )
-
-
-def _as_span(row: Row) -> Span | None:
-    match row:
-        case {
-            "key": str(key),
-            "start": int(start) | float(start),
-            "duration": int(duration) | float(duration),
-            "task": str(task),
-            "task_id": int(task_id),
-        } if 0 <= start < _MAX_SECONDS and 0 <= duration < _MAX_SECONDS - start:
-            step = row.get(ROOT_STEP)
-            details = {"step": step if isinstance(step, int) else None, "task": task}
-            # Rounding the end, and not the duration, keeps the order of all starts and ends.
-            start_us, end_us = round(start * 1e6), round((start + duration) * 1e6)
-            return Span(key, start_us, end_us, (task_id, task), details)
-    return None
 
 
 def _events(processes: dict[str, list[Span]], origin_us: int) -> Iterator[dict[str, Any]]:

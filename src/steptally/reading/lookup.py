@@ -13,7 +13,8 @@ from steptally.formats.steps import Block
 from steptally.reading.columns import from_block
 from steptally.reading.index import Look
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.reduction import Shard, differs
+from steptally.reading.outlines import Range
+from steptally.reading.reduction import Shard, differs, is_number
 from steptally.reading.segments import shortened
 from steptally.schema.layout import STEP, Row
 
@@ -26,14 +27,25 @@ class Stub(dict[str, Any]):
     number: int
 
 
-def stubs_of(look: Look, shard: Shard) -> Iterator[Stub]:
-    finder = _RowFinder(look, shard)
-    for number, row in enumerate(look.rows()):
+def stubs_of(look: Look, shard: Shard, within: Range | None) -> Iterator[Stub]:
+    """With `within`, leave out the rows before the first that is in it, and after the last."""
+    finder, rows, first = _RowFinder(look, shard), look.rows(), 0
+    column = look.table.columns.get(within[0]) if within and look.table else None
+    if within and look.table and column and column.values.dtype != object:
+        lines = column.indexes()[(within[1] <= column.values) & (column.values <= within[2])]
+        first, end = (int(lines[0]), int(lines[-1]) + 1) if len(lines) else (0, 0)
+        rows = islice(look.table.rows(first), end - first)
+    for number, row in enumerate(rows, first):
         stub = Stub(row)
         stub.finder, stub.number = finder, number
         if shard is not None:
             stub[SHARD] = shard
         yield stub
+
+
+def is_in(within: Range, row: Row) -> bool:
+    key, lowest, highest = within
+    return is_number(row.get(key)) and lowest <= row[key] <= highest
 
 
 def whole(row: Row) -> Row:
@@ -100,13 +112,16 @@ class _RowFinder:
         self._look = look
         self._shard = shard
         self._may_skip = True
+        self._last: Row = {}
         self._next: int  # The number of the row that `_rows` gives next.
         self._start(self._new_reader(), 0)
 
     def read(self, stub: Stub) -> Row:
-        self._go_near(stub.number)
-        row = next(islice(self._rows, stub.number - self._next, None), {})
-        self._next = stub.number + 1
+        if stub.number != self._next - 1:  # A row that passed a test is often wanted next.
+            self._go_near(stub.number)
+            self._last = next(islice(self._rows, stub.number - self._next, None), {})
+            self._next = stub.number + 1
+        row = self._last
         if self._shard is not None:
             row[SHARD] = self._shard
         if not any(differs(shortened(row.get(key)), shortened(own)) for key, own in stub.items()):

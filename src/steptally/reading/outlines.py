@@ -7,6 +7,7 @@ from typing import Any
 from steptally.formats.records import Step
 
 Keys = frozenset[str] | None  # None stands for all.
+Range = tuple[str, float, float]  # A key, and the lowest and highest of its values.
 
 
 @dataclass(slots=True)

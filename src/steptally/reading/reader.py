@@ -20,7 +20,7 @@ from steptally.reading.follow import Begin
 from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.index import LongValuesError, Look, Question, look_at
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
-from steptally.reading.outlines import Keys, Outline, extend_outlines
+from steptally.reading.outlines import Keys, Outline, Range, extend_outlines
 from steptally.reading.reduction import Shard
 from steptally.reading.search import find_one_run
 from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME, Row
@@ -190,20 +190,22 @@ class RunReader:
         values = table.columns.get(columns.VALUE, table.constant(None)).values
         return table.columns[STEP].values.tolist(), values.tolist()
 
-    def stubs(self, keys: Iterable[str]) -> Iterator[Row]:
-        """Yield what the index has of those keys, in the order of `rows`. See `lookup.whole`."""
-        from steptally.reading.lookup import stubs_of  # It loads numpy.
+    def stubs(self, keys: Iterable[str], within: Range | None = None) -> Iterator[Row]:
+        """Yield what the index has of those keys, in the order of `rows`. See `lookup.whole`.
+
+        With `within`, only the rows in that range are given, and the others cost next to nothing.
+        """
+        from steptally.reading.lookup import is_in, stubs_of  # It loads numpy.
 
         shards: list[Iterable[Row]] = []
         for shard, location in self.writers.items():
             if layer_runs.joined_keys(location):  # The index has lines, and these are not its rows.
                 shards.append(replace(self, _writers={shard: location}).rows())
             else:
-                looks = self._looks(
-                    location, frozenset({STEP, TIME, SHARD, *keys}), is_streamed=True
-                )
-                shards.append(chain(*(stubs_of(look, shard) for look in looks)))
-        return by_time(shards)
+                needed = frozenset({STEP, TIME, SHARD, *keys, *(within or ())[:1]})
+                looks = self._looks(location, needed, is_streamed=not within)
+                shards.append(chain(*(stubs_of(look, shard, within) for look in looks)))
+        return filter(partial(is_in, within), by_time(shards)) if within else by_time(shards)
 
     def whole_values(self, digests: Iterable[tuple[str, bytes]]) -> dict[bytes, Any]:
         """Find the values that keys' digests stand for, without reading the other rows."""

@@ -17,13 +17,12 @@ from steptally.formats.file import SinkFile
 from steptally.formats.survey import Ranges
 from steptally.rundir.directory import Directory, media_files
 from steptally.schema import journal
-from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
+from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR, REWOUND
 from steptally.schema.manifest import read_manifest
 from steptally.util.disk import HeldPath, bytes_between
 from steptally.util.json_text import lines_of
 
 _STAGING = f"{PRIVATE_DIR}/rewinding"
-_REWOUND = f"{PRIVATE_DIR}/rewound"
 _PROOF_BYTES = 256
 
 Plan = dict[str, Any]
@@ -49,10 +48,10 @@ def rewind(directories: Mapping[str, Directory], find_abandoned: FindAbandoned) 
     if not (abandoned or strays):
         return []
 
-    earlier = (root / _REWOUND).names() if (root / _REWOUND).is_dir() else []
+    earlier = (root / REWOUND).names() if (root / REWOUND).is_dir() else []
     number = 1 + max([int(name) for name in earlier if name.isdecimal()], default=0)
     plan: Plan = {
-        "aside": f"{_REWOUND}/{number:04d}",
+        "aside": f"{REWOUND}/{number:04d}",
         "rewinds": {stream: old.manifest.rewinds + 1 for stream, old in changed.items()},
         "cuts": {},
         "endings": {},  # Of each file that is cut within a record: that record's kept rows.

@@ -9,6 +9,7 @@ PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
 ATTEMPTS = f"{PRIVATE_DIR}/attempts.jsonl"
 PULSE = f"{PRIVATE_DIR}/pulse"
+REWOUND = f"{PRIVATE_DIR}/rewound"
 EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"

@@ -344,7 +344,8 @@ class OpenRun:
 
     def _close_client(self, ending: Promise[Ending]) -> None:
         if self._client:
-            self._client.close(self._snapshot()["totals"], ending.result())
+            lost = {"dropped": self._overload.dropped} if self._overload.dropped else {}
+            self._client.close(self._snapshot()["totals"], ending.result() | lost)
         else:
             process.runs.pop(self, None)
             self.closed.settle()

@@ -11,6 +11,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
+from steptally.schema.layout import ROOT_STEP, Row
+
+# Viewers count nanoseconds in 64 bits.
+_MAX_SECONDS = 2**63 // 10**9
 # A start and a duration come from two clocks, and each is rounded.
 _ROUNDING_US = 2
 
@@ -34,6 +38,23 @@ class _Open:
     span: Span
     parent: "_Open | None"
     tree: Tree
+
+
+def as_span(row: Row) -> Span | None:
+    match row:
+        case {
+            "key": str(key),
+            "start": int(start) | float(start),
+            "duration": int(duration) | float(duration),
+            "task": str(task),
+            "task_id": int(task_id),
+        } if 0 <= start < _MAX_SECONDS and 0 <= duration < _MAX_SECONDS - start:
+            step = row.get(ROOT_STEP)
+            details = {"step": step if isinstance(step, int) else None, "task": task}
+            # Rounding the end, and not the duration, keeps the order of all starts and ends.
+            start_us, end_us = round(start * 1e6), round((start + duration) * 1e6)
+            return Span(key, start_us, end_us, (task_id, task), details)
+    return None
 
 
 def lay_out(spans: Iterable[Span]) -> list[list[Span]]:

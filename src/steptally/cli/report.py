@@ -1,0 +1,52 @@
+"""`steptally report`: the viewer's page as one file that needs no server."""
+
+from pathlib import Path
+
+import click
+
+from steptally.analysis.selection import open_runs
+from steptally.cli import options
+from steptally.cli.output import print_notes
+from steptally.web import plotly_script
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", type=options.PATH, nargs=-1, required=True)
+@click.option("--output", "-o", type=options.PATH, metavar="FILE.html", required=True)
+@options.key_option
+@options.group_option
+@options.smooth_option
+@click.option("--provenance", is_flag=True, help="Keep hosts, command lines and absolute paths.")
+@options.step_key_option
+def report(
+    paths: tuple[Path, ...],
+    output: Path,
+    patterns: tuple[str, ...],
+    group_by: tuple[str, ...],
+    smooth: float,
+    provenance: bool,
+    step_key: str | None,
+) -> None:
+    """Write the viewer's page as one file, to send.
+
+    It has the table of runs, curves, and a sample of rollouts and media. It needs no server and no
+    network, and says what it leaves out.
+
+    \b
+    Examples:
+      steptally report runs -o report.html
+      steptally report runs --key 'eval/*' --group-by lr --smooth 0.9 -o sweep.html
+    """
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise click.UsageError(f"{output} must end in .html.")
+    plotly_script()
+    from steptally.analysis.catalog import Catalog
+    from steptally.web.report import make_report
+
+    open_runs(paths, step_key)  # Where there is no run, this says why.
+    catalog = Catalog(paths, step_key)
+    page, notes = make_report(catalog, patterns, group_by, smooth, provenance=provenance)
+    output.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with click.open_file(output, "wb", atomic=True) as file:
+        file.write(page.encode())
+    print_notes([*notes, f"wrote {output} ({len(page) / 1e6:.1f} MB)."])

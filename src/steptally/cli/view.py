@@ -1,0 +1,47 @@
+"""`steptally view`: runs, curves and rollouts in a browser."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from steptally.cli import options
+from steptally.util import source
+from steptally.web import plotly_script
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", type=options.PATH, nargs=-1, required=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
+@click.option("--host", default="127.0.0.1", help="The address to listen on (127.0.0.1).")
+@click.option(
+    "--allow-host", metavar="NAME", multiple=True, help="Also answer to a proxy of this name."
+)
+@options.step_key_option
+def view(
+    paths: tuple[Path, ...], port: int, host: str, allow_host: tuple[str, ...], step_key: str | None
+) -> None:
+    """Show runs, curves and rollouts in a browser, until Ctrl-C.
+
+    It prints the page's address. Anyone who has that address, and can reach it, can read the runs.
+
+    \b
+    Examples:
+      steptally view runs
+      steptally view runs/a runs/b --port 8600
+    """
+    plotly_script()
+    from steptally.analysis.catalog import Catalog
+    from steptally.web.server import Viewer
+
+    if missing := [path for path in paths if not any(source.stat(path))]:
+        raise click.ClickException(f"{missing[0]} does not exist.")
+    try:
+        viewer = Viewer(Catalog(paths, step_key), host, port, allow_host)
+    except OSError as error:
+        raise click.ClickException(f"{host} cannot be listened on: {error}") from None
+    click.echo(viewer.url)
+    with suppress(KeyboardInterrupt):
+        viewer.serve()
+    os._exit(0)  # A thread may be minutes into building an index, and it has nothing to save.
