@@ -38,6 +38,8 @@ demo: $(VENV)/.has-demo
 	$(BIN)/steptally --version
 	$(BIN)/python examples/actor_learner.py
 	$(BIN)/steptally plot runs/cartpole/episodes --key return --smooth 0.95
+	$(BIN)/python examples/grpo.py
+	$(BIN)/steptally report runs/cartpole runs/grpo --output runs/report.html
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest $(TWO_CORES) -m "not slow"
@@ -67,10 +69,12 @@ test-newest: $(VENV)/.has-test $(NEWEST)/.has-test
 test-arm:
 	.ci/arm
 
-lint: $(VENV)/.has-lint
+lint: $(VENV)/.has-lint node_modules/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	node_modules/.bin/biome ci --error-on-warnings
+	node_modules/.bin/tsc
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(COMPILE) -O3 -o /dev/null
 
@@ -93,6 +97,10 @@ sanitized: $(VENV)/.has-test
 	cp -R src/steptally build/sanitized
 	$(COMPILE) -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -DSTEPTALLY_PORTABLE \
 		-o build/sanitized/$(EXTENSION)
+
+node_modules/.has-lint: package.json
+	npm install --silent --no-package-lock --no-audit --no-fund
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -36,6 +36,7 @@ from benchmarks.sections import (
     tables,
     throughput,
     twin,
+    viewer,
     wandb_layer,
     watch,
 )
@@ -66,6 +67,7 @@ SECTIONS = {
     "answers": answers.run,
     "status": status.run,
     "watch": watch.run,
+    "viewer": viewer.run,
     "memory": memory.run,
 }
 _SLOW = "memory"

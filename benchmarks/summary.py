@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.losses import find_losses
 from benchmarks.report import markdown_table
 from benchmarks.results import OURS, RATIO, TWIN_RATIO, Figure, Results, format_number
-from benchmarks.sections import actors, calls, flush, rivals, throughput
+from benchmarks.sections import actors, calls, flush, rivals, throughput, viewer
 from benchmarks.targets import AIMS, TARGETS, Target
 
 
@@ -61,6 +61,10 @@ def _other_figures(results: Results) -> Iterator[str]:
     if actors.ACTORS in results.tables:
         kept = results.figure(actors.ACTORS, actors.ONE_CORE)
         yield f"Charged the writer's CPU too, the actors keep {kept}"
+    if viewer.WAITS in results.tables:
+        waits = results.tables[viewer.WAITS]
+        figures = {row: results.figure(viewer.WAITS, row, viewer.VALUE) for row in waits}
+        yield f"The viewer, in seconds from the command: {_cases(figures)}"
     if results.has(calls.CALLS, TWIN_RATIO):
         call = Figure.of([1 / ratio for ratio in results.tables[calls.CALLS][row][TWIN_RATIO]])
         cpu, rate = (results.figure(t, row, TWIN_RATIO) for t in (throughput.CPU, throughput.RATES))

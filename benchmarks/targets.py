@@ -31,6 +31,7 @@ from benchmarks.sections import (
     status,
     tables,
     throughput,
+    viewer,
     wandb_layer,
     watch,
 )
@@ -302,7 +303,19 @@ _COMPRESSED = (
     _paired("Its call, times cheaper than orjson and zstd", compressed.CALLS, 30, compressed.CASE),
     _paired("Its rows a second, over theirs", compressed.RATES, 1, compressed.CASE),
 )
-TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
+_VIEWER = (
+    _paired("The viewer, times sooner than TensorBoard", viewer.SOONER, 10, *viewer.FIRST_CURVES),
+    _paired("Its first screen, for ten times the input", viewer.TENFOLD, 2, *viewer.INPUTS),
+    _single("Its server's peak memory, MB", viewer.MEMORY, 500, _worst(viewer.PEAK)),
+    _single(
+        "An open page on 30 idle runs, % of a core",
+        viewer.COSTS,
+        2,
+        _cell(viewer.IDLE, viewer.VALUE),
+    ),
+    _single("A report of twelve runs, MB", viewer.COSTS, 8, _cell(viewer.REPORT, viewer.VALUE)),
+)
+TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING, *_VIEWER)
 
 # Beyond the targets: the distance is reported, and no verdict.
 AIMS = (

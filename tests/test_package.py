@@ -190,4 +190,6 @@ def test_installed_outside_the_checkout_it_runs_the_readmes_example(tmp_path, so
     code = "import importlib.metadata as m, wandb; assert m.version('wandb') == wandb.__version__"
     call(sys.executable, "-m", "steptally", "as-wandb", sys.executable, "-c", code)
     assert (tmp_path / "site/steptally/py.typed").exists()
+    if source != "git":  # The last commit may be older than the checkout.
+        call(sys.executable, "-m", "steptally", "report", "runs", "-o", "report.html")
     assert len(json_rows(tmp_path / "runs/first")) == 1000

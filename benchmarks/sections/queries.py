@@ -27,8 +27,8 @@ _ROWS_A_STEP = 64
 async def run(bench: Bench) -> None:
     with tempfile.TemporaryDirectory(dir=bench.scratch) as name:
         probe = partial(run_probe, bench, "queries", STEPTALLY_CACHE_DIR=f"{name}/cache")
-        small = _write(Path(name, "small"), _BYTES * bench.scale / 10)
-        large = _write(Path(name, "large"), _BYTES * bench.scale)
+        small = write_rollouts(Path(name, "small"), _BYTES * bench.scale / 10)
+        large = write_rollouts(Path(name, "large"), _BYTES * bench.scale)
         probe(large, "lowest")  # It builds the index.
         for _ in range(bench.rounds):
             scan = probe(large, "scan")
@@ -44,7 +44,7 @@ async def run(bench: Bench) -> None:
             bench.results.add(MEMORY, SMALL, {PEAK: probe(small, "text")["peak_mb"]})
 
 
-def _write(run: Path, size: float) -> Path:
+def write_rollouts(run: Path, size: float) -> Path:
     """One rollout in 500 has the text that is looked for."""
     rollouts, draw = REAL_ROLLOUTS.make(_ROWS_A_STEP), np.random.default_rng(0).random
     rare = [{"role": "assistant", "content": "I give up. The Final Answer is unknown."}]

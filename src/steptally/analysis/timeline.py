@@ -61,7 +61,7 @@ def _describe(span: Span) -> Fields:
 
 
 def _stalls(health: RunReader) -> list[Fields]:
-    """A stall's row is logged while it lasts. The rows after it, if any, tell how long it went on."""
+    """A stall's row is logged while it lasts. Any rows after it tell how long it went on."""
     stalls: list[Fields] = []
     for shard, table in health.tables(frozenset({TIME, ROOT_STEP, _LAG, _STACK})).items():
         stall, previous = None, -math.inf

@@ -95,8 +95,9 @@ function draw() {
   });
   work.textContent =
     missing && !catalog.isCut ? `Reading: ${all.length - missing} of ${all.length}` : "";
+  main.setAttribute("aria-busy", String(missing > 0 || !catalog.runs));
   const texts = [...new Set(problems(all))];
-  fill(notices, [texts.join()], () => [
+  fill(notices, [texts.join(), report], () => [
     ...texts.slice(0, SHOWN_NOTICES).map((text) => h("p", "notice", text)),
     texts.length > SHOWN_NOTICES &&
       folded(counted(texts.length - SHOWN_NOTICES, "more message"), texts.slice(SHOWN_NOTICES)),
@@ -139,19 +140,20 @@ function* problems(entries) {
 /** @type {Set<string>} The runs that have been shown, so that none of them vanishes in silence. */
 const seen = new Set();
 
-let [timer, lastCostMs] = [0, 0];
+let isDue = false;
+let lastCostMs = 0;
 
 /** While answers pour in, most of the time must go to fetching them, and not to drawing. */
 function drawSoon() {
-  timer ||= setTimeout(
-    () => {
-      const begun = performance.now();
-      timer = 0;
-      drawing(draw);
-      lastCostMs = performance.now() - begun;
-    },
-    inUse().missing ? 10 + 2 * lastCostMs : 0,
-  );
+  if (isDue) return;
+  isDue = true;
+  const drawNow = () => {
+    const begun = performance.now();
+    isDue = false;
+    drawing(draw);
+    lastCostMs = performance.now() - begun;
+  };
+  setTimeout(drawNow, inUse().missing ? 10 + 2 * lastCostMs : 0);
 }
 
 /** @param {KeyboardEvent} event */

@@ -170,6 +170,6 @@ export function toolbar(...controls) {
   return h(
     "div",
     "toolbar",
-    controls.map((control) => control && control.element),
+    controls.map((control) => (control ? control.element : null)),
   );
 }

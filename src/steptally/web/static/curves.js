@@ -267,7 +267,11 @@ export function createCurves() {
     split.update([["", "None"], ...new Set(labels)]);
     shards.element.hidden = groups.length > 0 || !parts.some((part) => part.keys.shards > 1);
     const smoothed = report && getNumber("smooth") ? `Smoothed by ${get("smooth")}.` : "";
-    fill(caption, [groups.length && groups, get("stat"), smoothed], () => [
+    fill(caption, [groups.length && groups, get("stat"), smoothed, chosenRuns().join()], () => [
+      // In a narrow window, the list of runs is put away.
+      ...(groups.length ? [] : chosenRuns().slice(0, 12)).map((run) =>
+        h("span", "key if-narrow", swatch(colourOf(run)), run),
+      ),
       ...groups.map(([name, own], at) =>
         h("span", "key", swatch(colour(at)), `${name} (${counted(own.length, "run")})`),
       ),

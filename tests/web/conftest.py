@@ -1,0 +1,60 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support import PATIENCE_S, TESTS
+
+
+@pytest.fixture(scope="session")
+def sweep(tmp_path_factory):
+    """The example's four runs. No test changes them."""
+    top = tmp_path_factory.mktemp("sweep") / "grpo"
+    done = subprocess.run(
+        [sys.executable, TESTS.parent / "examples/grpo.py", top], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    return top
+
+
+@pytest.fixture
+def serve():
+    """Starts `steptally view`, and returns its address. `serve.last` is its process."""
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, "-m", "steptally", "view", *map(str, arguments)]
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+        start.last = started[-1]
+        return started[-1].stdout.readline().decode().strip()
+
+    yield start
+    for process in started:
+        process.kill()
+        assert process.communicate()[1] == b""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """It lasts for one module, since Playwright keeps an event loop running in this thread."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        assert not os.environ.get("STEPTALLY_TEST_NEEDS_BROWSER")
+        pytest.skip("there is no chromium")
+    expect.set_options(timeout=PATIENCE_S * 1000)
+    with sync_playwright() as driver:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield driver.chromium.launch(executable_path=chromium, args=[offline, "--disable-gpu"])
+
+
+@pytest.fixture
+def page(browser):
+    page, errors = browser.new_page(viewport={"width": 1400, "height": 900}), []
+    page.set_default_timeout(PATIENCE_S * 1000)
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    yield page
+    page.close()
+    assert errors == []

@@ -1,0 +1,88 @@
+"""What a report holds, and what it must not."""
+
+import base64
+import gzip
+import json
+import re
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from steptally import EventStorage
+from steptally.web.privacy import Privacy
+
+
+def report(path, *options, status=0):
+    output = path.parent / "out/report.html"
+    command = [sys.executable, "-m", "steptally", "report", path, "-o", output, *options]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    if status:
+        assert not output.exists()
+        return done.stderr
+    packed = re.search(r'id="answers">([^<]*)', output.read_text())[1]
+    return gzip.decompress(base64.b64decode(packed)).decode(), done.stderr
+
+
+def test_it_has_no_host_command_line_or_absolute_path_unless_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--an-option-of-mine"])
+    config = {"data": f"{tmp_path}/sets/math.json", "ray": {"hostname": "gpu-17.lab"}}
+    name = f"runs/Dec31_{socket.gethostname()}"
+    with suppress(OSError), EventStorage(tmp_path / name, config=config) as storage:
+        storage.log({"/train/loss": 1, "/val/loss": 2, "node_ip": "10.1.2.3", "log": "on gpu-17"})
+        storage.stream("rollouts").log({"text": f"I read {tmp_path}/notes.txt"})
+        raise OSError(f"{tmp_path}/model.pt is gone")
+    private = [str(tmp_path), __file__, "--an-option-of-mine", "gpu-17", "10.1.2.3", name[5:]]
+    content, said = report(tmp_path / "runs")
+    assert [text for text in private if text in content] == []
+    assert all(text in content for text in ("math.json", "notes.txt", "/train/loss", "/val/loss"))
+    assert "absolute paths are left out" in said
+    content, _ = report(tmp_path / "runs", "--provenance")
+    assert [text for text in private if text not in content] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "hidden"),
+    [
+        ('File "/home/me/train.py", line 3', 'File "…/train.py", line 3'),
+        ("--out=/data/a/b and C:\\Users\\me\\x.pt", "--out=…/b and …/x.pt"),
+        ("file:///mnt/runs/a", "file://…/a"),
+        *((text, text) for text in ("https://a.org/b/c", "1/2/3 and </b>", "runs/a/b", "a / b")),
+    ],
+)
+def test_only_absolute_paths_lose_their_folders(text, hidden):
+    assert Privacy().hide(text) == hidden
+
+
+@pytest.mark.slow
+def test_twelve_large_runs_stay_under_8_mb_with_their_spikes(tmp_path):
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        with EventStorage(tmp_path / f"runs/{seed}", sinks=["jsonl"]) as storage:
+            storage.stream("rollouts").log({"text": random.bytes(100_000).hex(" "), "reward": 0})
+            storage.put_image("noise", random.integers(0, 256, (200, 200, 3), np.uint8))
+            columns = {f"key{n}": random.random(2000) for n in range(30)}
+            columns["key0"][1234] = 77.25
+            storage.log_batch(columns)
+    content, said = report(tmp_path / "runs", "--smooth", "0.9")
+    assert (tmp_path / "out/report.html").stat().st_size < 8e6
+    assert len(re.findall(r"\b77\.25\b", content)) >= 24  # In each run's table, and in its curve.
+    assert "have no curve" in said and said.count("had no room") == 2
+    assert all(note in said for note in json.loads(content)["notes"])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--key", "los"], "no numbers were logged under 'los'"),
+        (["--group-by", "x"], "no run's config"),
+    ],
+)
+def test_a_wrong_option_is_named(run, options, cause):
+    with EventStorage(run) as storage:
+        storage.log({"loss": 1})
+    assert cause in report(run, *options, status=1)
