@@ -338,3 +338,30 @@ def test_install_comes_before_the_real_one(script, tmp_path):
 def test_the_examples(script):
     _, err = script("".join(examples("wandb.md"))).finish()
     assert "Warning" not in err
+
+
+@pytest.mark.parametrize("is_in_environment", [False, True])
+def test_a_run_keeps_the_sinks_that_it_was_given(monkeypatch, is_in_environment):
+    def log(**options):
+        with wandb.init(**options) as run:
+            run.log({"loss": run.step, "samples": wandb.Table(["n"], [[run.step]])})
+        return Path(run.sync_dir)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("STEPTALLY_WANDB_SINKS", "jsonl.zst,tensorboard" if is_in_environment else "")
+        log(id="a", sinks=None if is_in_environment else ["jsonl.zst", "tensorboard"])
+    log(id="a", resume="must")
+    log(id="a", mode="shared", x_primary=False)
+    first, fork = log(resume_from="a?_step=0"), log(fork_from="a?_step=0")
+    for directory in (first, fork):
+        logs = [path for path in directory.rglob("history.*") if ".steptally" not in str(path)]
+        assert {path.name for path in logs} == {"history.json.zst"}
+        assert not list(directory.rglob("*.csv"))
+        run = open_run(directory)
+        assert run.series("loss")[1] == run.stream("samples").series("n")[1] == [0, 1]
+
+
+def test_an_unknown_sink_is_refused_before_a_run_is_made():
+    with pytest.raises(ValueError, match=r"a sink's name must be one of .*'zstd'"):
+        wandb.init(sinks="zstd")
+    assert not Path("runs").exists()

@@ -89,7 +89,8 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         self._alerted: dict[str, float] = {}  # When each title may be written again.
         self._hooks, self._patterns, self._copied = {}, {}, {}
 
-        self._shard, self._metrics = Shard(target.directory), Metrics(self._record)
+        self._shard = Shard(target.directory, settings.sinks or self._record.get("sinks"))
+        self._metrics = Metrics(self._record)
         self._history = History(self._shard, self._metrics)
         self._summary = SummaryState(self._history)
         self.log, self.summary = self._history.log, Summary(self._summary)
@@ -284,6 +285,7 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
             "tags": _as_tags(settings.run_tags or ()),
             "group": settings.run_group,
             "job_type": settings.run_job_type,
+            "sinks": settings.sinks,
             "auto_resume": settings.resume == "auto" and [socket.gethostname(), settings.run_name],
         }
         name = f"dummy-{self.id}" if self.disabled else self.id

@@ -22,9 +22,15 @@ from steptally.errors import ReadError
 from steptally.integrations._lease import absolute
 from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
-from steptally.schema.layout import Row
+from steptally.schema.layout import BUILT_IN_SINKS, Row
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
-from steptally.storage.hosted import HostedStorage, as_folder_name, as_text, replace_file
+from steptally.storage.hosted import (
+    HostedStorage,
+    as_folder_name,
+    as_text,
+    check_choice,
+    replace_file,
+)
 from steptally.util.notices import warn
 
 # For each setting that is text, the variable WANDB_...
@@ -60,14 +66,18 @@ class Settings(SimpleNamespace):
 
 def resolve(given: Settings | Mapping[str, Any] | None, **arguments: Any) -> Settings:
     values = {name: os.environ.get(f"WANDB_{end}") or None for name, end in _VARIABLES.items()}
+    values["sinks"] = os.environ.get("STEPTALLY_WANDB_SINKS") or None  # wandb has no such setting.
     for source in (vars(given) if isinstance(given, Settings) else given or {}, arguments):
         values |= {name: value for name, value in source.items() if value is not None}
     values |= {name: as_text(values[name]) or None for name in _TEXTS if values[name] is not None}
     settings = Settings(**values)
 
-    for name in ("run_tags", "config_paths"):
+    for name in ("run_tags", "config_paths", "sinks"):
         if isinstance(text := values[name], str):
             setattr(settings, name, text.split(","))
+    if settings.sinks is not None:  # Only names, since the record keeps them for other processes.
+        names = settings.sinks if isinstance(settings.sinks, list | tuple) else [settings.sinks]
+        settings.sinks = [check_choice(name, "a sink's name", *BUILT_IN_SINKS) for name in names]
     if settings.run_id and set(settings.run_id) & set("/\\#?%:"):
         raise UsageError(f"The id {settings.run_id!r} must have none of / \\ # ? % and :.")
     resume = str(settings.resume).lower()
@@ -180,7 +190,8 @@ def _find_target(project: Path, settings: Settings) -> RunTarget:
     ignored = shutil.ignore_patterns(RECORD, "*.lock")
     shutil.copytree(parent, directory, symlinks=True, ignore=ignored, dirs_exist_ok=True)
     record = read_record(parent)
-    update_record(directory, {name: record[name] for name in _DEFINITIONS if name in record}, {})
+    inherited = {name: record[name] for name in (*_DEFINITIONS, "sinks") if name in record}
+    update_record(directory, inherited, {})
     return RunTarget(directory, run_id, False, first_step)
 
 

@@ -3,10 +3,11 @@
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from steptally.errors import StorageBusyError
 from steptally.integrations.wandb.errors import UsageError
@@ -26,8 +27,9 @@ class Shard:
     A disabled run has no directory.
     """
 
-    def __init__(self, directory: Path | None) -> None:
+    def __init__(self, directory: Path | None, sinks: Sequence[str] | None) -> None:
         self.directory = directory
+        self._options: dict[str, Any] = {"sinks": sinks} if sinks else {}
         self.when_opened: list[Callable[[HostedStorage], None]] = []
         self.when_finished: list[Callable[[], None]] = []  # The last one is called first.
         self.starter: int | None = None  # The process that called `init`.
@@ -92,12 +94,14 @@ class Shard:
         if first_step is not None and (written := self.others()):
             names = [None if each == self.directory else each.name for each in written]
             if names != [None] or not may_lead:
-                HostedStorage(self.directory).rewind_shards(names, first_step)
+                HostedStorage(self.directory, **self._options).rewind_shards(names, first_step)
                 resume = None
         # A shard whose process has ended is used again, or each epoch's workers would add more.
         for name in chain([None] * may_lead, map("process{}".format, count(1))):
             with suppress(StorageBusyError):
-                return HostedStorage(self.directory, first_step, resume=resume, shard=name).open()
+                return HostedStorage(
+                    self.directory, first_step, resume=resume, shard=name, **self._options
+                ).open()
         raise AssertionError("the names never end")
 
 

@@ -15,6 +15,7 @@ import orjson
 
 from steptally.integrations._lenient import Lenient, as_key
 from steptally.integrations.wandb._media import MediaValue, as_media
+from steptally.schema.layout import BUILT_IN_SINKS
 from steptally.storage.hosted import HostedStorage, as_numpy, as_text, with_free_names
 
 _STEP_COLUMN = re.compile(r"(.*[_/ ])?(step|epoch|iteration)", re.IGNORECASE)
@@ -88,7 +89,8 @@ class Table:
         if first >= len(lines):
             return
         folder = storage.folder_for(key)
-        stream = storage.stream(folder, ["jsonl"])
+        is_compressed = BUILT_IN_SINKS["jsonl.zst"] in storage.sink_names
+        stream = storage.stream(folder, ["jsonl.zst" if is_compressed else "jsonl"])
         names = list(with_free_names([(column, None) for column in self.columns], as_key))
 
         def saved(value: Any) -> Any:
