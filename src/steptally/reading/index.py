@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from steptally.reading.segments import Segment
 
 _SEGMENT_BYTES = 16 << 20  # Of the log.
+_SEGMENT_VALUES = 2 << 20  # The bytes of a compressed log do not bound these.
 # While a file grows, only this much before its new bytes is checked. All is, once it is quiet.
 _LIVE_CHECK_BYTES = 4 << 20
 _MAX_WATCHED = 1024
@@ -194,7 +195,8 @@ class _Update:
                     head.offsets.append(cursor.offset)
                     head.rows.append(head.height)
                     head.checksums.append(cursor.checksum)
-                if cursor.offset - start >= _SEGMENT_BYTES:
+                is_full = gatherer.value_count >= _SEGMENT_VALUES
+                if is_full or cursor.offset - start >= _SEGMENT_BYTES:
                     yield gatherer.table()
                     gatherer, start = None, cursor.offset
         if gatherer:

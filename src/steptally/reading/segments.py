@@ -43,7 +43,7 @@ class Gatherer:
     """Joins a log's blocks into one table. Its numbers stay bytes until then, which is quicker."""
 
     def __init__(self) -> None:
-        self.height = 0
+        self.height = self.value_count = 0
         # For each key and block: the block's first row, and its part of the column.
         self._parts: dict[str, list[tuple[int, Packed]]] = defaultdict(list, {STEP: []})
 
@@ -53,6 +53,7 @@ class Gatherer:
             if not part.code and key != SHARD:
                 part = part._replace(values=list(map(shortened, part.values)))
             self._parts[key].append((self.height, part))
+            self.value_count += len(part.rows) // 4
         self.height += block.height
 
     def table(self) -> Table:
