@@ -37,6 +37,7 @@ _OPTIONS: dict[int, int] = {
 _ARRAY_BYTES = 4 << 10
 _FIRST_READ_BYTES = 2 << 10  # The decoder copies what follows a frame, and many frames are tiny.
 _LONG_LINE_BYTES = 16 << 20
+_PROOF_BYTES = 16  # Bytes that only look like a frame fail before they give this much text.
 
 
 def pack(lines: bytes | bytearray) -> bytes:
@@ -83,7 +84,7 @@ class Piece(NamedTuple):
 def unpack(read_at: ReadAt, offset: int) -> Iterator[Piece]:
     """Yield the frame at `offset`, with no last piece if it is cut short. May raise `DAMAGE`."""
     data = read_at(offset, count := _FIRST_READ_BYTES)
-    decoder = _GzipDecoder() if data.startswith(_GZIP_MAGIC) else zstd.ZstdDecompressor()
+    decoder = _decoder_for(data)
     while data or not decoder.needs_input:
         offset += len(data)
         text = decoder.decompress(data, BLOCK_BYTES)
@@ -92,6 +93,35 @@ def unpack(read_at: ReadAt, offset: int) -> Iterator[Piece]:
             return
         count = min(8 * count, BLOCK_BYTES)
         data = read_at(offset, count) if decoder.needs_input else b""
+
+
+def until_next_frame(read_at: ReadAt, start: int) -> ReadAt:
+    """Return a `read_at` for the frame at `start`, to which the file ends where later rows begin.
+
+    A tool that is killed and started again appends a frame to an unfinished one. A decoder that
+    went on into that would fail, or make up text.
+    """
+    magic = read_at(start, len(_GZIP_MAGIC))
+
+    def read_within(offset: int, count: int) -> bytes:
+        data = read_at(offset, count + len(magic) - 1)
+        if offset > start and data.startswith(magic) and _begins_rows(read_at, offset):
+            return b""
+        return data[: end if (end := data.find(magic, 1)) > 0 else count]
+
+    return read_within
+
+
+def _begins_rows(read_at: ReadAt, offset: int) -> bool:
+    """Say whether a frame, finished or not, begins here with a row or is empty."""
+    decoder = _decoder_for(data := read_at(offset, 2 * BLOCK_BYTES))  # A whole block of zstd.
+    with suppress(*DAMAGE):
+        return decoder.decompress(data, _PROOF_BYTES).startswith(b'{"') or decoder.eof
+    return False
+
+
+def _decoder_for(data: bytes) -> "_GzipDecoder | zstd.ZstdDecompressor":
+    return _GzipDecoder() if data.startswith(_GZIP_MAGIC) else zstd.ZstdDecompressor()
 
 
 def find_frame(read_at: ReadAt, offset: int, opening: bytes = b"") -> int | None:
@@ -112,12 +142,12 @@ def find_frame(read_at: ReadAt, offset: int, opening: bytes = b"") -> int | None
 
 def first_text(read_at: ReadAt, count: int) -> bytes:
     """Return the first `count` bytes of a file's text, or as many as there are. May raise."""
-    text, offset, is_whole = b"", 0, True
-    while is_whole:
-        is_whole = False
-        for piece in unpack(read_at, offset):
-            text, offset, is_whole = text + piece.text, piece.offset, piece.is_last
-            if len(text) >= count or (is_whole and b"\n" in text):
+    text, start, offset = b"", -1, 0
+    while start < offset:
+        start = offset
+        for piece in unpack(until_next_frame(read_at, start), start):
+            text, offset = text + piece.text, piece.offset
+            if len(text) >= count or (piece.is_last and b"\n" in text):
                 return text[:count]
     return text
 

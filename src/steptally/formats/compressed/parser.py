@@ -23,7 +23,7 @@ _Part = tuple[bytes, tuple[int, int, int]]
 class CompressedLines(JsonLines):
     def __init__(self, cursor: Cursor, hints: Hints) -> None:
         super().__init__(cursor, hints)
-        self._lines = _Unpacked(cursor, is_own=bool(hints.settings))
+        self._lines = _Unpacked(cursor, is_own=hints.settings.get("format") == "jsonl.zst")
 
 
 def first_text(cursor: Cursor, count: int) -> bytes:
@@ -92,8 +92,11 @@ class _Unpacked(Lines):
         given = to_skip = self._given
         while offset < cursor.size and not cursor.stale:
             frame, is_whole, is_unchecked, error = offset, False, False, None
+            read_at: frames.ReadAt = ahead.read_at
+            if not self._is_own:
+                read_at = frames.until_next_frame(read_at, frame)
             try:
-                for text, offset, is_whole in frames.unpack(ahead.read_at, frame):
+                for text, offset, is_whole in frames.unpack(read_at, frame):
                     buffer.add(text[to_skip:])
                     is_unchecked |= bool(to_skip and text)
                     to_skip = max(to_skip - len(text), 0)
@@ -102,21 +105,25 @@ class _Unpacked(Lines):
                         yield buffer.take_lines(), (start, given, offset)
                     elif buffer.whole_bytes and (is_whole or _is_overfull(buffer, text)):
                         given, is_unchecked = given + buffer.whole_bytes, True
-                        yield buffer.take_lines(), (start, given, offset)
+                        # With text to come, stop short of the next frame: a lookup would go there.
+                        yield buffer.take_lines(), (start, given, offset - (not is_whole))
             except DAMAGE as caught:
                 error = caught
             if is_whole or cursor.stale:
                 continue
             if error and is_unchecked:  # Wrong rows may have been given, so a warning will not do.
                 raise _damaged(cursor, error)
-            later = None if is_unchecked else frames.find_frame(cursor.read_at, frame + 1)
-            if error and later is None and any(cursor.read_at(max(cursor.size - 8, frame), 8)):
-                later = cursor.size  # It is neither cut short nor filled with zeros.
-            if later is not None:
+            later = None
+            if not (error or self._is_own) and frame < offset < cursor.size:
+                later, lines = offset, buffer.take_lines()
+                cursor.warn(f"byte {frame}", "a frame was left unfinished, and may lack rows")
+            elif not is_unchecked and (later := self._end_of_damage(frame, error)) is not None:
+                lines = b""
                 cursor.warn(f"byte {frame}", f"{later - frame:,} damaged bytes were left out")
+            if later is not None:
                 start = offset = later
                 buffer, given, to_skip = LineBuffer(), 0, 0
-                yield b"", (start, given, offset)
+                yield lines, (start, given, offset)
                 continue
             self.tail_is_zero_filled = True  # Or torn otherwise: the warning is the same.
             # Our next open sets a torn frame aside. Other tools flush in the middle of one.
@@ -124,6 +131,14 @@ class _Unpacked(Lines):
                 yield buffer.take_lines(), (start, given, offset)
             return
         self.tail = b"" if cursor.stale else buffer.take_rest()
+
+    def _end_of_damage(self, frame: int, error: Exception | None) -> int | None:
+        """Return None if the frame is only a tail that is cut short or filled with zeros."""
+        cursor = self.cursor
+        later = frames.find_frame(cursor.read_at, frame + 1)
+        if error and later is None and any(cursor.read_at(max(cursor.size - 8, frame), 8)):
+            return cursor.size
+        return later
 
 
 def _joined(parts: Iterator[_Part]) -> Iterator[_Part]:
