@@ -237,6 +237,26 @@ def test_it_comes_beside_or_after_plain_lines(run, attempts):
         assert [row["n"] for row in open_run(run).rows()] == steps
 
 
+@pytest.mark.parametrize("resume", [None, 2])
+@pytest.mark.parametrize("pair", [("jsonl", "jsonl.zst"), ("jsonl.zst", "jsonl")], ids=" to ".join)
+def test_a_change_over_hides_no_rows_before_its_first(run, pair, resume):
+    write(run, 3, sinks=[pair[0]])
+    with opened(run, sinks=[pair[1]], resume=resume) as storage:
+        storage.flush_sync()
+        assert open_run(run).series("n")[1] == list(range(resume or 3))
+    assert open_run(run).series("n")[1] == list(range(resume or 3))
+
+
+def test_earlier_rows_are_read_while_a_long_first_frame_is_half_written(run):
+    write(run, 2, sinks=["jsonl"])
+    with opened(run) as storage:
+        storage.log({"n": 2, "text": random.Random(0).randbytes(300_000).hex()})
+    packed = (run / NAME).read_bytes()
+    for size, count in [(200_000, 2), (len(packed), 3)]:
+        (run / NAME).write_bytes(packed[:size])
+        assert [row["n"] for row in open_run(run).rows()] == list(range(count))
+
+
 def test_only_a_run_that_uses_it_is_format_2(run):
     with opened(run, sinks=["jsonl"]) as storage:
         storage.stream("plain").log({"n": 0})

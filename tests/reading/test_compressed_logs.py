@@ -1,6 +1,7 @@
 """Compressed JSON lines, ours and other tools', read as the plain file does."""
 
 import gzip
+import io
 import json
 import os
 import random
@@ -14,9 +15,12 @@ from click.testing import CliRunner
 
 from steptally import EventStorage, ReadError, SteptallyWarning, open_run, open_runs
 from steptally.cli import steptally
+from steptally.reading import cache, index
 from steptally.reading.follow import poll
+from steptally.reading.lookup import whole
 from steptally.reading.reader import open_reader
 from steptally.reading.status import read_status
+from steptally.sinks import Jsonl
 
 from support import zstd
 from support.user_sinks import Lines
@@ -90,6 +94,94 @@ def test_an_unfinished_member_is_followed_and_read_up_to_its_last_flush(tmp_path
     assert list(iter(polls.__next__, None)) == []
 
 
+def unfinished(module, text):
+    """Return what a tool leaves that is killed after a flush."""
+    with module.open(buffer := io.BytesIO(), "wb") as file:
+        file.write(text)
+        file.flush()
+        return buffer.getvalue()
+
+
+@pytest.mark.parametrize("count", [3, 12_000])
+@pytest.mark.parametrize("module", [zstd, gzip])
+def test_a_tool_that_was_killed_and_appends_keeps_its_rows(tmp_path, warned, module, count):
+    (path := tmp_path / "log").write_bytes(unfinished(module, lines(count) + b'{"step": 9'))
+    polls, given = poll(open_reader(path).find_writers, None), []
+    for more, total in [
+        (b"", count),
+        (unfinished(module, lines(count + 2, count)), count + 2),
+        (module.compress(b"") + module.compress(lines(count + 4, count + 2)), count + 4),
+    ]:
+        with path.open("ab") as file:
+            file.write(more)
+        given += [row["iter"] for rows in iter(polls.__next__, None) for row in rows]
+        warned.clear()
+        assert given == open_run(path).series("loss")[0] == list(range(total))
+        assert warned and all("unfinished" in str(warning) for warning in warned)
+
+
+@pytest.mark.parametrize("module", [zstd, gzip])
+def test_a_frame_that_is_cut_anywhere_makes_up_no_rows_from_the_next(tmp_path, warned, module):
+    first, path = module.compress(lines(40)), tmp_path / "log"
+    path.write_bytes(first + (second := module.compress(lines(43, 40))))
+    rows = list(open_run(path).rows())
+    for size in range(4, len(first), 3):
+        path.write_bytes(first[:size] + second)
+        found = list(open_run(path).rows())
+        assert found == rows[: len(found) - 3] + rows[40:]
+
+
+def test_bytes_that_only_look_like_a_member_do_not_end_one(tmp_path):
+    with gzip.GzipFile(path := tmp_path / "log", "wb", mtime=0x6B088B1F) as file:
+        file.write(lines(3))
+    assert path.read_bytes().count(b"\x1f\x8b\x08") == 2
+    assert open_run(path).series("loss")[0] == [0, 1, 2]
+
+
+def test_a_lookup_tells_alike_rows_of_large_members_apart(tmp_path):
+    def member(start, count):
+        rows = ({"step": 0, "text": f"{n}:{draw.randbytes(5000).hex()}", "pad": "x" * pad}
+                for n in range(start, start + count))  # fmt: skip
+        return gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode(), 1)
+
+    draw, pad = random.Random(0), 90_000
+    members = [member(0, 2), *(member(start, 14) for start in range(2, 100, 14))]
+    (path := tmp_path / "log").write_bytes(b"".join(members))
+    for number in range(0, 100, 7):
+        stub = list(open_reader(path).stubs([]))[number]
+        assert whole(stub)["text"].startswith(f"{number}:")
+
+
+def test_a_log_that_packs_well_is_indexed_in_flat_memory(run, monkeypatch):
+    monkeypatch.setattr(cache, "MIN_BYTES", 0)
+    monkeypatch.setattr(index, "_SEGMENT_VALUES", 50_000)
+    with EventStorage(run, sinks=["jsonl.zst"]) as storage:
+        storage.log_batch({f"key{n}": np.zeros(20_000) for n in range(50)})
+    assert peak_of(open_run(run).keys) < 12 << 20
+    assert open_run(run).series("key9") == (list(range(20_000)), [0.0] * 20_000)
+
+
+@pytest.mark.parametrize("name", ["history.json", "renamed.jsonl"])
+def test_our_lines_that_another_tool_has_packed_still_come_before_the_csv(run, name):
+    with EventStorage(run, sinks=[Jsonl(name), "csv"]) as storage:
+        storage.log({"text": "[1,2]"})  # A CSV would give a list.
+    (run / f"{name}.gz").write_bytes(gzip.compress((run / name).read_bytes()))
+    (run / name).unlink()
+    assert open_run(run).series("text") == ([0], ["[1,2]"])
+
+
+@pytest.mark.parametrize(("is_kept", "resume"), [(True, 0), (True, 2), (False, 2)])
+def test_a_packed_copy_brings_back_no_rewound_rows(run, is_kept, resume):
+    with EventStorage(run) as storage:
+        storage.log_batch({"n": [0, 1, 2, 3]})
+    (run / "history.json.zst").write_bytes(zstd.compress((run / "history.json").read_bytes()))
+    if not is_kept:
+        (run / "history.json").unlink()
+    with EventStorage(run, resume=resume) as storage:
+        storage.log({"n": 9})
+    assert open_run(run).series("n")[1] == [*range(resume), 9]
+
+
 def test_a_wrong_checksum_is_never_passed_over(tmp_path):
     for count in (3, 25_000):
         data = bytearray(gzip.compress(lines(count)))
@@ -136,11 +228,11 @@ def test_any_damage_to_our_frames_gives_true_rows_and_a_warning(run, warned):
             if step % 10 == 9:
                 storage.flush_sync(durable=False)
     chance, path = random.Random(0), run / "history.json.zst"
-    whole, rows = path.read_bytes(), list(open_run(run).rows())
+    sound, rows = path.read_bytes(), list(open_run(run).rows())
     for _ in range(200):
-        at, count = chance.randrange(len(whole)), chance.choice([1, 1, 8])
+        at, count = chance.randrange(len(sound)), chance.choice([1, 1, 8])
         put = chance.choice([b"", bytes(count), chance.randbytes(count)])
-        path.write_bytes(whole[:at] + put + whole[at + count :])
+        path.write_bytes(sound[:at] + put + sound[at + count :])
         warned.clear()
         found = list(open_run(run).rows())
         assert found == [row for row in rows if row in found]

@@ -1,5 +1,6 @@
 """verl's file log and rollout files, written as its `FileLogger` and `_write_generations` do."""
 
+import gzip
 import json
 import resource
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from steptally import SteptallyWarning, open_run, open_runs
 from steptally.reading.follow import poll
 from steptally.reading.reader import open_reader
+
+from support import zstd
 
 
 def write_log(path, rows=((0, {"val/acc": 0.25}), (1, {"actor/loss": 0.5}))):
@@ -50,6 +53,24 @@ def test_rollouts_are_one_log_in_step_order(tmp_path, steps, prompt):
     (run,) = open_runs(tmp_path)
     assert run.series("score") == (sorted(steps * 2), [0.0, 1.0] * len(steps))
     assert (set(run.series("input")[1]), run.streams) == ({prompt}, [])
+
+
+def pack(path, suffix=".gz"):
+    content = (gzip if suffix == ".gz" else zstd).compress(path.read_bytes())
+    path.with_name(path.name + suffix).write_bytes(content)
+    return path
+
+
+@pytest.mark.parametrize("steps", [[2], [2, 9, 10, 100]])
+def test_packed_steps_are_joined_with_plain_ones_and_count_once(tmp_path, steps):
+    pack(write_log(tmp_path / "a.jsonl")).unlink()
+    folder = write_rollouts(tmp_path / "rollouts", steps)
+    pack(folder / "2.jsonl").unlink()
+    if steps[1:]:
+        pack(folder / "9.jsonl")
+        pack(folder / "100.jsonl", ".zst").unlink()
+    (run,) = open_runs(tmp_path)
+    assert run.stream("rollouts").series("score") == (sorted(steps * 2), [0.0, 1.0] * len(steps))
 
 
 def test_files_that_are_named_for_seeds_stay_apart(tmp_path):

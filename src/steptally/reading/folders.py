@@ -35,8 +35,8 @@ _KNOWN_NAMES = (
     *("scalars.json", "wandb-history.jsonl"),
 )
 # The formats of a manifest that can be read.
-_JSON_LINES = ("jsonl", "jsonl.zst")
-_READABLE = (*_JSON_LINES, "csv")
+JSON_LINES = ("jsonl", "jsonl.zst")
+_READABLE = (*JSON_LINES, "csv")
 _COMPRESSED = re.compile(r"(\.(?:jsonl?|ndjson))\.(?:zstd?|gz)$", re.IGNORECASE)
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", framing.SUFFIX)
 # Most files that end like these are not logs, so they count only if they have a step column.
@@ -141,7 +141,7 @@ class Folder:
         if found := self._vouched_for() or self._drytorch() or self._metric_files():
             return found
         named = self._named()
-        filled = [log for log in named if source.stat(log.path).size]
+        filled = [log for log in named if not log.is_empty()]
         if not self.manifest and (filled[1:] or self._events()):
             filled = [log for log in filled if not _is_one_object(log)]
         if not filled and self._events():
@@ -203,7 +203,7 @@ class Folder:
             name for name in self.names if files.get(name, {}).get("format", "csv") not in _READABLE
         ]
         unknown = [name for name in unknown if source.stat(self.path / name).size]
-        if unknown and not any(source.stat(log.path).size for log in logs):
+        if unknown and all(log.is_empty() for log in logs):
             entry = files[unknown[0]]
             cause = (
                 f"which the custom sink {entry.get('class')} wrote. If that is JSON lines or CSV, "
@@ -216,7 +216,7 @@ class Folder:
     def _json_lines(self) -> list[str]:
         """Return the manifest's JSON lines: first any with every row, then the latest open's."""
         files, whole = (self.manifest.files, self.manifest.whole) if self.manifest else ({}, {})
-        names = [n for kind in _JSON_LINES for n in files if files[n].get("format") == kind]
+        names = [n for kind in JSON_LINES for n in files if files[n].get("format") == kind]
         return sorted(names, key=lambda name: (not whole.get(name), name not in whole))
 
     def _vouched_for(self) -> list[LogFile]:
@@ -245,8 +245,13 @@ class Folder:
 
     def _named(self) -> list[LogFile]:
         files = self.manifest.files if self.manifest else {}
-        listed = [*self._json_lines(), *(n for n in files if files[n].get("format") == "csv")]
-        names = dict.fromkeys([*listed, *(name for name in _KNOWN_NAMES if name not in files)])
+        lines = self._json_lines()
+        # A copy that another tool has packed stands in for the original, but no rewind reaches it.
+        copies = [name for name in self.names if _unpacked(name) in lines]
+        packed = [name for name in copies if _unpacked(name) not in self.names]
+        passed_over = {*files, *(copies if self.manifest and self.manifest.rewinds else ())}
+        listed = [*lines, *packed, *(n for n in files if files[n].get("format") == "csv")]
+        names = dict.fromkeys([*listed, *(n for n in _KNOWN_NAMES if n not in passed_over)])
         logs = [self._file(name) for name in names if name in self.names]
         # A metrics.json or result.json is often one indented summary, and not a log.
         return [log for log in logs if log.path.name in files or not _is_summary(log)]
@@ -323,14 +328,17 @@ class Folder:
 
     def step_files(self) -> list[LogFile]:
         """verl's rollouts are in `<step>.jsonl`. Unlike `<seed>.jsonl`, each starts at its name."""
-        names = [] if self.manifest else filter(STEP_FILE_NAME.fullmatch, self.names)
-        logs = [LogFile(self.path / name, {"format": "jsonl"}) for name in names]
+        names: dict[str, str] = {}
+        for name in [] if self.manifest else self.names:
+            if STEP_FILE_NAME.fullmatch(plain := _unpacked(name)):
+                names[plain] = min(name, names.get(plain, name))  # A packed copy adds no rows.
+        logs = [LogFile(self.path / name, {"format": "jsonl"}) for name in names.values()]
         last = list(islice(filter(LogFile.first_counters, reversed(logs)), 2))
         # One file may fit by chance, so it must also open with verl's first key.
-        if len(last) == 1 and b'"input":' not in read_head(last[0].path, 16):
+        if len(last) == 1 and b'"input":' not in last[0].first_text(16):
             return []
         steps = [(log.first_counters() or {}).get("step") for log in last]
-        return logs if last and steps == [int(log.path.stem) for log in last] else []
+        return logs if last and steps == [int(_stem(log)) for log in last] else []
 
     def _rollout_folders(self) -> list[Path]:
         found = []
@@ -341,7 +349,7 @@ class Folder:
 
     def _verl_log(self) -> list[LogFile]:
         """With its rollouts beside it, one log of verl's is known to be the folder's run."""
-        logs = [self._file(name) for name in self.names if name.endswith(".jsonl")]
+        logs = [self._file(name) for name in self.names if _unpacked(name).endswith(".jsonl")]
         return logs if len(logs) == 1 and self._rollout_folders() and logs[0].is_verl_log() else []
 
     def _candidates(self, skipped: tuple[str, ...] = ()) -> list[LogFile]:

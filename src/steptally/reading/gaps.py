@@ -16,7 +16,7 @@ from steptally.errors import ReadError, SteptallyWarning
 from steptally.formats.csv.parser import TextTable
 from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS
 from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
-from steptally.reading.folders import Folder, Location
+from steptally.reading.folders import JSON_LINES, Folder, Location
 from steptally.reading.logfile import FileReader, LogFile
 from steptally.schema.layout import TIME
 from steptally.util import source
@@ -52,7 +52,10 @@ def _holders_of_other_rows(folder: Folder, logs: list[LogFile]) -> list[LogFile]
         alike = [log for log in unread if log.settings and log.settings == main.settings]
         unread = [log for log in alike if log.path.name not in whole]
     elif whole and main.writer_open and _sink_name(main) not in whole:
-        return [log for log in unread if _sink_name(log) in whole]
+        in_use = [log for log in unread if _sink_name(log) in whole]
+        # New JSON lines are joined to the others once they have a row.
+        if not any(log.settings.get("format") in JSON_LINES and log.is_empty() for log in in_use):
+            return in_use
     stats = tuple(source.stat(log.path) for log in (*logs, *unread))
     return _compare(tuple(logs), tuple(unread), stats)
 

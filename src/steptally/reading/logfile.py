@@ -68,8 +68,25 @@ class LogFile:
             head, stat = read_head(self.path, _HEAD_BYTES), source.stat(self.path)
             # A follower asks on every poll, and appending to a long file does not change its start.
             is_long = stat.size > BLOCK_BYTES and head.count(b"\n") > 1
-            return _first_counters(self, (hash(head), is_long or stat))
+            found = _first_counters(self, (hash(head), is_long or stat))
+            # But a long frame gives no row until all of it is there.
+            return _first_counters(self, (hash(head), stat)) if found is None else found
         return None
+
+    def is_empty(self) -> bool:
+        """Say whether it has nothing to read. Our compressed files have bytes even then."""
+        if self.settings.get("format") != "jsonl.zst" or self.first_counters() is not None:
+            return not source.stat(self.path).size
+        reader = FileReader(self, quiet=True)
+        with suppress(ReadError), closing(reader.raw_rows(final=True)) as blocks:
+            return not any(block.rows for block in blocks)
+        return False  # Reading it will report the cause.
+
+    def first_text(self, count: int) -> bytes:
+        """Return how the file begins, unpacked if it is compressed."""
+        with (cursor := Cursor(self.path)).opened():
+            head = cursor.peek(count)
+            return _unpacked_head(cursor, count) if _COMPRESSED.match(head) else head
 
     def last_time(self) -> object:
         """Return the time of the last whole row, or None."""
@@ -234,9 +251,7 @@ def _format_of(cursor: Cursor, listed: Format | None, *, final: bool) -> Format 
     if compressed and listed == "jsonl.zst":
         return listed
     if compressed:
-        from steptally.formats.compressed.parser import first_text  # Most runs need no zstd.
-
-        head = first_text(cursor, _HEAD_BYTES)
+        head = _unpacked_head(cursor, _HEAD_BYTES)
     if not (final or len(head) == _HEAD_BYTES or b"\n" in head or b"\r" in head):
         return None
     if not compressed:
@@ -248,6 +263,12 @@ def _format_of(cursor: Cursor, listed: Format | None, *, final: bool) -> Format 
         f"{cursor.path} is compressed with {compressed.lastgroup}, and is not JSON lines in UTF-8; "
         "unpack it first."
     )
+
+
+def _unpacked_head(cursor: Cursor, count: int) -> bytes:
+    from steptally.formats.compressed.parser import first_text  # Most runs need no zstd.
+
+    return first_text(cursor, count)
 
 
 def detect_format(cursor: Cursor, head: bytes, *, final: bool) -> Format:
