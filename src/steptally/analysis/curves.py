@@ -43,14 +43,12 @@ def make_curve(
     name: str, colour_index: int, series: tuple[Any, Any], weight: float, *, log: bool
 ) -> Curve:
     steps, values = series
-    is_counted = isinstance(steps, np.ndarray) and steps.dtype == np.int64
+    is_counted = isinstance(steps, np.ndarray) and steps.dtype.kind == "i"
     is_counted = is_counted and (abs(steps[:: max(len(steps) - 1, 1)].astype(float)) < 2**53).all()
     # A long series is not copied unless it must be. Whole steps stay integers until it is thinned.
-    steps, values = steps if is_counted else as_floats(steps), as_floats(values)
-    count = len(steps)
-    if count and not (
-        values.min() > (0 if log else -np.inf) and (is_counted or steps.min() > -np.inf)
-    ):
+    steps, count = steps if is_counted else as_floats(steps), len(steps)
+    if not (is_counted and _are_modest(values) and (not log or values.min(initial=1) > 0)):
+        values = as_floats(values)
         is_drawn = ~np.isnan(steps) & (values > (0 if log else -np.inf))
         steps, values = steps[is_drawn], values[is_drawn]
     return Curve(name, colour_index, steps, values, smooth(values, weight), count - len(steps))
@@ -73,11 +71,8 @@ def thin(steps: Floats, values: Floats, buckets: int) -> tuple[Floats, Floats]:
     ends = np.append(starts[1:], len(steps))
     kept = [starts, ends - 1]
     if len(steps) > _LONG_SLICE * buckets:
-        parts = [values[start:end] for start, end in zip(starts, ends, strict=True)]
-        kept += [
-            starts + [part.argmin() for part in parts],
-            starts + [part.argmax() for part in parts],
-        ]
+        parts = map(values.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+        kept += list(starts + np.array([(part.argmin(), part.argmax()) for part in parts]).T)
     else:
         for extreme in (np.minimum, np.maximum):
             found = np.flatnonzero(values == extreme.reduceat(values, starts).repeat(ends - starts))
@@ -113,9 +108,13 @@ def as_floats(values: list[Any] | NDArray[Any]) -> Floats:
     if not isinstance(values, np.ndarray) or values.dtype == object:
         return np.array(list(map(_as_float, values)), dtype=float)
     floats = values.astype(float, copy=False)
-    if floats.min(initial=0) > -_MAX_MAGNITUDE and floats.max(initial=0) < _MAX_MAGNITUDE:
-        return floats
-    return np.where(abs(floats) < _MAX_MAGNITUDE, floats, np.nan)
+    return floats if _are_modest(floats) else np.where(abs(floats) < _MAX_MAGNITUDE, floats, np.nan)
+
+
+def _are_modest(values: Any) -> bool:
+    """Say, in one pass, whether these are floats whose squares add up to a finite number."""
+    is_floats = isinstance(values, np.ndarray) and values.dtype == float
+    return is_floats and math.isfinite(np.einsum("i,i", values, values))  # `dot` starts threads.
 
 
 def _as_float(value: Any) -> float:

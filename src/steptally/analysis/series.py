@@ -211,7 +211,8 @@ class SeriesReader:
         found = {}
         for key in keys if tables.keys() == {None} else ():
             points = points_of(tables[None], key, last_run=self._last_run).columns
-            if is_rising((line := (points[STEP].values, points[VALUE].values))[0]):
+            line = points[STEP].values, points[VALUE].values
+            if tables[None].is_known_to_rise or is_rising(line[0]):
                 found[key] = Reduced(line, _with_numbers({"": line}))
         return found
 

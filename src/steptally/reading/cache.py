@@ -1,6 +1,6 @@
 """The user's cache directory, in which readers keep what they have worked out.
 
-It is never the truth. Whatever is missing, damaged or cannot be written is worked out again. The
+It is never the truth. Whatever is missing, damaged or cannot be written is worked out again. Some
 values are pickled, so nothing is read from a folder that anyone else can enter.
 """
 
@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,24 +64,18 @@ class Entry:
 
     def write_head(self, value: object) -> None:
         data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        self._write(_HEAD, [crc32.iscsi(data).to_bytes(4), data])
+        self.write(_HEAD, crc32.iscsi(data).to_bytes(4) + data)
 
-    def read(self, name: str, extents: Iterable[Extent]) -> Iterable[Any]:
+    def read(self, name: str, extent: Extent, into: Any) -> None:
+        """Fill a buffer of the extent's size."""
+        offset, size, checksum = extent
         try:
             with open(os.path.join(self._folder, name), "rb", buffering=0) as file:
-                for offset, size, checksum in extents:
-                    file.seek(offset)
-                    if crc32.iscsi(data := file.read(size)) != checksum:
-                        raise CacheError(name)
-                    yield pickle.loads(data)
+                file.seek(offset)
+                if file.readinto(into) != size or crc32.iscsi(into) != checksum:
+                    raise CacheError(name)
         except OSError as error:
             raise CacheError(name) from error
-
-    def write(self, name: str, values: Iterable[object]) -> list[Extent]:
-        parts = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
-        self._write(name, parts)
-        sizes = list(map(len, parts))
-        return list(zip(accumulate(sizes, initial=0), sizes, map(crc32.iscsi, parts), strict=False))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -106,13 +99,13 @@ class Entry:
         except OSError:
             return False
 
-    def _write(self, name: str, parts: list[bytes]) -> None:
+    def write(self, name: str, data: bytes | bytearray) -> None:
         draft = f"{name}.{os.urandom(8).hex()}"
         try:
-            self._make_room(sum(map(len, parts)))
+            self._make_room(len(data))
             os.makedirs(self._folder, exist_ok=True)
             with open(os.path.join(self._folder, draft), "wb") as file:
-                file.writelines(parts)
+                file.write(data)
             os.replace(file.name, os.path.join(self._folder, name))
         except OSError as error:
             self.give_up()

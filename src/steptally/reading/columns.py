@@ -21,7 +21,9 @@ _ROWS_AT_ONCE = 1024
 
 
 class Column(NamedTuple):
-    values: NDArray[Any]  # float64, int64 or, for anything else and for a mixture, objects.
+    # float64, int64 or, for anything else and for a mixture, objects. Steps from the index may be
+    # int32, and shared with other tables.
+    values: NDArray[Any]
     lines: Indexes | None = None  # Ascending. None if every line has a value.
 
     def indexes(self) -> Indexes:
@@ -61,6 +63,8 @@ class Table:
     refused: set[str] = field(default_factory=set)
     # The columns that tell the lines apart, and so are always given.
     labels: tuple[str, ...] = ()
+    # The index has seen that the steps strictly increase.
+    is_known_to_rise: bool = False
 
     def constant(self, value: Any) -> Column:
         if value is None:
@@ -272,8 +276,8 @@ def _join(parts: list[tuple[int, Column]], height: int) -> Column:
         return _column([], [], height)
     if len(parts) == 1 and len(parts[0][1].values) == height:
         return parts[0][1]
-    dtypes = {column.values.dtype for _, column in parts}
-    dtype = dtypes.pop() if len(dtypes) == 1 else object  # A float would round an integer.
+    is_mixed = len({column.values.dtype.kind for _, column in parts}) > 1
+    dtype = object if is_mixed else None  # A float would round an integer.
     values = np.concatenate([column.values for _, column in parts], dtype=dtype)
     if len(values) == height:
         return Column(values)

@@ -166,6 +166,8 @@ class RunReader:
                 with suppress(LongValuesError):
                     table = _stack(self._looks(location, keys, whole_values=True))
             tables.append(table := table or self._read_table(location, keys, FileReader))
+            if (steps := table.columns[STEP].values).dtype == "int32":  # A user gets a copy.
+                table.columns[STEP] = columns.Column(steps.astype("int64"))
             if shard is not None and table.height:
                 table.columns[SHARD] = table.constant(shard)
         return columns.interleave(tables)
@@ -321,4 +323,5 @@ def _outlines(looks: list[Look]) -> dict[str, Outline]:
 def _stack(looks: list[Look]) -> "Table":
     from steptally.reading.columns import stack
 
-    return stack(look.table for look in looks if look.table)
+    table, steps = stack(look.table for look in looks if look.table), _outlines(looks).get(STEP)
+    return replace(table, is_known_to_rise=bool(steps and not steps.needs_reducing))

@@ -5,12 +5,15 @@ only as its digest: bytes, which no logged value is, and which are equal if the 
 """
 
 import marshal
-from collections import Counter, defaultdict
+import mmap
+import pickle
+from collections import defaultdict
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
-from fastcrc import crc64
+from fastcrc import crc32, crc64
 from numpy.typing import NDArray
 
 from steptally.formats.records import PACKED_CODES, SHARD, Packed, Transposed
@@ -23,13 +26,21 @@ from steptally.schema.layout import STEP
 
 _LONGEST_TEXT = 80
 _JOINED_BYTES = 1 << 20  # A smaller segment is joined with the rows that follow it.
+_COUNTED_AT_ONCE = 15_000  # So that the allocator uses the same memory each time.
+_HUGE_BYTES = 4 << 20  # From this size on, numpy asks for huge pages.
+# Evenly spaced steps, by their first and their stride, for as long as some table has them.
+_shared_steps: WeakValueDictionary[tuple[int, int], NDArray[np.int32]] = WeakValueDictionary()
+
+# Evenly spaced integers; or else where an array is in the file, and its type in numpy there.
+_Stored = range | tuple[Extent, str]
 
 
 class Segment(NamedTuple):
     name: str
     height: int
-    # For each key: where its column is, how many values it has, and their type in numpy.
-    columns: dict[str, tuple[Extent, int, str]]
+    size: int
+    # For each key: how many values it has, their type in numpy, the values, and their lines.
+    columns: dict[str, tuple[int, str, _Stored, _Stored]]
 
 
 def shortened(value: Any) -> Any:
@@ -115,63 +126,89 @@ def _outline(values: NDArray[Any], steps: NDArray[Any], *, is_rising: bool) -> O
 
 
 def stored_bytes(segments: list[Segment]) -> int:
-    return sum(size for segment in segments for (_, size, _), _, _ in segment.columns.values())
+    return sum(segment.size for segment in segments)
 
 
 def append(entry: Entry, segments: list[Segment], table: Table, checksum: int) -> None:
     """Store the rows that follow the segments. `checksum` is the log's, and makes the name."""
     # Each segment stays twice as long as the next, so that a row is rewritten only a few times.
     while segments and segments[-1].height <= 2 * table.height:
-        if stored_bytes(segments[-1:]) > _JOINED_BYTES:
+        if segments[-1].size > _JOINED_BYTES:
             break
         table = columns.stack([load(entry, [segments.pop()], None), table])
     name = f"{sum(segment.height for segment in segments)}-{table.height}-{checksum:08x}"
-    packed = (tuple(map(_pack, column)) for column in table.columns.values())
-    stored = {
-        key: (extent, len(values), str(values.dtype))
-        for (key, (values, _)), extent in zip(
-            table.columns.items(), entry.write(name, packed), strict=True
-        )
-    }
-    segments.append(Segment(name, table.height, stored))
+    data = bytearray()
+
+    def store(values: NDArray[Any]) -> _Stored:
+        if isinstance(packed := _pack(values), range):
+            return packed
+        own = pickle.dumps(packed) if packed.dtype == object else packed.tobytes()
+        data.extend(own)
+        return (len(data) - len(own), len(own), crc32.iscsi(own)), packed.dtype.char
+
+    stored = {}
+    for key, (values, lines) in table.columns.items():
+        kind = {"i": "int64", "f": "float64"}.get(values.dtype.kind, "object")
+        places = range(table.height) if lines is None else store(lines)
+        stored[key] = len(values), kind, store(values), places
+    entry.write(name, data)
+    segments.append(Segment(name, table.height, len(data), stored))
 
 
 def load(entry: Entry, segments: list[Segment], keys: Keys) -> Table:
-    """Each column is filled in place, since joining its parts would hold it twice."""
-    table = Table(sum(segment.height for segment in segments), {})
-    chosen = [
-        {key: stored for key, stored in segment.columns.items() if keys is None or key in keys}
-        for segment in segments
-    ]
-    lengths: Counter[str] = Counter()
-    kinds: dict[str, set[str]] = defaultdict(set)
-    for key, (_, length, kind) in (pair for own in chosen for pair in own.items()):
-        lengths[key] += length
-        kinds[key] |= {kind} if length else set()
-    for key, length in lengths.items():
-        values = np.empty(length, kinds[key].pop() if len(kinds[key]) == 1 else object)
-        table.columns[key] = Column(
-            values, None if length == table.height else np.empty(length, int)
-        )
-    filled: Counter[str] = Counter()
-    first_row = 0
-    for segment, wanted in zip(segments, chosen, strict=True):
-        found = entry.read(segment.name, [extent for extent, _, _ in wanted.values()])
-        for (key, (_, length, _)), (packed, rows) in zip(wanted.items(), found, strict=True):
-            values, lines = table.columns[key]
-            part = slice(filled[key], filled[key] + length)
-            values[part] = _unpack(packed)
+    """Each column is read straight into its place, since fresh memory costs more than reading."""
+    table = Table(0, {})
+    parts = defaultdict(list)
+    for segment in segments:
+        for key in segment.columns if keys is None else filter(keys.__contains__, segment.columns):
+            parts[key].append((segment.name, table.height, *segment.columns[key]))
+        table.height += segment.height
+    for key, own in parts.items():
+        _, _, lengths, kinds, stored, _ = zip(*own, strict=True)
+        if key == STEP and (steps := _even_steps(stored)) is not None:
+            table.columns[key] = Column(steps)
+            continue
+        kind, *others = {k for k, length in zip(kinds, lengths, strict=True) if length} or {object}
+        values = _empty(sum(lengths), object if others else kind)
+        lines = None if len(values) == table.height else _empty(len(values), int)
+        table.columns[key], start = Column(values, lines), 0
+        for name, first_line, length, _, own_values, own_lines in own:
+            part, start = slice(start, start + length), start + length
+            _unpack(entry, name, own_values, values[part])
             if lines is not None:
-                lines[part] = _unpack(range(segment.height) if rows is None else rows)
-                lines[part] += first_row
-            filled[key] = part.stop
-        first_row += segment.height
+                _unpack(entry, name, own_lines, lines[part])
+                lines[part] += first_line
     return table
 
 
-def _pack(values: NDArray[Any] | None) -> NDArray[Any] | range | None:
+def _even_steps(parts: tuple[_Stored, ...]) -> NDArray[np.int32] | None:
+    """Return the steps if they are evenly spaced. The runs of a sweep then share one array."""
+    if not isinstance(first := parts[0], range):
+        return None
+    stop, stride = first.start, first.step
+    for part in parts:
+        if not (isinstance(part, range) and part == range(stop, stop + stride * len(part), stride)):
+            return None
+        stop += stride * len(part)
+    count, steps = (stop - first.start) // stride, _shared_steps.get((first.start, stride))
+    if steps is None or len(steps) < count:
+        steps = _shared_steps[first.start, stride] = _empty(count, np.int32)
+        _count(range(first.start, stop, stride), steps)
+        steps.flags.writeable = False
+    return steps[:count]
+
+
+def _empty(length: int, dtype: Any) -> NDArray[Any]:
+    """Avoid huge pages: on a virtual machine, the first write to one can cost three times more."""
+    size = length * np.dtype(dtype).itemsize
+    if size < _HUGE_BYTES or np.dtype(dtype) == object:
+        return np.empty(length, dtype)
+    return np.ndarray(length, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+
+
+def _pack(values: NDArray[Any]) -> NDArray[Any] | range:
     """Return the smallest form that gives the very same values back."""
-    if values is None or values.dtype == object or len(values) < 2:
+    if values.dtype == object or not len(values):
         return values
     if values.dtype == float:
         with np.errstate(all="ignore"):
@@ -179,11 +216,23 @@ def _pack(values: NDArray[Any] | None) -> NDArray[Any] | range | None:
             narrow = values.astype(np.float32) if is_single else values
         return narrow if is_single and np.array_equal(narrow, values, equal_nan=True) else values
     largest = max(-int(values.min()), int(values.max()))
-    stride = values.item(1) - values.item(0)
+    stride = values.item(1) - values.item(0) if len(values) > 1 else 1
     if largest < 2**31 and stride and (np.diff(values.astype(int)) == stride).all():
         return range(values.item(0), values.item(-1) + stride, stride)
     return values.astype(np.min_scalar_type(-largest - 1)) if largest < 2**31 else values
 
 
-def _unpack(packed: NDArray[Any] | range) -> NDArray[Any]:
-    return np.arange(packed.start, packed.stop, packed.step) if type(packed) is range else packed
+def _unpack(entry: Entry, name: str, stored: _Stored, into: NDArray[Any]) -> None:
+    if isinstance(stored, range):
+        _count(stored, into)
+    elif stored[1] == into.dtype.char != "O":
+        entry.read(name, stored[0], into.view(np.uint8).data)
+    else:
+        entry.read(name, stored[0], data := bytearray(stored[0][1]))
+        into[:] = pickle.loads(data) if stored[1] == "O" else np.frombuffer(data, stored[1])
+
+
+def _count(numbers: range, into: NDArray[Any]) -> None:
+    for at in range(0, len(numbers), _COUNTED_AT_ONCE):
+        part = numbers[at : at + _COUNTED_AT_ONCE]
+        into[at : at + len(part)] = np.arange(part.start, part.stop, part.step)
