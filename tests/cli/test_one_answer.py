@@ -12,9 +12,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from steptally import EventStorage, open_run
 from steptally.analysis.live import WatchedPoints
-from steptally.analysis.series import split_by_key
 from steptally.cli import image_plot
 from steptally.integrations import wandb
+from steptally.reading.pooling import needed_for
 
 # How the values that count at a step are pooled, of all shards and rows.
 POOLS = {"loss": fmean, "length/max": max, "r/mean": fmean, "r/count": len}
@@ -90,13 +90,12 @@ def test_watch_shows_each_shard_where_they_have_no_value_together(run):
             storage.observe("r", [rank], quantiles=(0.5,))
             storage.step()
     (watched := WatchedPoints(run, ("r/p50",), None)).update()
-    assert watched.series["r/p50"].lines == {"rank0": ([0], [0]), "rank1": ([0], [1])}
+    lines = {name: tuple(map(list, line)) for name, line in watched.series["r/p50"].lines.items()}
+    assert lines == {"rank0": ([0], [0]), "rank1": ([0], [1])}
 
 
 def test_a_key_holds_none_of_the_other_keys_of_its_prefix():
-    row = {"iter": 0} | {f"layers/{number}": 1.0 for number in range(100)}
-    parts = split_by_key([row], list(row)[1:])
-    assert [len(part) for (part,) in parts.values()] == [4] * 100
+    assert needed_for(["layers/7"]) == {"iter", "_time", "_shard", "layers/7"}
 
 
 def test_another_tools_restart_is_known_by_its_new_file_or_else_pointed_out(cli, tmp_path):

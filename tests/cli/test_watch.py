@@ -156,4 +156,6 @@ def test_shards_are_reduced_as_their_rows_come(run, seed):
             storage.flush_history()
             points.update()
             for key in keys:
-                assert points.series[key] == read_series(open_reader(run), [key])[key]
+                np.testing.assert_equal(
+                    points.series[key], read_series(open_reader(run), [key])[key]
+                )

@@ -443,3 +443,22 @@ def test_a_stored_column_is_the_very_same(cache_dir, values):
     found = segments.load(entry, stored, None).columns["x"].values.tolist()
     code = f"{len(values)}{'q' if type(values[0]) is int else 'd'}"
     assert struct.pack(code, *found) == struct.pack(code, *values)
+
+
+@pytest.mark.parametrize("huge_bytes", [1, 1 << 22])
+def test_runs_that_share_their_steps_keep_their_own(tmp_path, small_index, monkeypatch, huge_bytes):
+    monkeypatch.setattr(segments, "_HUGE_BYTES", huge_bytes)
+    monkeypatch.setattr(segments, "_COUNTED_AT_ONCE", 64)
+    even = [range(600), range(900), range(300), range(0, 1200, 2), range(5, 605), range(600, 0, -1)]
+    uneven = [[*range(400), *range(401, 800)], [*range(400), *range(400, 1200, 2)]]
+    held = []
+    for number, steps in enumerate([*even, *uneven, range(2**31 - 400, 2**31 + 400)]):
+        path = tmp_path / f"{number}.jsonl"
+        path.write_text("".join(f'{{"iter": {step}, "x": {step}.1}}\n' for step in steps))
+        held.append((steps, open_reader(path).tables(frozenset("x"))[None]))
+        table = open_run(path).to_pandas(merge=False)
+        assert table["iter"].dtype == np.int64
+        table.loc[0, "iter"] = -1
+    for steps, table in held:
+        assert table.columns["iter"].values.tolist() == list(steps)
+        assert table.columns["x"].values.tolist() == [float(f"{step}.1") for step in steps]

@@ -1,6 +1,8 @@
 """`reduce=` gives what numpy gives for the raw values of all shards together."""
 
+import itertools
 import math
+import random
 from collections import defaultdict
 from fractions import Fraction
 
@@ -8,6 +10,8 @@ import numpy as np
 import pytest
 
 from steptally import EventStorage, SteptallyWarning, open_run
+from steptally.reading.columns import Column, by_shard, from_rows
+from steptally.reading.reduction import Reducer
 
 NAN = math.nan
 REDUCTIONS = ["auto", "mean", "sum", "min", "max"]
@@ -271,3 +275,32 @@ def test_a_window_that_is_written_twice_at_a_step_counts_once(run):
     read = open_run(run)
     found = [read.series(f"r/{name}", reduce="auto")[1] for name in ("mean", "count", "std")]
     assert found == [[5.5], [4], [pytest.approx(np.std([0, 1, 10, 11]))]]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_numpy_gives_what_the_plain_pools_give(seed):
+    """A column of objects is pooled in Python."""
+    chance = random.Random(seed)
+    rare = [NAN, math.inf, -math.inf, 1e308] * (seed % 2)
+    rows = [
+        {"iter": chance.randrange(12), "_shard": chance.choice("abc")}
+        | dict.fromkeys(["x", "r/mean", "r/min", "r/max"], chance.choice([0.1, 0.5, -3.25, *rare]))
+        | {"r/count": chance.choice([1, 2, 7] * 9 + [0, -1]), "n": chance.randrange(-2, 4)}
+        | {"r/std": chance.choice([0.0, 0.3, 1e-200, *rare])}
+        | {"large": 2**53 // chance.choice([1, 9]) + 1, "c/total": number, "c/per_second": 0.25}
+        for number in range(chance.randrange(1, 80))
+    ]
+    unboxed, boxed = from_rows(rows), from_rows(rows)
+    for key in rows[0].keys() - {"iter"}:
+        boxed.columns[key] = Column(boxed.columns[key].values.astype(object))
+    reducers = [Reducer(by_shard(table), {}) for table in (unboxed, boxed)]
+    for key, reduce in itertools.product(rows[0].keys() - {"_shard"}, REDUCTIONS):
+        quick, plain = (reducer.points(key, reduce) for reducer in reducers)
+        assert quick.refusals == plain.refusals
+        # From Python 3.12 on, `sum` corrects its rounding.
+        assert quick.values.tolist() == [
+            pytest.approx(value, rel=1e-13, abs=1e-13, nan_ok=True)
+            if type(value) is float
+            else value
+            for value in plain.values.tolist()
+        ]

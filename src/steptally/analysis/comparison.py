@@ -7,8 +7,8 @@ from functools import partial
 from steptally.analysis.keys import fold, goal_of, is_bookkeeping
 from steptally.analysis.selection import Part, QueryError, choose_parts, no_such_key
 from steptally.analysis.summary import Fields, KeySummary, describe, summarise
+from steptally.reading.pooling import is_number
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import is_number
 from steptally.reading.settings import config_differences, flat_config
 from steptally.reading.status import status_of
 

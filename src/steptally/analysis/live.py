@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from steptally.analysis.selection import Part, parts_of
-from steptally.analysis.series import Reduced, SeriesReader
+from steptally.analysis.series import Reduced, read_series
 from steptally.errors import ReadError
 from steptally.reading.folders import Location, writers_in
 from steptally.reading.reader import open_reader
@@ -87,7 +87,6 @@ class WatchedPoints:
         self._path = path
         self._patterns = patterns
         self._step_key = step_key
-        self._readers: dict[str | None, SeriesReader] = {}
         self._keys: list[tuple[Part, str]] = []
         self._files: ChangeDetector | None = None
         self.series: dict[str, Reduced] = {}
@@ -128,6 +127,6 @@ class WatchedPoints:
                 for own, key in self._keys
                 if own is part and any(part.matches(key, pattern) for pattern in self._patterns)
             ]
-            found = self._readers.setdefault(part.stream, SeriesReader()).read(part.run, keys)
+            found = read_series(part.run, keys)
             series |= {part.label(key): reduced for key, reduced in found.items()}
         self.series = series

@@ -1,41 +1,38 @@
 """Sum up every key of a run, over the points that `series` gives.
 
 The index's outline serves for a key that one writer logs at rising steps. The others are reduced
-step by step, and the result is remembered for as long as the run's files stay as they are.
+first, and the result is remembered for as long as the run's files stay as they are.
 """
 
-import heapq
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.analysis.selection import parts_with_steps
-from steptally.analysis.series import Coverage, Progress, shard_name, shard_rows, step_notes
+from steptally.analysis.series import shard_name, step_notes
 from steptally.formats.records import Step
 from steptally.reading import cache
 from steptally.reading.outlines import Outline
-from steptally.reading.pooling import OPERATIONS
+from steptally.reading.pooling import OPERATIONS, Shard, Starts, is_number, needed_for
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import (
-    Point,
-    Reducer,
-    Shard,
-    Starts,
-    is_number,
-    needed_for,
-    shard_of,
-    step_of,
-)
 from steptally.reading.status import starts_of
 from steptally.util import source
+
+if TYPE_CHECKING:
+    from steptally.reading.reduction import Reducer
 
 Fields = dict[str, Any]
 
 _OUTLINE_FIELDS = [each.name for each in fields(Outline)]
+
+
+class Point(NamedTuple):
+    step: Step
+    value: Any
+    shards: tuple[Shard, ...]  # Those whose values went into it.
 
 
 @dataclass(slots=True)
@@ -49,18 +46,6 @@ class KeySummary(Outline):
     shard_count: int = 0
     # The last point, if some shard has yet to reach its step. Such points are only counted.
     ahead: Point | None = None
-
-    def add(self, step: Step, value: Any) -> None:
-        """Take a reduced point. They come in step order."""
-        self.count += 1
-        self.last, self.last_step = value, step
-        if type(value) is float or isinstance(value, int):
-            self.is_numeric = True
-            if value == value:
-                if self.lowest is None or value < self.lowest[0]:
-                    self.lowest = value, step
-                if self.highest is None or value > self.highest[0]:
-                    self.highest = value, step
 
     @property
     def is_flat(self) -> bool:
@@ -158,69 +143,54 @@ def range_by_shard(described: Fields, name: str) -> list[Any]:
     return own
 
 
-class _Tally:
-    """Sums up the reduced points of one key, which come in step order."""
-
-    def __init__(self, unreduced: dict[Shard, KeySummary], progress: Progress) -> None:
-        self.summary = KeySummary(
-            is_numeric=any(own.is_numeric for own in unreduced.values()),
-            needs_reducing=any(own.needs_reducing for own in unreduced.values()),
-        )
-        self.attempt = self.latest_attempt = 0
-        last_steps = {shard: own.last_step for shard, own in unreduced.items()}
-        self._awaited, self._coverage = progress.awaited(last_steps), Coverage(last_steps)
-        self._has_refusal = False
-
-    def add(self, point: Point) -> None:
-        summary = self.summary
-        self._coverage.add(point)
-        if point.attempt != self.attempt:
-            self.attempt = point.attempt
-            self.latest_attempt = max(point.attempt, self.latest_attempt)
-        if self._awaited.is_ahead(point):
-            summary.count += 1
-            summary.ahead = point
-            return
-        summary.shards = point.shards
-        summary.add(point.step, point.value)
-        self._has_refusal |= bool(point.refusal)
-
-    def result(self) -> KeySummary:
-        if self._has_refusal or self._coverage.is_mostly_partial:
-            return replace(self.summary, lowest=None, highest=None)
-        return self.summary
-
-
 def _reduce(
     run: RunReader, unreduced: dict[str, dict[Shard, KeySummary]], starts: Starts
 ) -> _Reduction:
-    tables, progress = run.tables(needed_for(unreduced)), Progress()
-    for shard, table in tables.items():
-        deque(progress.watch(shard_rows(shard, table.only(needed_for([])))), 0)
-    whole = {key: _Tally(own, progress) for key, own in unreduced.items() if len(own) > 1}
-    alone: dict[Shard, dict[str, _Tally]] = defaultdict(dict)
-    for key, own in unreduced.items():
-        for shard in (shard for shard in own if own[shard].needs_reducing):
-            alone[shard][key] = _Tally({shard: own[shard]}, progress)
+    from steptally.reading.reduction import Reducer  # It loads numpy.
 
-    together, reducers = Reducer("auto", starts), {s: Reducer("auto", starts) for s in alone}
-    in_order = (shard_rows(shard, table.by_step()) for shard, table in tables.items())
-    for _, rows_of_step in groupby(heapq.merge(*in_order, key=step_of), step_of):
-        rows = list(rows_of_step)
-        work = [(whole, together, rows)] + [
-            (alone[shard], reducer, [row for row in rows if shard_of(row) == shard])
-            for shard, reducer in reducers.items()
-        ]
-        for tallies, reducer, own_rows in work:
-            for key, point in reducer.step(own_rows).items() if tallies else ():
-                if key in tallies:
-                    tallies[key].add(point)
-    each = {(key, shard): tally for shard, own in alone.items() for key, tally in own.items()}
+    tables = run.tables(needed_for(unreduced))
+    together = Reducer(tables, starts)
+    each = {shard: Reducer({shard: table}, starts) for shard, table in tables.items()}
+    whole = {key: _sum_up(together, key, own) for key, own in unreduced.items() if len(own) > 1}
+    alone = {
+        (key, shard): _sum_up(each[shard], key, {shard: own[shard]})
+        for key, own in unreduced.items()
+        for shard in own
+        if own[shard].needs_reducing and shard in each
+    }
     return _Reduction(
-        {key: tally.result() for key, tally in whole.items()},
-        {name: tally.summary for name, tally in each.items()},
-        any(tally.attempt < tally.latest_attempt for tally in (*whole.values(), *each.values())),
+        {key: summary for key, (summary, _) in whole.items()},
+        {name: summary for name, (summary, _) in alone.items()},
+        any(is_stale for _, is_stale in (*whole.values(), *alone.values())),
     )
+
+
+def _sum_up(
+    reducer: "Reducer", key: str, unreduced: dict[Shard, KeySummary]
+) -> tuple[KeySummary, bool]:
+    """Also say whether the key ends in an earlier attempt."""
+    from steptally.reading.segments import outline_of  # It loads numpy.
+
+    def point(at: int) -> Point:
+        shards = tuple(shard for shard, has in points.shards.items() if has[at])
+        return Point(points.steps.item(at), points.values.item(at), shards)
+
+    points = reducer.points(key)
+    is_ahead = reducer.are_ahead(points)
+    summary = KeySummary(
+        len(points.steps),
+        is_numeric=any(own.is_numeric for own in unreduced.values()),
+        needs_reducing=any(own.needs_reducing for own in unreduced.values()),
+        ahead=point(is_ahead.nonzero()[0][-1]) if is_ahead.any() else None,
+    )
+    if len(reached := (~is_ahead).nonzero()[0]):
+        summary.last_step, summary.last, summary.shards = point(reached[-1])
+        if len(unreduced) == 1 or not (
+            points.are_mostly_partial() or any(~is_ahead[[*points.refusals]])
+        ):
+            outline = outline_of(points.values[reached], points.steps[reached], is_rising=True)
+            summary.lowest, summary.highest = outline.lowest, outline.highest
+    return summary, points.ends_in_earlier_attempt
 
 
 def _restore_long_values(run: RunReader, summaries: list[tuple[str, KeySummary]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from steptally.analysis.series import name_shards
 from steptally.analysis.summary import Fields, range_by_shard
 from steptally.cli.output import format_value
-from steptally.reading.reduction import is_number
+from steptally.reading.pooling import is_number
 
 
 def cell(described: Fields, name: str) -> str:

@@ -10,8 +10,8 @@ import click
 
 from steptally.cli.lanes import Span, lay_out
 from steptally.cli.output import note
+from steptally.reading.pooling import Shard, shard_of
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import Shard, shard_of
 from steptally.schema.layout import ROOT_STEP, TRACE_STREAM, Row
 
 # Viewers count nanoseconds in 64 bits.

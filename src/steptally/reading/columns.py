@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from steptally.formats.records import SHARD, Transposed
 from steptally.formats.steps import Block
-from steptally.reading.reduction import CLOCKS, Reducer, Shard, differs, shard_of
+from steptally.reading.pooling import CLOCKS, Shard, differs, shard_of
 from steptally.schema.layout import STEP, TIME, Row
 
 Indexes = NDArray[np.integer[Any]]
@@ -66,6 +66,9 @@ class Table:
     # The index has seen that the steps strictly increase.
     is_known_to_rise: bool = False
 
+    def column(self, key: str) -> Column:
+        return self.columns.get(key) or self.constant(None)
+
     def constant(self, value: Any) -> Column:
         if value is None:
             return _column([], [], self.height)
@@ -83,20 +86,6 @@ class Table:
                 for line, value in zip(part.indexes().tolist(), part.values.tolist(), strict=True):
                     rows[line][key] = value
             yield from rows
-
-    def by_step(self) -> "Table":
-        """Return it in step order. The lines of one step stay in their order."""
-        steps = self.columns[STEP].values
-        if (steps[1:] >= steps[:-1]).all():
-            return self
-        return _move(self.only(None), steps.argsort(kind="stable").argsort())
-
-    def begins_with(self, other: "Table") -> bool:
-        """Say whether the other's lines are this one's first."""
-        return self.columns.keys() == other.columns.keys() and all(
-            _are_equal(column.between(0, other.height), other.columns[key])
-            for key, column in self.columns.items()
-        )
 
 
 def from_rows(rows: Iterable[Row], keys: frozenset[str] | None = None) -> Table:
@@ -132,14 +121,18 @@ def points_of(table: Table, key: str, *, last_run: bool) -> Table:
 
     With `last_run`, a point replaces the earlier ones at its step or later.
     """
-    values, lines = table.columns.get(key, table.constant(None))
+    values, lines = table.column(key)
     points = table.only(frozenset({STEP, TIME}))
-    points = points if lines is None else _take(points, lines)
+    points = points if lines is None else take(points, lines)
     points.columns[VALUE] = Column(values)
     if last_run and not is_rising(steps := points.columns[STEP].values):
-        lowest_after = np.minimum.accumulate(steps[::-1])[-2::-1]
-        points = _take(points, np.flatnonzero([*(steps[:-1] < lowest_after), True]))
+        points = take(points, np.flatnonzero(outlives_restarts(steps)))
     return points
+
+
+def outlives_restarts(steps: NDArray[Any]) -> NDArray[np.bool_]:
+    """Say of each step whether all that follow it are higher."""
+    return np.append(steps[:-1] < np.minimum.accumulate(steps[::-1])[-2::-1], True)
 
 
 def by_shard(table: Table) -> dict[Shard, Table]:
@@ -149,7 +142,7 @@ def by_shard(table: Table) -> dict[Shard, Table]:
     lines = defaultdict(list)
     for line, name in enumerate(column.as_list(table.height)):
         lines[shard_of({SHARD: name})].append(line)
-    return {shard: _take(table, np.array(own)) for shard, own in lines.items()}
+    return {shard: take(table, np.array(own)) for shard, own in lines.items()}
 
 
 def stack(tables: Iterable[Table], labels: tuple[str, ...] = ()) -> Table:
@@ -172,7 +165,7 @@ def interleave(shards: list[Table]) -> Table:
     """Stack them in the order of `Run.rows`: by time, and each in its own order."""
     if len(filled := [shard for shard in shards if shard.height]) < 2:
         return filled[0] if filled else stack([])
-    times = np.concatenate([np.fmax.accumulate(_seconds(shard)) for shard in shards])
+    times = np.concatenate([np.fmax.accumulate(seconds(shard)) for shard in shards])
     return _move(stack(shards), times.argsort(kind="stable").argsort())
 
 
@@ -206,25 +199,11 @@ def _conflicting(table: Table, groups: Indexes) -> Indexes:
         order = groups[lines].argsort(kind="stable")
         own, values = groups[lines][order], table.columns[key].values[order]
         pairs = np.flatnonzero(own[1:] == own[:-1])
-        first, second = values[pairs], values[pairs + 1]
-        if values.dtype == object:
-            is_unequal = np.fromiter(map(differs, first, second), bool, len(pairs))
-        else:
-            is_unequal = (first != second) & ~(np.isnan(first) & np.isnan(second))
-        found.append(np.unique(own[pairs[is_unequal]]))
+        found.append(np.unique(own[pairs[differ(values[pairs], values[pairs + 1])]]))
     order = np.lexsort((key_sets, groups))
     groups, key_sets = groups[order], key_sets[order]
     is_repeat = (groups[1:] == groups[:-1]) & (key_sets[1:] == key_sets[:-1]) & (key_sets[1:] != 0)
     return np.concatenate([*found, groups[1:][is_repeat]])
-
-
-def reduce_steps(table: Table, reducer: Reducer) -> Table:
-    lines, overwritten, refused = [], set(), set()
-    for points in reducer.steps(table.by_step().rows()):
-        lines.append({key: point.value for key, point in points.items()})
-        overwritten |= {key for key, point in points.items() if point.has_lost_values}
-        refused |= {key for key, point in points.items() if point.refusal}
-    return replace(from_rows(lines), overwritten=overwritten, refused=refused)
 
 
 def _move(table: Table, places: Indexes) -> Table:
@@ -242,7 +221,7 @@ def _move(table: Table, places: Indexes) -> Table:
     return moved
 
 
-def _take(table: Table, chosen: Indexes) -> Table:
+def take(table: Table, chosen: Indexes) -> Table:
     """Return those lines, which are in ascending order."""
     taken = Table(len(chosen), {})
     for key, (values, lines) in table.columns.items():
@@ -254,21 +233,20 @@ def _take(table: Table, chosen: Indexes) -> Table:
     return taken
 
 
-def _are_equal(one: Column, other: Column) -> bool:
-    if not np.array_equal(one.indexes(), other.indexes()):
-        return False
-    if object in (one.values.dtype, other.values.dtype):
-        return not differs(one.values.tolist(), other.values.tolist())
-    return np.array_equal(one.values, other.values, equal_nan=True)
+def differ(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.bool_]:
+    """Compare two arrays of one type, value by value. NaN equals NaN."""
+    if first.dtype == object:
+        return np.fromiter(map(differs, first, second), bool, len(first))
+    return np.asarray((first != second) & ~(np.isnan(first) & np.isnan(second)))
 
 
-def _seconds(table: Table) -> NDArray[np.float64]:
-    times = table.columns.get(TIME, table.constant(None))
+def seconds(table: Table, gap: float = 0) -> NDArray[np.float64]:
+    times = table.column(TIME)
     if times.values.dtype == object:
         times = times._replace(
-            values=np.array([t if type(t) in (int, float) else 0 for t in times.values])
+            values=np.array([t if type(t) in (int, float) else gap for t in times.values])
         )
-    return times.filled(table.height, 0, float)
+    return times.filled(table.height, gap, float)
 
 
 def _join(parts: list[tuple[int, Column]], height: int) -> Column:

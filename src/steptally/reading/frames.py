@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steptally.errors import SteptallyWarning
 from steptally.formats.records import SHARD, first_few, suggest
-from steptally.reading.reduction import Reduce, check_reduce
+from steptally.reading.pooling import Reduce, check_reduce
 from steptally.schema.layout import STEP
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from steptally.formats.steps import Block
 from steptally.reading.columns import from_block
 from steptally.reading.index import Look
 from steptally.reading.logfile import FileReader, LogFile
-from steptally.reading.reduction import Shard, differs
+from steptally.reading.pooling import Shard, differs
 from steptally.reading.segments import shortened
 from steptally.schema.layout import STEP, Row
 

@@ -21,7 +21,7 @@ from steptally.reading.gaps import warn_of_gaps
 from steptally.reading.index import LongValuesError, Look, Question, look_at
 from steptally.reading.logfile import FileReader, LogFile, with_restarts
 from steptally.reading.outlines import Keys, Outline, extend_outlines
-from steptally.reading.reduction import Shard
+from steptally.reading.pooling import Shard
 from steptally.reading.search import find_one_run
 from steptally.schema.layout import HIDDEN_STREAMS, RESERVED_KEYS, STEP, TIME, Row
 from steptally.schema.wandb_record import run_of
@@ -189,8 +189,7 @@ class RunReader:
                 table, name = _stack(looks), key
             tables.append(columns.points_of(table, name, last_run=last_run))
         table = columns.interleave(tables)
-        values = table.columns.get(columns.VALUE, table.constant(None)).values
-        return table.columns[STEP].values.tolist(), values.tolist()
+        return table.columns[STEP].values.tolist(), table.column(columns.VALUE).values.tolist()
 
     def stubs(self, keys: Iterable[str]) -> Iterator[Row]:
         """Yield what the index has of those keys, in the order of `rows`. See `lookup.whole`."""
@@ -314,6 +313,8 @@ def _lines(
 
 
 def _outlines(looks: list[Look]) -> dict[str, Outline]:
+    if len(looks) == 1:
+        return looks[0].outlines
     outlines: dict[str, Outline] = {}
     for look in looks:
         extend_outlines(outlines, look.outlines)

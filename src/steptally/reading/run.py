@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.parser import JsonLines
 from steptally.formats.records import Hints
-from steptally.reading import frames, layer_runs, reduction
+from steptally.reading import frames, layer_runs
 from steptally.reading.config import read_summary
 from steptally.reading.folders import Location
 from steptally.reading.follow import follow
+from steptally.reading.pooling import Reduce, check_reduce, needed_for
 from steptally.reading.reader import RunReader, open_reader, reader_at
-from steptally.reading.reduction import Reduce, Reducer, check_reduce
 from steptally.reading.search import find_runs
 from steptally.reading.settings import config_differences, flat_config, told_apart
 from steptally.reading.status import attempts_of, starts_of, status_of
@@ -97,9 +97,10 @@ class Run(frames.Tabular):
         check_reduce(reduce)
         reader = self._read()
         if reduce:
-            rows = reader.table(reduction.needed_for([key])).rows()
-            reducer = Reducer(reduce, starts_of(reader.writers))
-            steps, values = reduction.reduce_series(rows, key, reducer, last_run=last_run)
+            from steptally.reading.reduction import reduce_series  # It loads numpy.
+
+            table, starts = reader.table(needed_for([key])), starts_of(reader.writers)
+            steps, values = reduce_series(table, starts, key, reduce, last_run=last_run)
         else:
             steps, values = reader.series(key, last_run=last_run)
         if not steps:
@@ -118,12 +119,12 @@ class Run(frames.Tabular):
         return follow((reader := self._read()).find_writers, reader.step_key)
 
     def _table(self, request: frames.Request) -> "Table":
-        from steptally.reading import columns  # It loads numpy.
+        from steptally.reading import columns, reduction  # They load numpy.
 
         reader, keys = self._read(), request.columns
         if request.reduce:
-            table = reader.table(None if keys is None else reduction.needed_for(keys))
-            return columns.reduce_steps(table, Reducer(request.reduce, starts_of(reader.writers)))
+            table = reader.table(None if keys is None else needed_for(keys))
+            return reduction.reduce_table(table, starts_of(reader.writers), request.reduce)
         table = reader.table(None if keys is None else frozenset(keys))
         return columns.merge_steps(table) if request.merge else table
 

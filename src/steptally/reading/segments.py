@@ -99,12 +99,12 @@ def outlines_of(table: Table) -> dict[str, Outline]:
     steps = table.columns[STEP].values
     is_rising = columns.is_rising(steps)
     return {
-        key: _outline(values, steps if lines is None else steps[lines], is_rising=is_rising)
+        key: outline_of(values, steps if lines is None else steps[lines], is_rising=is_rising)
         for key, (values, lines) in ordered
     }
 
 
-def _outline(values: NDArray[Any], steps: NDArray[Any], *, is_rising: bool) -> Outline:
+def outline_of(values: NDArray[Any], steps: NDArray[Any], *, is_rising: bool) -> Outline:
     outline = Outline(len(values), values.item(-1), steps.item(0), steps.item(-1))
     if not (is_rising or columns.is_rising(steps)):
         outline.first_step, outline.last_step = (
