@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from steptally import EventStorage, open_run
 from steptally.analysis import charts
 from steptally.analysis.catalog import Catalog
-from steptally.analysis.curves import make_curve
+from steptally.analysis.curves import make_curve, smooth
 from steptally.analysis.groups import group_runs
 from steptally.analysis.panels import Plot
 from steptally.analysis.selection import choose_parts, open_runs
@@ -126,13 +126,19 @@ def test_a_spike_in_ten_million_points_shows_at_every_zoom():
     for width in (count, 10**6, 54_321, 1000, 3):
         for log_x in (False, True):
             view = charts.View(start=spike - width / 3, end=spike + width, slices=64, log_x=log_x)
-            (raw,), (smooth,) = (charts._line("", "", curve, y, view) for y in curve_parts(curve))
+            (raw,) = charts._line("", "", curve, curve.raw, view)
+            (mean,) = charts._line("", "", curve, curve.smoothed, view)
             assert raw["x"][raw["y"].argmax()] == spike and len(raw["x"]) < 400
-            assert (smooth["y"] == curve.smoothed[smooth["x"].astype(int)]).all()
+            assert (mean["y"] == curve.smoothed[mean["x"].astype(int)]).all()
 
 
-def curve_parts(curve):
-    return curve.raw, curve.smoothed
+@pytest.mark.parametrize("weight", [0.3, 0.99, 0.9999])
+def test_smoothing_is_the_plain_moving_average(weight):
+    values, total, count, plain = np.random.default_rng(0).lognormal(0, 5, 40_000), 0, 0, []
+    for value in values:
+        total, count = total * weight + value, count * weight + 1
+        plain.append(total / count)
+    assert smooth(values, weight) == pytest.approx(plain, rel=1e-9)
 
 
 @settings(max_examples=150)
@@ -186,11 +192,11 @@ def test_a_lagging_shard_is_a_line_of_its_own(asker, run):
     assert ask("table", run="run")["values"]["loss"]["ahead"]["step"] == 4
 
 
-def test_dropped_rows_are_counted(asker, run, disk):
+def test_dropped_rows_are_counted(asker, run):
     with EventStorage(run, max_pending_bytes=1 << 16, on_full="drop") as storage:
-        while not storage.stats.dropped:
+        while not storage.stats().dropped:
             storage.log({"text": "x" * 20_000})
-        dropped = storage.stats.dropped
+        dropped = storage.stats().dropped
     assert asker(run)("marks", run="run")["dropped"] == dropped
 
 
@@ -202,7 +208,7 @@ def test_other_axes(asker, run):
     ask = asker(run)
     chart = ask("curves", run="run", keys=["loss"], x="key:epoch")["loss"]
     assert [(line["x"], line["y"]) for line in chart["lines"]] == [([0, 1, 2], [0.5, 2.5, 4])]
-    assert chart["notes"] == ["1 points have no value on this axis, and are not drawn."]
+    assert chart["notes"] == ["not drawn: 1 point(s) that have no value on this axis."]
     assert lines(ask, "run", "acc", stream="eval", x="key:loss")[0]["x"] == [0, 1, 2, 3, 4, 9]
     times = open_run(run).series("_time")[1]
     (line,) = lines(ask, "run", "loss", x="time")

@@ -25,7 +25,8 @@ def wait_for_chart(page, key, condition):
         const panel = [...document.querySelectorAll(".panel")].find((p) => p.dataset.key === key);
         const chart = panel?.querySelector(".chart");
         if (!chart?.data) return false;
-        const [lines, range] = [chart.data.filter((t) => t.opacity === 1), chart.layout.xaxis.range];
+        const lines = chart.data.filter((trace) => trace.opacity === 1);
+        const range = chart.layout.xaxis.range;
         return ({condition}) && lines.map(({{ x, y }}) => [x, y]);
     }}"""
     return page.wait_for_function(code, arg=key).json_value()
@@ -33,7 +34,8 @@ def wait_for_chart(page, key, condition):
 
 def pixel(page, key, x, y):
     code = """(chart, [x, y]) => {
-        const [{ xaxis, yaxis }, { left, top }] = [chart._fullLayout, chart.getBoundingClientRect()];
+        const { xaxis, yaxis } = chart._fullLayout;
+        const { left, top } = chart.getBoundingClientRect();
         return [left + xaxis._offset + xaxis.d2p(x), top + yaxis._offset + yaxis.d2p(y)];
     }"""
     return page.locator(f'[data-key="{key}"] .chart').evaluate(code, [x, y])

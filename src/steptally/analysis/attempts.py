@@ -6,8 +6,8 @@ from collections import defaultdict
 from steptally.analysis.curves import as_floats
 from steptally.analysis.summary import Fields
 from steptally.reading.folders import Location, Writers
+from steptally.reading.pooling import Shard
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import Shard
 from steptally.reading.status import attempts_of
 from steptally.schema.layout import REWOUND, STEP, TIME
 from steptally.util import source
@@ -35,7 +35,7 @@ def endings(run: RunReader) -> list[Fields]:
     found: dict[tuple[Shard, int], Fields] = {}
     for each in (run, *rewound(run)):
         for shard, table in each.tables(frozenset({TIME})).items():
-            times = table.columns.get(TIME, table.constant(None)).filled(table.height, 0, float)
+            times = table.column(TIME).filled(table.height, 0, float)
             steps, own = as_floats(table.columns[STEP].values), by_shard[shard]
             starts = [attempt["started"] or 0 for attempt in own]
             for number, (start, end) in enumerate(

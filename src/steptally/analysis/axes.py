@@ -10,8 +10,8 @@ from steptally.analysis.series import Reduced, Series
 from steptally.reading.columns import Table
 from steptally.reading.foreign.wandb_state import read_wandb_axes
 from steptally.reading.outlines import Keys
+from steptally.reading.pooling import Shard
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import Shard
 from steptally.schema.layout import ROOT_STEP, STEP
 from steptally.schema.wandb_record import read_record
 
@@ -22,7 +22,7 @@ class _ByRootStep(RunReader):
     def tables(self, keys: Keys, *others: Any, **options: Any) -> dict[Shard, Table]:
         tables = super().tables(keys and keys | {ROOT_STEP}, *others, **options)
         for table in tables.values():
-            table.columns[STEP] = table.columns[ROOT_STEP]
+            table.columns[STEP], table.is_known_to_rise = table.columns[ROOT_STEP], False
         return tables
 
 

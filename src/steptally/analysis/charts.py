@@ -68,7 +68,10 @@ def describe_keys(part: RunReader) -> Fields:
     major = [key for key in numbers if key not in minor]
     varying = [key for key in major if _varies(outlines[key])]
     others = [key for key in keys if not outlines[key].is_numeric]
-    files = [key for key in others if looks_like_a_file(outlines[key].last)]
+    # The index has only the digest of a long path. A stream's long values are its rollouts.
+    long = [(key, outlines[key].last) for key in others if type(outlines[key].last) is bytes]
+    lasts = {} if ROOT_STEP in outlines else part.whole_values(long)
+    files = [k for k in others if looks_like_a_file(lasts.get(own := outlines[k].last, own))]
     axes = {key: definition_of(key, metrics) for key in (numbers if metrics else ())}
     # A stream that was written within one of the run's steps would be a single point.
     is_within_a_step = ROOT_STEP in outlines and not _varies(outlines[ROOT_STEP])
@@ -171,7 +174,7 @@ def _chart(reduced: Reduced, axis: Reduced | None, view: View) -> Fields:
             lines += _line(label, "nan", lost, lost.raw, view)
             if others := curve.not_drawn - len(lost.steps):
                 reason = "are not above zero" if view.log_y else "have no value on this axis"
-                notes.append(f"{others:,} points {reason}, and are not drawn.")
+                notes.append(f"not drawn: {others:,} point(s) that {reason}.")
     if axis:
         steps, places = points_of(axis)
         order = places.argsort(kind="stable")
@@ -181,8 +184,8 @@ def _chart(reduced: Reduced, axis: Reduced | None, view: View) -> Fields:
 
 
 def _not_finite(label: str, series: Series) -> Curve:
-    xs, values = map(as_floats, series)
-    xs = xs[np.isnan(values) & ~np.isnan(xs)]
+    xs = as_floats(np.asarray(series[0])[np.isnan(as_floats(series[1]))])
+    xs = xs[~np.isnan(xs)]
     return Curve(label, 0, xs, np.zeros(len(xs)), np.zeros(len(xs)), 0)
 
 

@@ -14,8 +14,8 @@ from steptally.analysis.selection import QueryError
 from steptally.analysis.summary import Fields
 from steptally.formats.records import SHARD
 from steptally.reading.columns import Table
+from steptally.reading.pooling import Shard
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import Shard
 from steptally.schema.layout import STEP, Row
 from steptally.util import source
 
@@ -39,7 +39,7 @@ class Steps:
         tables = part.tables(frozenset({key, self.clock, *companions}))
         self._shards: list[tuple[Shard, Table, Any, Floats]] = []
         for shard, table in tables.items():
-            lines = table.columns.get(key, table.constant(None)).indexes()
+            lines = table.column(key).indexes()
             steps = as_floats(table.columns[self.clock].values[lines])
             self._shards.append((shard, table, lines, steps))
         self.all = np.unique(np.concatenate([[], *(steps for *_, steps in self._shards)]))

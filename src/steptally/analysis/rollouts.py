@@ -12,8 +12,8 @@ from steptally.analysis.selection import QueryError
 from steptally.analysis.summary import Fields
 from steptally.reading import pooling
 from steptally.reading.lookup import all_whole, whole
+from steptally.reading.pooling import is_number
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import is_number
 from steptally.reading.segments import shortened
 from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
 

@@ -9,8 +9,8 @@ from steptally.analysis.media import Steps
 from steptally.analysis.selection import QueryError
 from steptally.analysis.summary import Fields
 from steptally.reading.lookup import whole
+from steptally.reading.pooling import Shard, is_number, shard_of
 from steptally.reading.reader import RunReader
-from steptally.reading.reduction import Shard, is_number, shard_of
 from steptally.schema.layout import HEALTH_STREAM, ROOT_STEP, TIME, TRACE_STREAM
 
 MAX_SPANS = 4000

@@ -30,6 +30,7 @@ _SEGMENT_BYTES = 16 << 20  # Of the log.
 _SEGMENT_VALUES = 2 << 20  # The bytes of a compressed log do not bound these.
 # While a file grows, only this much before its new bytes is checked. All is, once it is quiet.
 _LIVE_CHECK_BYTES = 4 << 20
+_USUAL_EXPANSION = 16  # A compressed log that is small on the disk may still be slow to read.
 _MAX_WATCHED = 1024
 # Where the cache cannot be used, a watcher keeps its heads here, each with the columns it asks for.
 _watched: "dict[object, tuple[_Head, list[Table]]]" = {}
@@ -110,7 +111,8 @@ def _identity(question: Question) -> str:
 
 
 def _update(question: Question) -> tuple[Look, FileReader]:
-    is_large = source.stat(question.log.path).size >= cache.MIN_BYTES
+    expansion = _USUAL_EXPANSION if question.log.settings.get("format") == "jsonl.zst" else 1
+    is_large = source.stat(question.log.path).size * expansion >= cache.MIN_BYTES
     entry = cache.entry_for(_identity(question)) if is_large else None
     # Another reader may replace a segment between our reading the head and reading that.
     for is_fresh in (False, False, True) if entry else ():

@@ -14,7 +14,7 @@ from steptally.reading.columns import from_block
 from steptally.reading.index import Look
 from steptally.reading.logfile import FileReader, LogFile
 from steptally.reading.outlines import Range
-from steptally.reading.reduction import Shard, differs, is_number
+from steptally.reading.pooling import Shard, differs, is_number
 from steptally.reading.segments import shortened
 from steptally.schema.layout import STEP, Row
 
