@@ -51,6 +51,29 @@ def test_arrays_are_written_as_their_lists_are(shape):
 
 
 @needs_compiled
+@pytest.mark.parametrize("edge", [2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**32, -(2**63)])
+def test_an_int64_array_is_narrowed_only_if_every_value_fits(edge, monkeypatch):
+    queue, (stream, _) = open_streams(compiled, monkeypatch)
+    for place in range(70):
+        ids = np.arange(-35, 35)
+        ids[place] = edge
+        stream.appender.log({"ids": ids.reshape(7, 10), "after": ids[:3]})
+        expected = {"ids": ids.reshape(7, 10).tolist(), "after": ids[:3].tolist()}
+        assert stream.last_row().items() >= expected.items()
+        ((head, row),) = records.unpack(queue.take())
+        assert row == expected
+        assert (head.size < ids.nbytes) == (-(2**31) <= edge < 2**31)
+
+
+@pytest.mark.parametrize("core", CORES)
+def test_narrowed_arrays_count_in_full_against_the_limit(core):
+    general, queue = NoShortcuts(), random_rows.Queue(core, cap=1 << 16)
+    ids = np.arange(5000)
+    core.Appender(queue.queue, 0, 0, None, general).log({"a": ids, "b": ids})
+    assert (len(general.calls), queue.take()) == (1, b"")
+
+
+@needs_compiled
 def test_a_float32_gets_numpys_digits_at_every_exponent():
     draw = np.random.default_rng(0)
     edges = [0, 1, 2, 3, 2**22, 2**23 - 2, 2**23 - 1]

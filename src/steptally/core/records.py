@@ -5,7 +5,8 @@
 The head has the sizes, the stream, the kind, and the stamps: step, time and the root's step.
 
 - In a ROW, the map is the row. For each array it has a reference: where it starts, its dtype and
-  its shape. The C also packs a long list of one type of number as an array.
+  its shape. The C also packs a long list of one type of number as an array, and an int64 array as
+  int32 if all its values fit.
 - An ODD_ROW is a ROW with an array that the C does not read: big-endian, or empty with two axes.
 - In COLUMNS, it gives each key's struct code, and an array for each key follows. The rows are at
   consecutive steps from the head's, unless there is a column named `iter`.

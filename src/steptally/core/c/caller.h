@@ -46,6 +46,7 @@ typedef struct {
 typedef struct {
     Buffer bytes, gaps;
     Buffer arrays;     /* They follow the map. `get_last` needs this copy of them. */
+    size_t spared;     /* The bytes that narrowed arrays have lost. They count against the limit. */
     bool is_map_alone; /* Then it takes no arrays, and leaves lists as they are. */
     uintptr_t wanted;  /* A guess at its place in the queue, past what has been prefetched. */
 } Body;
@@ -56,7 +57,7 @@ static inline Body *empty_body(Body *body)
 {
     for (size_t index = 0; index < COUNT(Gap, body->gaps); index++)
         Py_DECREF(ITEMS(Gap, body->gaps)[index].string);
-    body->bytes.size = body->gaps.size = body->arrays.size = 0;
+    body->bytes.size = body->gaps.size = body->arrays.size = body->spared = 0;
     body->bytes.has_failed = body->gaps.has_failed = body->arrays.has_failed = false;
     return body;
 }

@@ -44,6 +44,20 @@ static inline void claim_ahead(const char *row, size_t size)
 #endif
 }
 
+#define PAGE_BYTES 4096
+#define FETCHED_PAGES 16
+#define FETCHED_BYTES_A_PAGE 512
+
+/* The processor fetches ahead by itself only within a page, and only after some misses there. This
+ * starts it on the first pages of a long run of bytes, all at once. Any address is harmless. */
+static inline void fetch_pages(uintptr_t start, size_t size)
+{
+    size = Py_MIN(size, FETCHED_PAGES * PAGE_BYTES);
+    for (size_t page = -start % PAGE_BYTES; page + FETCHED_BYTES_A_PAGE < size; page += PAGE_BYTES)
+        for (size_t line = 0; line < FETCHED_BYTES_A_PAGE; line += LINE_BYTES)
+            __builtin_prefetch((const void *)(start + page + line), 0, 2);
+}
+
 /* Records, as ../records.py describes them. */
 
 enum { KIND_ROW, KIND_COLUMNS, KIND_MARK, KIND_RESERVED = 7, KIND_COUNT };
@@ -177,8 +191,8 @@ void free_instance(PyObject *self);
 
 /* strings.c */
 /* It needs room for four bytes a code, and returns NULL at a surrogate. It hardly waits for memory,
- * so meanwhile it brings as many bytes from the address `wanted` into the cache. */
-char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted);
+ * so meanwhile it brings the lines after `*wanted` into the cache, and moves that address on. */
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t *wanted);
 bool is_utf8(Text text);
 void add_json_string(Buffer *out, Text text);
 

@@ -192,17 +192,18 @@ static bool is_wide(PyObject *string)
 /* Python is slower at this, and would keep the UTF-8 for as long as the string lives. */
 static bool pack_wide_text(Body *body, PyObject *string, size_t length)
 {
+    static Buffer widened; /* One for all texts, so that it stays in the cache. */
+    widened.has_failed = false;
     Buffer *out = &body->bytes;
-    Py_UCS4 *codes = PyMem_Malloc(length * sizeof *codes);
+    Py_UCS4 *codes = (void *)buffer_room(&widened, length * sizeof *codes);
     char *at = codes ? buffer_room(out, MAX_TOKEN_BYTES + 4 * length) : NULL, *end = NULL;
+    fetch_pages((uintptr_t)string, 2 * length); /* Most such text has two bytes a code. */
     if (at && PyUnicode_AsUCS4(string, codes, (Py_ssize_t)length, 0))
-        end = write_utf8(at + 1 + sizeof(uint32_t), codes, length, body->wanted);
-    body->wanted += 4 * length;
+        end = write_utf8(at + 1 + sizeof(uint32_t), codes, length, &body->wanted);
     if (end) {
         write_size(at, (size_t)(end - at) - 1 - sizeof(uint32_t), FIX_TEXT, 0, TEXT32);
         buffer_used(out, end);
     }
-    PyMem_Free(codes);
     return end != NULL;
 }
 
@@ -213,6 +214,7 @@ static bool leave_gap(Body *body, PyObject *string, Text text, char *at)
     if (gap)
         *gap = (Gap){(size_t)(at - body->bytes.data), text, Py_NewRef(string)};
     buffer_used(&body->bytes, at + text.size);
+    fetch_pages((uintptr_t)text.data, text.size);
     return gap != NULL;
 }
 

@@ -1,6 +1,8 @@
 /* Arrays, and long lists of one type of number, to raw values with a reference in the map. */
 #include "caller.h"
 
+#define GROUP 32 /* `narrow` fetches ahead, and may give up, after this many values. */
+
 /* Return where the values go, or NULL. They count once `add_reference` has been called. */
 static char *make_room(Body *body, size_t size, size_t limit)
 {
@@ -37,17 +39,47 @@ static char *gather(char *at, const Py_buffer *view, int axis, const char *from)
     return at;
 }
 
+/* Copy int64 values as int32, and say whether they all fit. Token ids do, and a call's time goes
+ * with the bytes that it moves. */
+static bool narrow(char *restrict at, const char *restrict from, size_t count)
+{
+    uint64_t seen = 0;
+    for (size_t first = 0; first < count && seen <= UINT32_MAX; first += GROUP) {
+        uintptr_t ahead = (uintptr_t)from + first * sizeof(int64_t) + PAGE_BYTES / 2;
+        for (size_t line = 0; line < GROUP * sizeof(int64_t); line += LINE_BYTES)
+            __builtin_prefetch((const void *)(ahead + line));
+        for (size_t index = first, end = Py_MIN(first + GROUP, count); index < end; index++) {
+            uint64_t bits;
+            memcpy(&bits, from + index * sizeof bits, sizeof bits);
+            seen |= bits - (uint64_t)INT32_MIN;
+            uint32_t low = (uint32_t)bits;
+            memcpy(at + index * sizeof low, &low, sizeof low);
+        }
+    }
+    return seen <= UINT32_MAX;
+}
+
 static bool pack_view(Body *body, const Py_buffer *view, Layout layout, size_t limit)
 {
     size_t size = (size_t)view->len;
     if (!view->ndim)
         return pack_number(&body->bytes, layout.type, read_raw(layout, view->buf));
     char *at = size || view->ndim == 1 ? make_room(body, size, limit) : NULL;
-    if (at && PyBuffer_IsContiguous(view, 'C'))
-        copy_bytes(at, view->buf, size);
-    else if (at)
+    if (!at)
+        return false;
+    if (!PyBuffer_IsContiguous(view, 'C')) {
         gather(at, view, 0, view->buf);
-    return at && add_reference(body, layout, view->shape, view->ndim, size);
+        return add_reference(body, layout, view->shape, view->ndim, size);
+    }
+    fetch_pages((uintptr_t)view->buf, size);
+    bool is_int64 = layout.type == SIGNED && layout.size == sizeof(int64_t);
+    if (is_int64 && narrow(at, view->buf, size / sizeof(int64_t))) {
+        body->spared += size / 2;
+        Layout int32 = {SIGNED, sizeof(int32_t)};
+        return add_reference(body, int32, view->shape, view->ndim, size / 2);
+    }
+    copy_bytes(at, view->buf, size);
+    return add_reference(body, layout, view->shape, view->ndim, size);
 }
 
 bool pack_array(Body *body, PyObject *array, size_t limit, int most_axes)

@@ -112,6 +112,7 @@ bool queue_append_row(Queue *queue, const Head *head, const Body *body)
 {
     if (queue_room(queue, head->size, false) != ACCEPTED)
         return false;
+    fetch_pages((uintptr_t)queue->cursor, head->size); /* The next block usually follows. */
     queue_write(queue, head, sizeof *head);
     size_t done = 0;
     for (size_t index = 0; index < COUNT(Gap, body->gaps); index++) {

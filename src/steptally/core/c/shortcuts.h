@@ -80,7 +80,7 @@ static inline Result write_row(Appender *self, const int64_t *step, const int64_
     Queue *queue = self->queue;
     uint32_t size = (uint32_t)scratch->bytes.size;
     uint32_t array_bytes = (uint32_t)scratch->arrays.size;
-    if (array_bytes && size + array_bytes > row_limit(self))
+    if (array_bytes && size + array_bytes + scratch->spared > row_limit(self))
         return PASSED_ON;
     Head head = {.size = (uint32_t)sizeof head + size + array_bytes,
                  .map_size = size,

@@ -102,18 +102,22 @@ static inline char *write_dense(char *at, const Py_UCS4 *codes)
     return top_bits((Stretch)surrogates) ? NULL : at;
 }
 
-char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted)
+/* It fetches about as fast as memory delivers, which is half a line for a stretch of ASCII. */
+char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t *wanted)
 {
-    uintptr_t distance = wanted - (uintptr_t)codes;
+    uintptr_t next = *wanted;
     for (const Py_UCS4 *end = codes + count; codes < end;) {
         for (size_t plain = STRETCH; plain == STRETCH && end - codes > STRETCH;) {
-            __builtin_prefetch((const void *)((uintptr_t)codes + distance), 0, 2);
+            next += LINE_BYTES / 2;
+            __builtin_prefetch((const void *)next, 0, 2);
             Stretch bytes = narrow(codes);
             memcpy(at, &bytes, sizeof bytes);
             plain = first_set(bytes);
             at += plain;
             codes += plain;
         }
+        next += LINE_BYTES;
+        __builtin_prefetch((const void *)next, 0, 2);
         if (end - codes >= STRETCH && codes[2] >= 0x80) {
             at = write_dense(at, codes);
             codes += STRETCH;
@@ -124,6 +128,7 @@ char *write_utf8(char *at, const Py_UCS4 *codes, size_t count, uintptr_t wanted)
         if (!at)
             return NULL;
     }
+    *wanted = next;
     return at;
 }
 
