@@ -31,6 +31,7 @@ from benchmarks.sections import (
     status,
     tables,
     throughput,
+    twin,
     wandb_layer,
     watch,
 )
@@ -113,6 +114,7 @@ _LOGGING = (
     _call(5, calls.WIDE, calls.NUMPY_SCALARS, calls.NESTED, calls.SCOPED),
     _call(3, calls.SPARSE, calls.FORMATTED, calls.WITH_TEXT, calls.PUTS),
     _paired("`log_batch` of 4,096 rows, times cheaper", calls.CALLS, 50, calls.BATCH),
+    _paired("The twin's `log()`, over orjson's", twin.CALLS, 5, calls.TEN_FLOATS),
     _paired("CPU for a row, over orjson's", throughput.CPU, 1, throughput.THREE_FORMATS),
     _paired("The same, 3 of 10 below 1e-4", throughput.CPU, 1, throughput.SMALL_FLOATS),
     _paired("The same, JSONL alone", throughput.CPU, 0.7, throughput.JSONL_ALONE),

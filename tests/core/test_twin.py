@@ -2,10 +2,12 @@
 
 import csv
 import gc
+import itertools
 import os
 import random
+import sys
 from collections import Counter, defaultdict
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -152,17 +154,94 @@ def play(core, seed, monkeypatch):
     return queue.take(), seen
 
 
+def rows_in(data):
+    found = records.unpack(data)
+    return [repr((head.stream, head.stamps() | {"_time": 0}, row)) for head, row in found]
+
+
 @needs_compiled
 @pytest.mark.parametrize("seed", range(12))
 def test_random_calls_give_the_same_rows_and_errors(seed, monkeypatch):
-    def rows_in(data):
-        found = records.unpack(data)
-        return [repr((head.stream, head.stamps() | {"_time": 0}, row)) for head, row in found]
-
     (ours, we_saw), (theirs, they_saw) = (play(c, seed, monkeypatch) for c in (compiled, twin))
     assert we_saw == they_saw
     assert rows_in(ours) == rows_in(theirs)
     assert len(rows_in(ours)) > 100
+
+
+def test_the_twins_shortcut_does_what_the_general_way_does(monkeypatch):
+    values = [*random_rows.FLOATS, *random_rows.INTEGERS, *random_rows.TEXTS, None, True]
+    values += [*random_rows.ODD, *random_rows.BAD_VALUES]
+    keys = [*random_rows.KEYS, *random_rows.BAD_KEYS, "é" * 1024, random_rows.Name("sub")]
+    steps = [9000, -3, 9000, None, True, 7.0, -(2**63) + 1, 2**63 - 1, 2**63 - 2, None, None]
+    calls = [({"a": value}, None) for value in values] + [({key: 1.5}, None) for key in keys]
+    calls += [({}, step) for step in steps]
+
+    def outcomes(log_of):
+        queue, streams = open_streams(twin, monkeypatch)
+        for (row, step), stream in itertools.product(calls, streams):
+            try:
+                log_of(stream)(row, step)
+            except (TypeError, ValueError) as error:
+                yield repr(error)
+            yield stream.appender.iter, stream.open_step, repr(stream.last_row() | {"_time": 0})
+        yield rows_in(queue.take())
+
+    assert list(outcomes(lambda one: one.appender.log)) == list(outcomes(lambda one: one.log))
+
+
+def test_the_twin_takes_flat_rows_itself():
+    general = NoShortcuts()
+    appender = twin.Appender(random_rows.Queue(twin).queue, 0, 0, None, general)
+    for step in (None, 7):
+        appender.log({"a": 0.5, "b": -1, "c": True, "d": None, "e": "é" * 70_000}, step)
+    assert (general.calls, appender.iter, appender.next_step) == ([], 7, 8)
+
+
+@pytest.mark.parametrize("meddling", ["log", "log beside", "put", "set iter", "close", "interrupt"])
+def test_a_call_at_any_bytecode_of_the_twins_shortcut_comes_before_or_after(meddling, monkeypatch):
+    def outcome(instant):
+        """Meddle before that bytecode of a `log`, or after the call if it has fewer."""
+
+        def meddle():
+            match meddling:
+                case "log":
+                    stream.appender.log({"other": 2})
+                case "log beside":
+                    side.appender.log({"other": 2})
+                case "put":
+                    stream.appender.put("other", 2)
+                case "set iter":
+                    stream.move_to(50)
+                case "close":
+                    queue.queue.refuse("closed")
+                case "interrupt":
+                    raise KeyboardInterrupt
+
+        def trace(frame, event, _):
+            nonlocal instant
+            frame.f_trace_opcodes = True
+            if event == "opcode" and (instant := instant - 1) == 0:
+                meddle()
+            return trace
+
+        queue, (stream, side) = open_streams(twin, monkeypatch)
+        stream.appender.log({"begins": "a block"})
+        earlier = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Some versions look at it in `settrace`.
+        with suppress(KeyboardInterrupt, steptally.StorageClosedError):
+            try:
+                sys.settrace(trace)
+                stream.appender.log({"own": 1})
+            finally:
+                sys.settrace(earlier)
+            if instant > 0:
+                meddle()
+        state = stream.appender.iter, stream.appender.pending, stream.last_row() | {"_time": 0}
+        return instant > 0, repr((rows_in(queue.take()), state))
+
+    seen = list(itertools.takewhile(lambda one: not one[0], map(outcome, itertools.count(1))))
+    assert {state for _, state in seen} == {seen[0][1], outcome(10**6)[1]}
+    assert len(seen) > 100
 
 
 @needs_compiled

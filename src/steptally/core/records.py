@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, Protocol
 
 import ormsgpack
 
-from steptally.schema.layout import ROOT_STEP, STEP, TIME, Row
+from steptally.schema.layout import MAX_KEY_LENGTH, RESERVED_KEYS, ROOT_STEP, STEP, TIME, Row
 
 ROW, COLUMNS, MARK, ODD_ROW, SPLIT_ROW, MEDIA, SERIALIZED, RESERVED = range(8)
 
@@ -36,6 +36,8 @@ DAMAGED = "a record in the queue is damaged"
 
 _ARRAY_EXTENSION = 1
 _REFERENCE = struct.Struct("<Q3s")  # A uint64 for each axis follows.
+_FLAT_TYPES = frozenset({float, int, bool, str, type(None)})
+_REFUSED_KEYS = RESERVED_KEYS | {""}
 
 Pending = dict[Any, Any]  # A stream's values that no row has taken yet.
 Convert = Callable[[Any], Any]
@@ -96,6 +98,21 @@ def pack(kind: int, values: Row, step: int | None, advance: int | None) -> Recor
 
     packed = ormsgpack.packb(values, default=refer_to)
     return Record(kind, (packed, *arrays), HEAD.size + len(packed) + array_bytes, step, advance)
+
+
+def pack_flat(values: Any) -> bytes | None:
+    """Return the map of a dict of valid keys to numbers, text and None. For all else, None."""
+    if type(values) is not dict:
+        return None
+    row = values.copy()  # Another thread could change it between the check and the packing.
+    if not (_FLAT_TYPES.issuperset(map(type, row.values())) and _REFUSED_KEYS.isdisjoint(row)):
+        return None
+    try:
+        packed = ormsgpack.packb(row)
+    except ormsgpack.MsgpackEncodeError:  # A key that is not text, a surrogate or a huge integer.
+        return None
+    has_long_key = len(packed) > MAX_KEY_LENGTH and max(map(len, row)) > MAX_KEY_LENGTH
+    return None if has_long_key else packed
 
 
 def pack_columns(codes: dict[str, str], columns: Sequence[memoryview]) -> Record:

@@ -27,6 +27,7 @@ from steptally.schema.layout import MAX_STEP
 
 Outcome = Literal["accepted", "full", "stale", "closed", "out of steps"]
 Call = tuple[Any, ...]  # A function written in C, and its arguments.
+State = dict[str, Any]
 
 _MAX_PLAIN_BYTES = 1 << 20
 _MAX_BATCH_ROWS = 4096  # A wide CSV pads each of them.
@@ -63,10 +64,12 @@ class Queue:
         wake: Callable[[], object] | None,
     ) -> None:
         self.max_row_bytes = max_row_bytes
-        self.state: dict[str, Any] = {"position": 0, "rows": 0, "refusal": None}
+        self.state: State = {"position": 0, "rows": 0, "refusal": None}
+        self.state["cursor"] = 0  # Where the position is in the area, unless it begins a block.
         self._has_area = area is not None
         self._views = None if area is None else (area, area.cast("Q"))
         self._max_bytes = max_bytes
+        self._most_bytes = 0 if area is None else blocks.most_bytes(area)
         self._wake_bytes = wake_bytes
         self._wake = wake
         self._woken_at = 0
@@ -102,7 +105,7 @@ class Queue:
         return "accepted" if is_in else "stale"
 
     def plan(
-        self, seen: dict[str, Any], parts: Sequence[Any], rows: int, *, past_cap: bool
+        self, seen: State, parts: Sequence[Any], rows: int, *, past_cap: bool
     ) -> list[Call] | Outcome:
         """Return the changes that append `parts` to the queue as it was `seen`."""
         if not (self._has_area and parts):
@@ -113,27 +116,17 @@ class Queue:
         start, released = seen["position"], words[RELEASED]
         end = start + sum(map(len, parts))
         is_within_cap = past_cap or released >= start or end - released <= self._max_bytes
-        if not is_within_cap or end - released > blocks.most_bytes(area):
+        if not is_within_cap or end - released > self._most_bytes:
             return "full"
 
-        changes: list[Call] = [*_FENCE]
-        holders = blocks.holders_in(words).tolist()
-        for number in range(-(-start // BLOCK_BYTES), -(-end // BLOCK_BYTES)):
-            free = (at for at, held in enumerate(holders) if held * BLOCK_BYTES <= released)
-            if (index := next(free, None)) is None:
-                break
-            holders[index] = number + 1
-            changes.append((setitem, words, HOLDERS + index, number + 1))
-        warm = blocks.warm_starts(holders)
-        for part in parts:
-            for place in blocks.places(area, warm, start, start + len(part)):
-                size = place.stop - place.start
-                changes.append((setitem, area, place, part[:size]))
-                part, start = part[size:], start + size
-        changes += _FENCE
-        changes.append((setitem, words, ACCEPTED, end))
-        changes.append((self.state.update, {"position": end, "rows": seen["rows"] + rows}))
-        return changes
+        if end - start <= -start % BLOCK_BYTES:  # Most records fit the block that is begun.
+            cursor = seen["cursor"] + end - start
+            copies: list[Call] = [(setitem, area, slice(seen["cursor"], cursor), b"".join(parts))]
+        else:
+            copies, cursor = _copy_across_blocks(area, words, parts, start, end, released)
+        moved = {"position": end, "cursor": cursor, "rows": seen["rows"] + rows}
+        publish = setitem, words, ACCEPTED, end
+        return [*_FENCE, *copies, *_FENCE, publish, (self.state.update, moved)]
 
     def wake_if_due(self) -> None:
         if (views := self._views) and self._wake:
@@ -141,6 +134,27 @@ class Queue:
             if position - max(self._woken_at, views[1][RELEASED]) >= self._wake_bytes:
                 self._woken_at = position
                 self._wake()
+
+
+def _copy_across_blocks(
+    area: memoryview, words: memoryview, parts: Sequence[Any], start: int, end: int, released: int
+) -> tuple[list[Call], int]:
+    """Return the changes that begin new blocks and copy `parts`, and where those end in `area`."""
+    changes: list[Call] = []
+    holders = blocks.holders_in(words).tolist()
+    for number in range(-(-start // BLOCK_BYTES), -(-end // BLOCK_BYTES)):
+        free = (at for at, held in enumerate(holders) if held * BLOCK_BYTES <= released)
+        if (index := next(free, None)) is None:
+            break
+        holders[index] = number + 1
+        changes.append((setitem, words, HOLDERS + index, number + 1))
+    warm = blocks.warm_starts(holders)
+    for part in parts:
+        for place in blocks.places(area, warm, start, start + len(part)):
+            size = place.stop - place.start
+            changes.append((setitem, area, place, part[:size]))
+            part, start = part[size:], start + size
+    return changes, blocks.block_start(area, warm, end // BLOCK_BYTES) + end % BLOCK_BYTES
 
 
 class Calls(Protocol):
@@ -165,12 +179,13 @@ class Appender:
         self.windows: dict[str, bytes] = {}
         self.sums_written_at = 0.0
         self.get_prefix: Callable[[], str] | None = None  # Set once a scope has been used.
-        self.log, self.log_batch, self.step = general.log, general.log_batch, general.step
+        self.log_batch, self.step = general.log_batch, general.step
         self.put, self.put_all, self.observe = general.put, general.put_all, general.observe
+        self._general = general
         self._queue = queue
         self._stream = stream
         self._root = root
-        self._state: dict[str, Any] = {"iter": step, "next_step": step, "turn": 0}
+        self._state: State = {"iter": step, "next_step": step, "turn": 0}
         self._state |= {"reserved_end": 0, "last": None, "edit": None}
 
     @property
@@ -204,6 +219,38 @@ class Appender:
         """Return the head of the last row, and what was kept of its body."""
         last: tuple[bytes, bytes] | None = self._state["last"]
         return last
+
+    def log(self, values: Any, step: Any = None, *, root_step: Any = None) -> None:
+        """Write one row. This is the twin's only shortcut, for a flat dict of plain values."""
+        if root_step is not None or not self._try_log(values, step):
+            self._general.log(values, step, root_step=root_step)
+
+    def _try_log(self, values: Any, step: Any) -> bool:
+        """Do all that the general way would, or change nothing and return False."""
+        queue = self._queue
+        queue_seen, seen = queue.state.copy(), self._state.copy()
+        at = seen["iter"] if step is None else step
+        if type(at) is not int or not -MAX_STEP < at < MAX_STEP:
+            return False
+        is_scoped = self.get_prefix and self.get_prefix()
+        if self.pending or is_scoped or queue_seen["refusal"] is not None:
+            return False
+        packed = records.pack_flat(values)
+        if packed is None or (size := len(packed)) > queue.max_row_bytes:
+            return False
+
+        has_root, root_step = self._root_stamp(None)
+        head = HEAD.pack(
+            HEAD.size + size, size, 1, self._stream, records.ROW, has_root, at, time(), root_step
+        )
+        changes = queue.plan(queue_seen, (head, packed), 1, past_cap=False)
+        if isinstance(changes, str):
+            return False
+        moved = {"iter": at + 1, "last": (head, packed)}
+        if step is not None:
+            moved.update(iter=max(seen["iter"], at), next_step=max(seen["next_step"], at + 1))
+        changes.append((self._state.update, moved))
+        return self._commit(queue_seen, seen, changes)
 
     def hold(self, values: Pending) -> Outcome:
         """Add to the pending row."""
@@ -260,9 +307,20 @@ class Appender:
                 newer = {k: v for k, v in pending.items() if written.get(k, written) is not v}
                 changes += [(self.pending.clear,), (self.pending.update, newer)]
                 changes.append((setitem, self._state, "turn", seen["turn"] + 1))
-            if atomically([(eq, queue.state, queue_seen), (eq, self._state, seen)], changes):
-                queue.wake_if_due()
+            if self._commit(queue_seen, seen, changes):
                 return "accepted"
+
+    def _commit(self, queue_seen: State, seen: State, changes: list[Call]) -> bool:
+        """Make the changes, unless the queue or this stream has changed since it was seen."""
+        is_in = atomically([(eq, self._queue.state, queue_seen), (eq, self._state, seen)], changes)
+        if is_in:
+            self._queue.wake_if_due()
+        return is_in
+
+    def _root_stamp(self, given: int | None) -> tuple[bool, int]:
+        if not self._root:
+            return False, 0
+        return True, max(self._root.iter, self._root.next_step) if given is None else given
 
     def _stamp(
         self,
@@ -273,10 +331,7 @@ class Appender:
         root_step: int | None,
     ) -> tuple[list[Any], bytes, int] | None:
         """Return the heads and bodies, the final head, and the counter after them all."""
-        root = (False, 0)
-        if self._root:
-            present = max(self._root.iter, self._root.next_step)
-            root = True, present if root_step is None else root_step
+        root = self._root_stamp(root_step)
         parts, head = [], b""
         for (kind, _, _, step, advance, rows), body in zip(new, bodies, strict=True):
             step = counter if step is None else step

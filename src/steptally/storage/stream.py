@@ -1,9 +1,9 @@
 """A stream's rows: its counter, its pending row, and the one general way into the queue.
 
-The core has shortcuts for `log`, `log_batch`, `put`, `step` and `observe` of plain values. All else
-comes here, and so does everything where there is no compiled core. A call plans its records, and
-one append takes them, moves the counter and empties the pending row. If that fails or is
-interrupted, nothing has changed, so any task, thread or signal handler may call at any instant.
+The core has shortcuts for `log`, `log_batch`, `put`, `step` and `observe` of plain values. The twin
+has one only for `log`. All else comes here. A call plans its records, and one append takes them,
+moves the counter and empties the pending row. If that fails or is interrupted, nothing has changed,
+so any task, thread or signal handler may call at any instant.
 
 What is pending is of two kinds. Values that were put belong to the counter's step. The sums of the
 aggregates join the next row at the counter or past it.
