@@ -230,10 +230,12 @@ def test_a_call_at_any_bytecode_of_the_twins_shortcut_comes_before_or_after(medd
         sys._getframe().f_trace_opcodes = True  # Some versions look at it in `settrace`.
         with suppress(KeyboardInterrupt, steptally.StorageClosedError):
             try:
+                gc.disable()  # A finalizer's bytecodes would be counted, and swallow an interrupt.
                 sys.settrace(trace)
                 stream.appender.log({"own": 1})
             finally:
                 sys.settrace(earlier)
+                gc.enable()
             if instant > 0:
                 meddle()
         state = stream.appender.iter, stream.appender.pending, stream.last_row() | {"_time": 0}
