@@ -115,10 +115,14 @@ def files_in(part: RunReader, row: Row) -> dict[str, str]:
     found: dict[str, str] = {}
     for key, value in row.items():
         for text in filter(looks_like_a_file, value if isinstance(value, list) else [value]):
-            # An artifact's row has the path that its trainer used, and it is in its key's folder.
-            for name in (text, f"{key}/{PurePath(text).name}"):
-                if _inside(part, row.get(SHARD), name):
-                    found.setdefault(text, name)
+            # An artifact's path begins where its trainer ran, and a table's at the run's top.
+            path, name = PurePath(text), text
+            if text.endswith(f"/{key}/{path.name}"):
+                name = f"{key}/{path.name}"
+            elif path.parent.name == part.path.name != key:
+                name = path.name
+            if _inside(part, row.get(SHARD), name):
+                found[text] = name
     return found
 
 
