@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+# Most modules of the large packages are never imported, and compiling them takes minutes.
+LAZY_PIP := $(PIP) --no-compile
 
 # The real training tools are gigabytes, so they get an environment of their own.
 HEAVY := .venv-integrations
@@ -115,23 +117,23 @@ $(OLDEST)/.has-test: $(PACKAGE)
 	$(PYTHON) -m venv $(OLDEST)
 	sed -n '/^dependencies = /,/^]/p; /^plot = /p; /^parquet = /p' pyproject.toml \
 		| sed -n 's/.*"\(.*\)>=\(.*\)".*/\1==\2/p' > $(OLDEST)/bounds.txt
-	$(OLDEST)/bin/python $(PIP) --requirement $(OLDEST)/bounds.txt --editable ".[test]"
+	$(OLDEST)/bin/python $(LAZY_PIP) --requirement $(OLDEST)/bounds.txt --editable ".[test]"
 	touch $@
 
 $(NEWEST)/.has-test: $(PACKAGE)
 	"$$($(PYTHON) .ci/newest_python.py)" -m venv $(NEWEST)
-	$(NEWEST)/bin/python $(PIP) --editable ".[test]"
+	$(NEWEST)/bin/python $(LAZY_PIP) --editable ".[test]"
 	touch $@
 
 # The CPU build of torch is a tenth of the size. If pip finds none, set TORCH_INDEX to PyTorch's.
 $(HEAVY)/.has-tools: $(PACKAGE)
 	$(PYTHON) -m venv $(HEAVY)
-	$(HEAVY)/bin/python $(PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(TORCH)
-	$(HEAVY)/bin/python $(PIP) $(TORCH) --editable ".[test,test-integrations]"
-	$(HEAVY)/bin/python $(PIP) $(VERL)
+	$(HEAVY)/bin/python $(LAZY_PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(TORCH)
+	$(HEAVY)/bin/python $(LAZY_PIP) $(TORCH) --editable ".[test,test-integrations]"
+	$(HEAVY)/bin/python $(LAZY_PIP) $(VERL)
 	touch $@
 
 $(MINDINSIGHT)/.has-tools:
 	$(PYTHON) -m venv $(MINDINSIGHT)
-	$(MINDINSIGHT)/bin/python $(PIP) mindinsight==2.3.1 "numpy<2"
+	$(MINDINSIGHT)/bin/python $(LAZY_PIP) mindinsight==2.3.1 "numpy<2"
 	touch $@

@@ -306,7 +306,12 @@ _COMPRESSED = (
     _paired("Its rows a second, over theirs", compressed.RATES, 1, compressed.CASE),
 )
 _VIEWER = (
-    _paired("The viewer, times sooner than TensorBoard", viewer.SOONER, 10, *viewer.FIRST_CURVES),
+    _paired(
+        "The viewer's first curves, times sooner than TensorBoard",
+        viewer.SOONER,
+        10,
+        *viewer.FIRST_CURVES,
+    ),
     _paired("Its first screen, for ten times the input", viewer.TENFOLD, 2, *viewer.INPUTS),
     _single("Its server's peak memory, MB", viewer.MEMORY, 500, _worst(viewer.PEAK)),
     _single(

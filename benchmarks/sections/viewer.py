@@ -29,13 +29,13 @@ from benchmarks.sections.queries import write_rollouts
 from benchmarks.workloads import REAL_ROLLOUTS
 from steptally import EventStorage
 
-SOONER = Table.times_cheaper("100 runs of 100,000 rows, seconds: times sooner than TensorBoard")
+SOONER = Table.times_cheaper("The first curves of 100 runs, seconds: times sooner than TensorBoard")
 TENFOLD = Table("The viewer's first screen, seconds: multiple of that for a tenth of the input")
 WAITS = Table("Other waits for the viewer, seconds")
 MEMORY = Table("The viewer's server")
 COSTS = Table("The viewer's other costs")
 
-FIRST_CURVES = WHOLE_SCREEN, ALL_CHOSEN = "the first screen", "the first curves, all 100 chosen"
+FIRST_CURVES = TWELVE_CHOSEN, ALL_CHOSEN = "twelve chosen, as at first", "all 100 chosen"
 INPUTS = KEYS, RUNS, ROLLOUTS = "10,000 keys", "2,000 runs", "2 GB of rollouts"
 IDLE, REPORT, PEAK, VALUE = "30 idle runs, % of a core", "a report, MB", "peak MB", "value"
 
@@ -91,6 +91,10 @@ class _Viewer:
         self.bench.results.add(MEMORY, name, {PEAK: int(peak[1]) / 1000})
         return times
 
+    async def index(self, name: str, path: Path) -> None:
+        if self.bench.scale == 1:  # A smoke run's figures mean nothing anyway.
+            await self.time(name, path)
+
     def note(self, what: str, seconds: float) -> None:
         self.bench.results.add(WAITS, what, {VALUE: seconds})
 
@@ -102,13 +106,12 @@ async def _sweep(viewer: _Viewer, top: Path) -> None:
     everything, peer_s = [str(number) for number in range(count)], _tensorboard(top, count, rows)
     first, whole = await viewer.time("a first look", top, run=everything)
     viewer.note("the first curve of 100 runs without an index", first)
-    viewer.note("all of theirs", whole)
+    viewer.note("their whole screen", whole)
     for _ in range(bench.rounds):
-        _, whole = await viewer.time(WHOLE_SCREEN, top)
-        bench.results.add_pairs(SOONER, WHOLE_SCREEN, [(whole, peer_s)])
-        first, whole = await viewer.time(ALL_CHOSEN, top, run=everything)
-        bench.results.add_pairs(SOONER, ALL_CHOSEN, [(first, peer_s)])
-        viewer.note("all 100 with an index", whole)
+        for name, chosen in ((TWELVE_CHOSEN, []), (ALL_CHOSEN, everything)):
+            first, whole = await viewer.time(name, top, run=chosen)
+            bench.results.add_pairs(SOONER, name, [(first, peer_s)])
+            viewer.note(f"the whole screen with {name}", whole)
     viewer.note("TensorBoard's loading of them", peer_s)
 
 
@@ -124,7 +127,7 @@ async def _tenfold(viewer: _Viewer, top: Path) -> None:
                 _write(folder, bench.scaled(2000 * share), 1000, _KEYS)
             else:
                 write_rollouts(folder, 2e9 * share * bench.scale)
-            await viewer.time(name, folder)  # It builds the index.
+            await viewer.index(name, folder)
         for _ in range(bench.rounds):
             pair = [(await viewer.time(name, folder))[1] for folder in folders]
             bench.results.add_pairs(TENFOLD, name, [tuple(pair)])
@@ -134,7 +137,7 @@ async def _tenfold(viewer: _Viewer, top: Path) -> None:
 
 async def _long_series(viewer: _Viewer, top: Path) -> None:
     _write(top, 1, viewer.bench.scaled(10_000_000), _KEYS[:2])
-    await viewer.time("10 million points", top)
+    await viewer.index("10 million points", top)
     _, whole = await viewer.time("10 million points, smoothed", top, smooth=0.99)
     viewer.note("two keys of 10 million points, smoothed", whole)
 

@@ -1,5 +1,6 @@
 """`steptally view`: runs, curves and rollouts in a browser."""
 
+import gc
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ def view(
     except OSError as error:
         raise click.ClickException(f"{host} cannot be listened on: {error}") from None
     click.echo(viewer.url)
+    gc.set_threshold(100_000)  # Or collections take half the time of a run with many keys.
     with suppress(KeyboardInterrupt):
         viewer.serve()
     os._exit(0)  # A thread may be minutes into building an index, and it has nothing to save.
