@@ -16,6 +16,7 @@ from benchmarks.results import Results
 from benchmarks.sections import (
     actors,
     aggregates,
+    alerts,
     answers,
     calls,
     compressed,
@@ -66,6 +67,7 @@ SECTIONS = {
     "answers": answers.run,
     "status": status.run,
     "watch": watch.run,
+    "alerts": alerts.run,
     "memory": memory.run,
 }
 _SLOW = "memory"
@@ -105,6 +107,7 @@ async def measure(options: argparse.Namespace) -> Results:
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=options.output.resolve()) as scratch:
         scale = _SMOKE_SCALE if options.smoke else 1.0
         os.environ["STEPTALLY_CACHE_DIR"] = os.path.join(scratch, "cache")
+        os.environ.pop("STEPTALLY_NOTIFY", None)  # Some trials kill their runs.
         bench = Bench(Path(scratch), options.rounds, scale, options.simulate_stall)
         for name in dict.fromkeys(options.sections):
             print(f"{name}...", end=" ", file=sys.stderr, flush=True)

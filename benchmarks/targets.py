@@ -12,6 +12,7 @@ from benchmarks.results import RATIO, TWIN, TWIN_RATIO, Figure, Results, Table
 from benchmarks.sections import (
     actors,
     aggregates,
+    alerts,
     answers,
     calls,
     compressed,
@@ -302,7 +303,12 @@ _COMPRESSED = (
     _paired("Its call, times cheaper than orjson and zstd", compressed.CALLS, 30, compressed.CASE),
     _paired("Its rows a second, over theirs", compressed.RATES, 1, compressed.CASE),
 )
-TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
+_ALERTS = (
+    _single("A kill -9 reaches a webhook, s", alerts.DELAYS, 5, _cell(alerts.KILL, alerts.SECONDS)),
+    _single("A NaN reaches a webhook, s", alerts.DELAYS, 4, _cell(alerts.NAN, alerts.SECONDS)),
+    _paired("With alerts, over without", alerts.COSTS, 1.03, alerts.CALL, alerts.CPU),
+)
+TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING, *_ALERTS)
 
 # Beyond the targets: the distance is reported, and no verdict.
 AIMS = (

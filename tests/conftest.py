@@ -1,3 +1,4 @@
+import os
 import signal
 import warnings
 
@@ -22,6 +23,8 @@ settings.load_profile("seeded")
 
 # A shell starts background jobs ignoring Ctrl-C, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# The runs that tests kill must not send messages to whoever runs them.
+os.environ.pop("STEPTALLY_NOTIFY", None)
 
 
 @pytest.fixture(scope="session", autouse=True)

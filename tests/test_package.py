@@ -27,12 +27,13 @@ MAY_IMPORT = {
     "formats": {"core"},
     "sinks": {"formats"},
     "rundir": {"formats"},
-    "writer": {"rundir"},
+    "alerts": {"schema"},
+    "writer": {"rundir", "alerts"},
     "storage": {"rundir"},
     "reading": {"formats"},
     "analysis": {"reading"},
     "as_wandb": set(),
-    "cli": {"analysis", "as_wandb"},
+    "cli": {"analysis", "alerts", "as_wandb"},
     "integrations": {"storage", "reading", "as_wandb"},
 }
 EXCEPTIONS = {
@@ -70,7 +71,7 @@ def test_the_public_surface():
     )
     assert " ".join(sinks.__all__) == "Csv Jsonl MindSpore Sink Span TensorBoard"
     assert " ".join(public(EventStorage(None))) == (
-        "aclose alog aopen aput_artifact checkpoint checkpoint_sync close count drain flush "
+        "aclose alert alog aopen aput_artifact checkpoint checkpoint_sync close count drain flush "
         "flush_history flush_sync full_key get_last iter log log_batch name_scope observe open "
         "output_dir put put_artifact put_audio put_histogram put_image put_scalar "
         "put_scalars put_serialized put_tensor put_text put_video "

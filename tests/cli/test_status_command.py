@@ -46,7 +46,7 @@ def runs(tmp_path):
 
 def test_a_line_a_run(runs):
     header, _, *lines = (" ".join(line.split()) for line in status(runs).stdout.splitlines())
-    assert header == "run status step steps/s last row non-finite error"
+    assert header == "run status step steps/s last step last row non-finite error or alert"
     done, live, old, oom, other = (line.removeprefix(f"{runs}/") for line in lines)
     assert (live, old, other) == ("live running", "old unknown", "other unknown")
     assert done.startswith("done finished 12,345 ") and done.endswith(" ago")

@@ -272,7 +272,8 @@ def test_alerts(capsys):
             wandb.log({"step": step})
     rows = open_run(run.dir).stream("_alerts").rows()
     found = [(row["_root_iter"], row["level"], row["title"]) for row in rows]
-    assert found == [(0, "ERROR", "nan"), (0, "INFO", "slow"), (1, "INFO", "slow")]
+    assert found == [(0, "error", "nan"), (0, "info", "slow"), (1, "info", "slow")]
+    assert [(a["step"], a["level"], a["title"]) for a in open_run(run.dir).alerts] == found
     assert capsys.readouterr().err.count("nan: loss") == 1
 
 

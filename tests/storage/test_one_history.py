@@ -9,7 +9,7 @@ import pytest
 
 from steptally import open_run
 
-from support import TESTS, counting, csv_rows, events, json_rows, series
+from support import TESTS, counting, csv_rows, events, json_rows, series, without_kill_alert
 
 SEEDS = int(os.environ.get("STEPTALLY_TEST_PROGRAMS", 24))
 BY_THE_CLOCK = re.compile(r"_time|start|duration|task(_id)?|.*/per_second|seconds/(mean|min|max)")
@@ -103,7 +103,7 @@ def test_a_grpo_loop_that_is_killed_twice(script, run, tmp_path, by):
     whole = history(run.rename(tmp_path / "whole"))
     (tmp_path / "checkpoint.json").unlink()
     for fatal_step, status in [(5, -9), (10, -9), (-1, 0)]:
-        assert script(GRPO, by, fatal_step).finish(status) == ("", "")
+        assert without_kill_alert(script(GRPO, by, fatal_step).finish(status)) == ("", "")
     assert history(run) == whole
     assert series(run, "loss") == counting(12)
     assert series(run, "tokens/total") == [(step, 406 * (step + 1)) for step in range(12)]

@@ -180,6 +180,12 @@ def kill(process):
     wait_until(lambda: has_ended(process))
 
 
+def without_kill_alert(printed):
+    """A program's stdout and stderr, less the line in which its writer says that it was killed."""
+    out, err = printed
+    return out, re.sub(r"steptally: error: .*: The run was killed: .*\n", "", err, count=1)
+
+
 class Script:
     def __init__(self, path, code, *arguments, env=None, prefix=(), **options):
         path.write_text(textwrap.dedent(code))

@@ -99,6 +99,8 @@ def decode_and_encode(data):
             encoder_for(Csv()).encode_natively([run], widening.CLOSED)
             assert len(run.rows()) == len(run.outlines()) > 0
             assert len(run.first_nonfinite()) <= 1
+            finite, others = run.numbers()
+            assert {*finite, *(key for key, *_ in others)} <= {*run.flat_keys()}
 
 
 def outcome_of(measure, data):

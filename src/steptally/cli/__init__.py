@@ -20,6 +20,7 @@ _COMMANDS = {
     "ls": "List runs, with their keys, counts and last values.",
     "status": "Show which runs are alive, and why the others ended.",
     "watch": "Watch a run, or a folder of runs, until Ctrl-C.",
+    "guard": "Send a message when a run's machine vanishes.",
     "tail": "Print the last rows of a run.",
     "rows": "Filter and sort rows, and print their texts in full.",
     "plot": "Plot runs in the terminal, or to a PNG, SVG or PDF file.",

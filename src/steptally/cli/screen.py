@@ -25,7 +25,7 @@ from steptally.reading.status import RunStatus
 _TICK_S = 0.2  # For resizes.
 _POLL_S = 1.0
 _BUSY_SHARE = 0.2  # Of a core, at most, while rows are coming.
-_AGES_S = 10.0  # How often "last row" moves on when nothing else does.
+_AGES_S = 10.0  # How often "last step" moves on when nothing else does.
 _MAX_CURVES = 6  # One colour each.
 _TABLE_HEAD = 2
 _PANEL_FRAME = 4  # A title, two lines of axis, and a legend.

@@ -27,8 +27,25 @@ from steptally.reading.search import find_runs
 from steptally.reading.status import RunStatus, read_status
 from steptally.schema.attempts import STATUSES
 
-_COLOURS = {"failed": "red", "killed": "red", "interrupted": "yellow", "running": "green"}
-_HEADER = ("run", "status", "step", "steps/s", "last row", "non-finite", "error")
+_COLOURS = {
+    "failed": "red",
+    "killed": "red",
+    "hung": "red",
+    "interrupted": "yellow",
+    "running": "green",
+}
+_HEADER = (
+    "run",
+    "status",
+    "step",
+    "steps/s",
+    "last step",
+    "last row",
+    "non-finite",
+    "error or alert",
+)
+_LAST_ROW = _HEADER.index("last row")
+_WIDTH_FOR_LAST_ROW = 110
 _GAP = 3
 _MIN_PATH_WIDTH = 8
 _MAX_TEXT_CHARS = 120
@@ -43,8 +60,13 @@ _MAX_TEXT_CHARS = 120
     multiple=True,
     help=f"Show only runs that are {', '.join(STATUSES[:-1])} or {STATUSES[-1]}. May be repeated.",
 )
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Exit with 1 if a run has failed, was killed, hangs, or has a key that is still NaN.",
+)
 @json_option
-def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
+def status(path: Path, only: tuple[str, ...], check: bool, as_json: bool) -> None:
     """Show which runs are alive, how far they are, and why the others ended.
 
     PATH is a run, or a folder with runs below it.
@@ -53,6 +75,7 @@ def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
     Examples:
       steptally status runs
       steptally status runs --only failed --only killed --json
+      steptally status runs --check
     """
     paths = list(find_runs(path)) or [open_reader(path).path]  # Which says why there is none.
     lines = [read_status(found) for found in paths]
@@ -61,7 +84,8 @@ def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
         print_json([_document(line, now) for line in shown])
     elif shown:
         print_wide(status_table(shown, now, table_width()))
-    if problems := [line.problem for line in lines if line.problem]:
+    faults = [f"{line.path}: {line.fault}" for line in shown if check and line.fault]
+    if problems := [line.problem for line in lines if line.problem] + faults:
         for problem in problems:
             note(f"error: {problem}")
         click.get_current_context().exit(1)
@@ -69,31 +93,34 @@ def status(path: Path, only: tuple[str, ...], as_json: bool) -> None:
 
 def status_table(lines: Sequence[RunStatus], now: float, width: int) -> Table:
     """In a narrow terminal the paths and texts give way, so that a run keeps to one line."""
-    rows = [_cells(line, now) for line in lines]
-    columns = zip(_HEADER, *rows, strict=True)
+    header, *rows = [list(_HEADER), *(_cells(line, now) for line in lines)]
+    for cells in (header, *rows) if width < _WIDTH_FOR_LAST_ROW else ():
+        del cells[_LAST_ROW]
+    columns = zip(header, *rows, strict=True)
     _, *figures, nonfinite, error = (max(map(cell_len, column)) for column in columns)
-    room = width - sum(figures) - _GAP * (len(_HEADER) - 1)
+    room = width - sum(figures) - _GAP * (len(header) - 1)
     path_width = max(room - nonfinite - error, room // 2, _MIN_PATH_WIDTH)
     table = new_table()
-    for index, name in enumerate(_HEADER):
+    for index, name in enumerate(header):
         is_text = index > len(figures)
         justify: JustifyMethod = "left" if index < 2 or is_text else "right"
         table.add_column(_text(name), justify=justify, no_wrap=not is_text)
     for line, (path, state, *others) in zip(lines, rows, strict=True):
-        table.add_row(_text(_end(path, path_width)), _text(state, line.status), *map(_text, others))
+        coloured = _text(state, "hung" if line.is_hung else line.status)
+        table.add_row(_text(_end(path, path_width)), coloured, *map(_text, others))
     return table
 
 
 def _cells(line: RunStatus, now: float) -> list[str]:
-    age_s, rate = _age_s(line, now), line.steps_per_second
+    rate, ages_s = line.steps_per_second, _ages_s(line, now).values()
     cells = (
         str(line.path),
-        line.status + (f" ({line.shard})" if line.shard else ""),
+        line.status + ", hung" * line.is_hung + (f" ({line.shard})" if line.shard else ""),
         "" if line.step is None else f"{line.step:,}",
         "" if rate is None or line.status != "running" else _format_rate(rate),
-        "" if age_s is None else f"{format_age(age_s)} ago",
+        *("" if age_s is None else f"{format_age(age_s)} ago" for age_s in ages_s),
         _describe_nonfinite(line.nonfinite),
-        _shorten(line.problem or _describe_error(line.error)),
+        _shorten(line.problem or _describe_error(line.error) or _describe_alerts(line)),
     )
     return list(map(printable, cells))
 
@@ -106,11 +133,15 @@ def _end(path: str, width: int) -> str:
 
 
 def _document(line: RunStatus, now: float) -> dict[str, Any]:
-    return asdict(line) | {"path": str(line.path), "seconds_since_last_row": _age_s(line, now)}
+    return asdict(line) | {"path": str(line.path), "fault": line.fault} | _ages_s(line, now)
 
 
-def _age_s(line: RunStatus, now: float) -> float | None:
-    return None if line.last_row_time is None else max(0.0, now - line.last_row_time)
+def _ages_s(line: RunStatus, now: float) -> dict[str, float | None]:
+    times = {"step": line.last_step_time, "row": line.last_row_time}
+    return {
+        f"seconds_since_last_{name}": None if at is None else max(0.0, now - at)
+        for name, at in times.items()
+    }
 
 
 def _format_rate(rate: float) -> str:
@@ -126,6 +157,11 @@ def _describe_nonfinite(found: dict[str, Any] | None) -> str:
 
 def _describe_error(error: dict[str, str] | None) -> str:
     return "" if error is None else ": ".join(filter(None, (error["type"], error["message"])))
+
+
+def _describe_alerts(line: RunStatus) -> str:
+    earlier = f" (+{line.alerts - 1:,})" if line.alerts > 1 else ""
+    return f"{line.last_alert['title']}{earlier}" if line.last_alert else ""
 
 
 def _shorten(text: str) -> str:

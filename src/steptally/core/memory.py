@@ -22,8 +22,8 @@ from steptally.schema.layout import MAX_SINKS, MAX_STREAMS
 from steptally.util.descriptors import reserve_stdio
 from steptally.util.frames import frame, take_frames
 
-# Words. The caller writes the first, and the writer the rest.
-DECLARED_BYTES, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(4)
+# Words. The caller writes the first two, and the writer the rest.
+DECLARED_BYTES, DROPPED_ROWS, WRITTEN_ROWS, WRITTEN_BYTES, ACTIVITY = range(5)
 
 _DECLARATIONS = 1 << 16
 _LEDGER = _DECLARATIONS + (16 << 20)

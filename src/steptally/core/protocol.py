@@ -6,7 +6,8 @@ REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, 
 
 import socket
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -19,6 +20,7 @@ OPEN, WAKE, FLUSH, CHECKPOINT, CLOSE = "open", "wake", "flush", "checkpoint", "c
 STARTED, REPLY, ERROR = "started", "reply", "error"
 WARNING, FAILING, LATEST, FINISHED = "warning", "failing", "latest", "finished"
 MOVED_IN = "moved in"
+ALERT = "alert"  # With its line for stderr.
 # The answer to a flush that `is_awaited`: its bare number, on the express socket.
 FLUSHED, FLUSHED_REQUEST = "flushed", struct.Struct("<Q")
 
@@ -42,6 +44,10 @@ class RunOptions:
     attempt: dict[str, Any]  # As it begins.
     process: list[Any] | None  # The caller's, as `liveness` names it.
     working_directory: bytes | None  # Where to ask git, if at all.
+    notify: Sequence[str] = field(default=(), repr=False)  # URLs, which are secrets.
+    hung_after_s: float | None = None
+    outer_run: bytes | None = None  # The folder of the run that this one is nested in.
+    is_first_on_machine: bool = True
 
 
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:

@@ -173,6 +173,7 @@ class ParsedRows(Protocol):
     """
 
     stream: int
+    first_step: int
     highest_step: int
     latest_time: float
 
@@ -184,6 +185,12 @@ class ParsedRows(Protocol):
 
     def first_nonfinite(self) -> list[dict[str, Any]]:
         """Return the outline of the first row that has a NaN or an infinity, or no row."""
+
+    def numbers(self) -> tuple[list[str], list[tuple[Any, ...]]]:
+        """Return the flat keys whose numbers are all finite, and each other key with its track.
+
+        The fields after the key are those of `alerts.keys.Track`.
+        """
 
     def flat_keys(self) -> list[str]:
         """Return the keys, stamps included and nested ones joined, in the order they first came."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from steptally.formats.records import SHARD, by_time, column, suggest
 from steptally.formats.steps import may_be_step
 from steptally.reading import layer_runs
+from steptally.reading.alerts import alerts_of
 from steptally.reading.config import read_config
 from steptally.reading.folders import Location, Writers, writers_in
 from steptally.reading.follow import Begin
@@ -63,6 +64,10 @@ class RunReader:
     def config(self) -> Row:
         first = next(filter(None, map(read_config, self.writers.values())), {})
         return first | layer_runs.config_updates(self.writers)
+
+    @property
+    def alerts(self) -> list[dict[str, Any]]:
+        return alerts_of(self.writers)
 
     def stream(self, name: str) -> "RunReader":
         if name not in (streams := self.streams()):

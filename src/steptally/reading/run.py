@@ -61,6 +61,11 @@ class Run(frames.Tabular):
         return attempts_of(self._read().writers)
 
     @property
+    def alerts(self) -> list[dict[str, Any]]:
+        """Its alerts, oldest first, each with time, step, level, title, text, kind and shard."""
+        return self._read().alerts
+
+    @property
     def streams(self) -> list[str]:
         """The names that `stream()` takes."""
         return list(self._read().streams())

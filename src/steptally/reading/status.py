@@ -11,8 +11,15 @@ from steptally.formats.cursor import unreadable
 from steptally.formats.records import seconds
 from steptally.reading.folders import Folder, Location, Writers, writers_in
 from steptally.reading.foreign.wandb_state import read_wandb_ending
-from steptally.schema.attempts import STATUSES, Attempt, new_attempt, read_attempts
-from steptally.schema.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
+from steptally.schema.attempts import (
+    STATUSES,
+    Attempt,
+    ending_by_exit_code,
+    exit_error,
+    new_attempt,
+    read_attempts,
+)
+from steptally.schema.layout import MANIFEST, PULSE, STEP, TIME
 from steptally.schema.manifest import read_manifest
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.schema.wandb_record import RECORD
@@ -22,6 +29,8 @@ from steptally.util.source import SourcePath
 
 # Where its process cannot be asked, a run counts as killed once its pulse is this old.
 SILENCE_S = 6 * IDLE_BEAT_S
+
+_PRIVATE_KEYS = ("id", "config", "rank", "step", "is_helper")  # Of an attempt.
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,23 @@ class RunStatus:
     error: dict[str, str] | None = None
     shard: str | None = None  # The one that `status` and `error` are of.
     problem: str | None = None  # Why the record could not be read.
+    last_step_time: float | None = None
+    hung_after: float | None = None  # The seconds within which the next step is expected.
+    is_hung: bool = False
+    nonfinite_keys: tuple[str, ...] = ()  # Some of those that have raised an alert, and still are.
+    alerts: int = 0  # Of the last attempt, its ending aside.
+    last_alert: dict[str, Any] | None = None  # time, step, level, title and kind.
+    notifies: bool = False  # Whether its writer sends the alerts itself.
+    silent_since: float | None = None  # The last sign of a writer that left no ending.
+
+    @property
+    def fault(self) -> str | None:
+        """Say what `status --check` holds against the run."""
+        if self.status in ("failed", "killed"):
+            return self.status
+        if self.is_hung:
+            return "hung"
+        return f"not finite: {', '.join(self.nonfinite_keys)}" if self.nonfinite_keys else None
 
 
 def read_status(path: Path) -> RunStatus:
@@ -58,24 +84,38 @@ def status_of(writers: Writers) -> RunStatus:
         deciding = [lines[0], *(line for line in lines if line.status in ("running", "failed"))]
     worst = min(deciding, key=lambda line: STATUSES.index(line.status))
     ahead = max(lines, key=lambda line: (line.step is not None, line.step or 0))
-    nonfinite = [line.nonfinite for line in lines if line.nonfinite]
+    nonfinite = [line for line in lines if line.nonfinite]
+    first = min(nonfinite, key=_nonfinite_order, default=worst)
+    # A learner may hang while its actors' shards go on.
+    awaited = [line for line in lines if line.hung_after]
+    slowest = min(awaited, key=lambda line: (not line.is_hung, line.last_step_time), default=ahead)
+    alerts = [line.last_alert for line in lines if line.last_alert]
     return replace(
         worst,
         step=ahead.step,
         steps_per_second=ahead.steps_per_second,
         last_row_time=max(filter(None, [line.last_row_time for line in lines]), default=None),
-        nonfinite=min(nonfinite, key=lambda found: found["time"], default=None),
+        nonfinite=first.nonfinite,
         shard=worst.shard if any(line.status != worst.status for line in lines) else None,
+        last_step_time=slowest.last_step_time,
+        hung_after=slowest.hung_after,
+        is_hung=slowest.is_hung,
+        nonfinite_keys=tuple({key: None for line in lines for key in line.nonfinite_keys}),
+        alerts=sum(line.alerts for line in lines),
+        last_alert=max(alerts, key=lambda alert: alert["time"], default=None),
+        silent_since=max(filter(None, [line.silent_since for line in deciding]), default=None),
     )
+
+
+def _nonfinite_order(line: RunStatus) -> tuple[bool, float]:
+    return not line.nonfinite_keys, (line.nonfinite or {})["time"]
 
 
 def attempts_of(writers: Writers) -> list[Attempt]:
     found = []
     for shard, location in _recorders(writers).items():
-        for attempt in _read(location)[0]:
-            shown = {
-                key: value for key, value in attempt.items() if key not in ("id", "config", "rank")
-            }
+        for attempt in read_record(location)[0]:
+            shown = {key: value for key, value in attempt.items() if key not in _PRIVATE_KEYS}
             found.append(shown if shard is None else shown | {"shard": shard})
     # One writer's are in order already, whatever the clocks of its machines said.
     return sorted(found, key=lambda attempt: attempt["started"] or 0) if len(writers) > 1 else found
@@ -127,13 +167,19 @@ def _recorders(writers: Writers) -> Writers:
 def _line(shard: str | None, location: Location) -> RunStatus:
     if files := location.wandb_files():
         return replace(_wandb_line(files[-1]), path=location.path, shard=shard)
-    attempts, pulse = _read(location)
+    attempts, pulse = read_record(location)
     line = RunStatus(location.path, shard=shard)
     if attempts:
         line = replace(line, status=attempts[-1]["status"], error=attempts[-1]["error"])
     if pulse is None:
         return line
-    first = pulse.nonfinite
+    # A harmless NaN, such as a key's first value, must not hide one that raised an alert.
+    first = pulse.turned[0] if pulse.turned else pulse.nonfinite
+    still = [entry for entry in pulse.turned if not entry["has_mended"]]
+    is_running = line.status == "running"
+    has_vanished = (
+        line.status == "killed" and pulse.status == "running" and not attempts[-1]["ended"]
+    )
     return replace(
         line,
         step=pulse.step,
@@ -141,6 +187,14 @@ def _line(shard: str | None, location: Location) -> RunStatus:
         last_row_time=pulse.last_row_time,
         nonfinite=first
         and {"stream": first["stream"] or None} | {k: first[k] for k in ("key", "step", "time")},
+        last_step_time=pulse.last_step_time,
+        hung_after=pulse.hung_after if is_running else None,
+        is_hung=pulse.is_hung and is_running,
+        nonfinite_keys=tuple(f"{e['stream']}:{e['key']}".removeprefix(":") for e in still),
+        alerts=pulse.alerts,
+        last_alert=pulse.last_alert,
+        notifies=pulse.notifies,
+        silent_since=pulse.time if has_vanished else None,
     )
 
 
@@ -152,15 +206,11 @@ def _wandb_line(path: Path) -> RunStatus:
         status,
         step=step if isinstance(step, int) else None,
         last_row_time=logged if isinstance(logged, int | float) else None,
-        error=_exit_error(code) if status == "failed" else None,
+        error=exit_error(code) if status == "failed" else None,
     )
 
 
-def _exit_error(code: int | None) -> dict[str, str]:
-    return {"type": "SystemExit", "message": str(code), "traceback": ""}
-
-
-def _read(location: Location) -> tuple[list[Attempt], Pulse | None]:
+def read_record(location: Location) -> tuple[list[Attempt], Pulse | None]:
     """Return the attempts, each with its true status, and the pulse if it is the last one's."""
     try:
         if (directory := run_directory(location)) is None:
@@ -177,7 +227,8 @@ def _read(location: Location) -> tuple[list[Attempt], Pulse | None]:
             if pulse and has_pulse and attempt["status"] == "running":
                 attempt["status"] = pulse.status
             if attempt["status"] == "unknown":
-                attempt |= _by_exit_code(directory, name) or _if_running(has_pulse and lives)
+                ending = ending_by_exit_code(SourcePath(directory), name)
+                attempt |= ending or _if_running(has_pulse and lives)
             elif attempt["status"] == "running" and (name != last or (has_pulse and not lives)):
                 attempt["status"] = "killed"
             elif attempt["status"] == "running" and not has_pulse:
@@ -197,10 +248,3 @@ def _lives(directory: Path, pulse: Pulse) -> bool:
     if answer is None:
         return pulse.status == "running" and time.time() - pulse.time < SILENCE_S
     return answer
-
-
-def _by_exit_code(directory: Path, attempt_id: str) -> dict[str, Any] | None:
-    with suppress(FileNotFoundError, ValueError):
-        (code,) = source.read_bytes(directory / EXIT_CODE.format(attempt_id))
-        return {"status": "failed", "error": _exit_error(code)} if code else {"status": "finished"}
-    return None

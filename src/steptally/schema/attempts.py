@@ -7,7 +7,7 @@ nothing that a later one repeats.
 from contextlib import suppress
 from typing import Any
 
-from steptally.schema.layout import ATTEMPTS
+from steptally.schema.layout import ATTEMPTS, EXIT_CODE
 from steptally.schema.manifest import Readable
 from steptally.util.json_text import loads
 
@@ -32,11 +32,24 @@ def read_attempts(directory: Readable) -> dict[str, Attempt]:
     return found
 
 
+def exit_error(code: int | None) -> dict[str, str]:
+    return {"type": "SystemExit", "message": str(code), "traceback": ""}
+
+
+def ending_by_exit_code(directory: Readable, attempt_id: str) -> Attempt | None:
+    """Return the ending of an attempt that a `sys.exit` left open, once its code is written."""
+    with suppress(FileNotFoundError, ValueError):
+        (code,) = (directory / EXIT_CODE.format(attempt_id)).read_bytes()
+        return {"status": "failed", "error": exit_error(code)} if code else {"status": "finished"}
+    return None
+
+
 def _is_sound(attempt: Attempt) -> bool:
     error = attempt["error"]
     texts = [] if error is None else [error["type"], error["message"], error["traceback"]]
     return (
         attempt["status"] in STATUSES
+        and isinstance(attempt.get("step"), int | None)
         and all(isinstance(text, str) for text in (attempt["id"], *texts))
         and all(isinstance(attempt[key], float | None) for key in ("started", "ended"))
     )

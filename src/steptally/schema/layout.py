@@ -9,15 +9,18 @@ PRIVATE_DIR = ".steptally"
 MANIFEST = f"{PRIVATE_DIR}/run.json"
 ATTEMPTS = f"{PRIVATE_DIR}/attempts.jsonl"
 PULSE = f"{PRIVATE_DIR}/pulse"
+ALERTS = f"{PRIVATE_DIR}/alerts.jsonl"
+SENT = f"{PRIVATE_DIR}/sent.json"  # In the folder that a run's shards share.
 EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
 TRACE_STREAM = "_trace"
+ALERTS_STREAM = "_alerts"
 SUMMARY_STREAM = f"{PRIVATE_DIR}-summary"
 CONFIG_STREAM = f"{PRIVATE_DIR}-config"
 JOURNAL_STREAM = f"{PRIVATE_DIR}-journal"
 HIDDEN_STREAMS = (SUMMARY_STREAM, CONFIG_STREAM, JOURNAL_STREAM)  # Readers do not list them.
-INTERNAL_STREAMS = frozenset({HEALTH_STREAM, TRACE_STREAM, *HIDDEN_STREAMS})
+INTERNAL_STREAMS = frozenset({HEALTH_STREAM, TRACE_STREAM, ALERTS_STREAM, *HIDDEN_STREAMS})
 MEDIA_FILE_NAME = re.compile(rb"step_-?\d+_[0-9a-f]{8}\.(?:png|jpg|gif|wav|npy)")
 
 # For each sink that can be asked for by name: its file, or the name of its family of files.

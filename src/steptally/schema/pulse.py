@@ -5,7 +5,7 @@ write, so a line of JSON is followed by its checksum.
 """
 
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import orjson
@@ -29,6 +29,15 @@ class Pulse:
     rate: float | None = None  # Steps a second.
     last_row_time: float | None = None
     nonfinite: dict[str, Any] | None = None  # stream, key, step, root_step and time.
+    # The keys that raised an alert, worst first: also value, was_finite, has_lasted, has_mended.
+    turned: list[dict[str, Any]] = field(default_factory=list)
+    last_step_time: float | None = None
+    longest_step: float = 0.0  # Seconds, in this attempt or an earlier one.
+    hung_after: float | None = None  # Seconds. None while no step is expected.
+    is_hung: bool = False
+    alerts: int = 0  # Of this attempt, its ending aside.
+    last_alert: dict[str, Any] | None = None  # time, step, level, title and kind.
+    notifies: bool = False  # Whether the writer sends its alerts itself.
 
     def to_bytes(self) -> bytes:
         line = orjson.dumps(self)
@@ -42,9 +51,9 @@ def read_pulse(directory: Readable) -> Pulse | None:
             line, checksum, *_rest = (directory / PULSE).read_bytes().split(b"\n")
             if checksum == b"%08x" % zlib.crc32(line):
                 stored = orjson.loads(line)
-                return Pulse(**{field.name: stored[field.name] for field in fields(Pulse)})
+                return Pulse(**{f.name: stored[f.name] for f in fields(Pulse) if f.name in stored})
         except (FileNotFoundError, NotADirectoryError):
             break
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, TypeError):
             continue
     return None

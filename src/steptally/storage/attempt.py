@@ -14,7 +14,7 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
-from steptally.storage.ranks import Rank
+from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background
 
 Ending = dict[str, Any]
@@ -35,19 +35,22 @@ class AttemptTracker:
         self._frame = _program_frame()
         self._ending: Promise[Ending] | None = None
 
-    def beginning(self, rank: Rank | None, *, provenance: bool) -> dict[str, Any]:
+    def beginning(self, settings: Settings) -> dict[str, Any]:
         import socket
         import traceback  # noqa: F401  If imported at exit, it makes Python forget a Ctrl-C.
 
         from steptally.schema.attempts import new_attempt
-        from steptally.util.masking import mask_argv, remember_secrets
+        from steptally.util.masking import MASK, mask_argv, remember_secrets, without
 
         argv = [str(argument) for argument in getattr(sys, "argv", ())]
-        remember_secrets(argv, masked_argv := mask_argv(argv))
+        remember_secrets(argv, masked_argv := mask_argv(without(settings.notify, argv)))
+        remember_secrets(list(settings.notify), [MASK] * len(settings.notify))
         attempt = new_attempt(self.id, self._started)
-        if rank:
-            attempt["rank"] = rank._asdict()
-        if not provenance:
+        if settings.rank:
+            attempt["rank"] = settings.rank._asdict()
+        if settings.is_helper:
+            attempt["is_helper"] = True
+        if not settings.provenance:
             return attempt
         return attempt | {
             "host": socket.gethostname(),

@@ -1,5 +1,6 @@
 """The rows that wait for the writer: their counts, and what a full queue does to the next one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from steptally.errors import QueueFullError, WriteError
@@ -29,6 +30,7 @@ class Overload:
 
     def __init__(self, queue_name: str, max_bytes: int, on_full: OnFull) -> None:
         self.dropped = 0
+        self.on_drop: Callable[[int], None] = lambda count: None  # With the least count so far.
         self._full = f"{queue_name} is full, at max_pending_bytes={max_bytes:,}"
         self._on_full = on_full
         self._has_warned = False
@@ -45,4 +47,6 @@ class Overload:
             fate = "logging waits for the disk" if waits else "rows are dropped, and counted"
             # From another thread: stderr may be a file on the very disk that is slow.
             in_background(lambda: warn(f"{self._full}, so {fate}. {_REMEDY}"))
+        if not waits:
+            self.on_drop(self.dropped + 1)
         return waits

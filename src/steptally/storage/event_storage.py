@@ -32,7 +32,9 @@ from steptally.util.background import (
     wait,
     wait_shielded,
 )
+from steptally.util.masking import without
 from steptally.util.notices import warn
+from steptally.util.urls import check_notify
 
 if TYPE_CHECKING:
     from steptally.formats.sink import Sink
@@ -88,17 +90,20 @@ class EventStorage:
         trace: bool = False,
         provenance: bool = True,
         stall_timeout: float = 60.0,
+        notify: str | Iterable[str] | None = None,
+        hung_after: float | None = None,
     ) -> None:
         checks.check_interpreter()
         host = checks.check_choice(writer, "writer", None, "process", "thread")
         host = host or ("thread" if sys.platform == "win32" else "process")
         shard, rank = checks.check_shard(shard)
         is_step = not isinstance(resume, Mapping | bool | None)
+        urls = check_notify(notify)
         settings = Settings(
             start_iter=None if start_iter is None else check_step(start_iter, "start_iter"),
             flush_period=checks.check_seconds(flush_period, "flush_period"),
             sinks=checks.check_sinks(sinks, host),
-            config=check_config(config),
+            config=without(urls, check_config(config)) if urls else check_config(config),
             mark=check_mark(resume) if isinstance(resume, Mapping) else None,
             resume_step=check_step(resume, "resume") if is_step else None,
             goes_on=resume is True,
@@ -117,6 +122,10 @@ class EventStorage:
             trace=checks.check_choice(trace, "trace", True, False),
             provenance=checks.check_choice(provenance, "provenance", True, False),
             stall_timeout=checks.check_seconds(stall_timeout, "stall_timeout"),
+            notify=urls,
+            hung_after=(
+                None if hung_after is None else checks.check_seconds(hung_after, "hung_after")
+            ),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
 
@@ -267,6 +276,7 @@ class EventStorage:
                 parent.stream.full_key(self._given_dir or "")
                 directory = Path(f"{directory}_{parent.storage.iter}")
                 inside = parent.run, parent.stream
+                settings = settings._replace(outer_run=parent.run.outermost_folder())
                 is_abandoned = parent.run.is_abandoned(parent.stream, directory.name)
                 if is_abandoned and settings.resume is None:
                     settings = settings._replace(resume_step=0)
@@ -447,6 +457,12 @@ class EventStorage:
         self._own_stream.check_open()
         if changed := check_config(values):
             self._open_run.update_config(changed)
+
+    def alert(
+        self, title: str, text: str = "", level: Literal["info", "warning", "error"] = "warning"
+    ) -> None:
+        """Say something on stderr, in the run and to the `notify` URLs. It is queued like a row."""
+        self._open_run.alert(title, text, level)
 
     # Aggregates.
 

@@ -113,6 +113,11 @@ class HostedStorage(EventStorage):
 
         self._open_run.before_closing.append(write_or_warn)
 
+    def as_helper(self) -> Self:
+        """Before the open, say that this process may idle or be killed, which is then no alert."""
+        self._settings = self._settings._replace(is_helper=True)
+        return self
+
     def end_as(self, ending: Ending) -> None:
         """Have the close record an ending that another process has described."""
         self._open_run.attempt.end_as(**ending)
@@ -157,6 +162,10 @@ class HostedStorage(EventStorage):
     def log_at(self, time: float, values: Mapping[str, Any], step: int | None) -> None:
         """Like `log`, for a row that was made at another time."""
         self._own_stream.log_at(time, values, step)
+
+    def alert_at(self, step: int, title: str, text: str, level: str) -> None:
+        """Like `alert`, at that step of the run."""
+        self._open_run.alert(title, text, level, step)
 
     def log_record(self, record: records.Record, stamps: Stamps) -> None:
         """Log what `unpack_row` has returned."""

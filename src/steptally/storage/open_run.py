@@ -14,6 +14,7 @@ from steptally.core import records
 from steptally.errors import StorageClosedError
 from steptally.schema import journal
 from steptally.schema.layout import (
+    ALERTS_STREAM,
     BUILT_IN_SINKS,
     CONFIG_STREAM,
     HEALTH_STREAM,
@@ -40,14 +41,16 @@ from steptally.storage.devices import Arrivals, wait_for_arrival
 from steptally.storage.ranks import is_a_later_ranks
 from steptally.storage.resume.marks import Mark, make_mark, pack_pending
 from steptally.storage.resume.start import Starts
-from steptally.storage.settings import DeclaredSink, Settings, check_sinks
+from steptally.storage.settings import DeclaredSink, Settings, check_choice, check_sinks
 from steptally.storage.stream import Destination, Stamps, Stream
-from steptally.storage.values import rows
+from steptally.storage.values import as_text, rows
 from steptally.util.background import Promise, Schedule, done, in_background
+from steptally.util.masking import mask_message, without
 from steptally.util.notices import warn
 
 _CONFIG_NAME = re.compile(r"config(\.\d+)?\.json")
 _HIGH_BACKLOG = 0.5
+_MAX_TITLE_CHARS, _MAX_TEXT_CHARS = 200, 4000
 _INHERITED = (
     "This storage belongs to the process that forked this one, so nothing was logged. "
     "Open one here, with a shard= of its own."
@@ -114,6 +117,7 @@ class OpenRun:
 
         process.runs[self] = None
         if client:
+            self._overload.on_drop = client.note_dropped
             client.closed.then(self._end_closing)
             client.finished.then(lambda: process.runs.pop(self, None))
             self._start_helpers(client, loop)
@@ -212,14 +216,36 @@ class OpenRun:
         return wait_for_arrival(self._arrivals.start(stream, values, step, root_step))
 
     def update_config(self, values: Row) -> None:
-        self._change(CONFIG_STREAM, {"set": values})
+        self._change(CONFIG_STREAM, {"set": without(self.settings.notify, values)})
 
-    def _change(self, name: str, change: Row) -> None:
+    def alert(self, title: str, text: str, level: str, step: int | None = None) -> None:
+        if not (isinstance(title, str) and isinstance(text, str)):
+            found = f"{type(title).__name__} and {type(text).__name__}"
+            raise TypeError(f"an alert's title and text must be str, not {found}")
+        if not title.strip():
+            raise ValueError("an alert needs a title")
+        row = {
+            "level": check_choice(level, "level", "info", "warning", "error"),
+            "title": _shortened(mask_message(as_text(title)), _MAX_TITLE_CHARS),
+            "text": _shortened(mask_message(as_text(text)), _MAX_TEXT_CHARS),
+        }
+        self._change(ALERTS_STREAM, row, step)
+        if self._client:
+            self._client.wake()
+
+    def outermost_folder(self) -> str | None:
+        """Return the folder of the whole run: above any nesting, and above the shards."""
+        if self.settings.outer_run or self._client is None:
+            return self.settings.outer_run
+        own = self._client.directory
+        return str(own.parent if self.settings.shard else own)
+
+    def _change(self, name: str, change: Row, step: int | None = None) -> None:
         self.root.check_open()
         stream = self._hidden_stream(name)
         record = rows.pack(change, None, 1, stream.max_row_bytes)
         # A result comes after its step's `log`, so it stays at the counter, as `put` does.
-        stream.write([record], Stamps(None, self.root.appender.iter))
+        stream.write([record], Stamps(None, self.root.appender.iter if step is None else step))
 
     def note(self, note: journal.Note, root_step: int | None) -> None:
         """Add to the journal. A note follows an accepted row, so it is never refused."""
@@ -447,6 +473,11 @@ class RunSummary(MutableMapping[str, Any]):
             with self.lock:
                 self._write({"set": plain})
                 self._values |= plain
+
+
+def _shortened(text: str, limit: int) -> str:
+    """Keep both ends, since a traceback's cause comes last."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[5 - limit // 2 :]}"
 
 
 def _as_stored(row: Row) -> Row:

@@ -14,6 +14,13 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "SLURM_JOB_ID"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_JOB_ID"),
 )
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "SLURM_LOCALID",
+)
 _NUMBERED_SHARD = r"rank(0|[1-9][0-9]*)"
 _SHARD_ON_A_NODE = r"node[0-9]+-rank[0-9]+-of([0-9]+)"
 
@@ -55,6 +62,11 @@ def find_rank() -> Rank | None:
         return inner or rank
     has_more_ranks = (inner.job_size or 0) > (rank.job_size or 1)
     return inner if has_more_ranks or rank.shard == "rank0" != inner.shard else rank
+
+
+def is_first_on_machine() -> bool:
+    """Say whether no launcher has given another process of this machine a lower rank."""
+    return next((os.environ[name] for name in _LOCAL_RANKS if _is_set(name)), "0") == "0"
 
 
 def _lightnings_rank() -> Rank | None:

@@ -50,6 +50,10 @@ class Settings(NamedTuple):
     trace: bool
     provenance: bool
     stall_timeout: float
+    notify: tuple[str, ...]
+    hung_after: float | None
+    outer_run: str | None = None  # The folder of the run that this one is nested in.
+    is_helper: bool = False  # Its process may idle or be killed, and the run be none the worse.
 
     @property
     def resume(self) -> Mark | int | bool | None:

@@ -159,17 +159,17 @@ class File(io.RawIOBase):
             self.write(data)
         self.seek(position)
 
-    def lock(self) -> None:
-        """Raise BlockingIOError if another holds it."""
+    def lock(self, *, waits: bool = False) -> None:
+        """Raise BlockingIOError if another holds it, unless this `waits`."""
         if sys.platform == "win32":
             import msvcrt
 
             try:
-                msvcrt.locking(self._fd, msvcrt.LK_NBLCK, 1)
+                msvcrt.locking(self._fd, msvcrt.LK_LOCK if waits else msvcrt.LK_NBLCK, 1)
             except PermissionError as error:
                 raise BlockingIOError from error
         else:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._fd, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
 
     def unlock(self) -> None:
         """Closing is not enough while a child that is being started shares the descriptor."""

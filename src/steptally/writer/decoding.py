@@ -1,12 +1,14 @@
 """From the queue's records to the rows that sinks take. No I/O."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from steptally import core
+from steptally.alerts.keys import FINITE, Numbers, Track
 from steptally.core import records
 from steptally.core.records import ParsedRows
 from steptally.formats.media.values import SerializedEvent, SplitRow
@@ -23,15 +25,23 @@ _MAX_PATH_CHARS = 1024
 class RowsDigest(NamedTuple):
     """What the writer must know of some rows of one stream, whatever their sinks."""
 
+    first_step: int
     highest_step: int
     latest_time: float
     nonfinite: dict[str, Any] | None  # The first NaN or infinity: key, step, root_step and time.
+    numbers: Numbers
+    rows: Sequence[Row] = ()  # Only of the streams that the writer itself reads.
 
     def joined(self, later: "RowsDigest") -> "RowsDigest":
+        """Return the digest of both, which takes over this one's `numbers`."""
+        self.numbers.extend(later.numbers)
         return RowsDigest(
+            self.first_step,
             max(self.highest_step, later.highest_step),
             max(self.latest_time, later.latest_time),
             self.nonfinite or later.nonfinite,
+            self.numbers,
+            (*self.rows, *later.rows),
         )
 
 
@@ -68,11 +78,35 @@ class Decoded:
 
 def _digest(segment: Segment) -> RowsDigest:
     if not isinstance(segment, list):
+        finite, others = segment.numbers()
         return RowsDigest(
-            segment.highest_step, segment.latest_time, _first_nonfinite(segment.first_nonfinite())
+            segment.first_step,
+            segment.highest_step,
+            segment.latest_time,
+            _first_nonfinite(segment.first_nonfinite()),
+            Numbers(set(finite), {key: Track(*track) for key, *track in others}),
         )
     steps, times = [row[STEP] for row in segment], [row[TIME] for row in segment]
-    return RowsDigest(max(steps), max(times), _first_nonfinite(segment))
+    return RowsDigest(
+        steps[0], max(steps), max(times), _first_nonfinite(segment), _numbers(segment)
+    )
+
+
+def _numbers(rows: list[Row]) -> Numbers:
+    numbers = Numbers()
+    finite, tracks = numbers.finite, numbers.tracks
+    for row in rows:
+        for key, value in (flatten(row) if dict in map(type, row.values()) else row).items():
+            if type(value) is float and not math.isfinite(value):
+                step = row[STEP]
+                seen: Any = step, row.get(ROOT_STEP, step), row[TIME], value
+                earlier = tracks.get(key, FINITE if key in finite else Track())
+                tracks[key] = earlier.joined(Track(seen, None, False, seen, 1, step))
+            elif type(value) is float or type(value) is int:
+                finite.add(key)
+                if key in tracks:
+                    tracks[key] = tracks[key].joined(FINITE)
+    return numbers
 
 
 def _first_nonfinite(rows: list[Row]) -> dict[str, Any] | None:

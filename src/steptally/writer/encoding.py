@@ -36,6 +36,7 @@ class Job:
     want_latest: bool = False
     # These sinks are skipped, because this part has killed the workers that tried them.
     distrust: Literal["custom", "all"] | None = None
+    read_streams: tuple[int, ...] = ()  # Their digests have the rows.
 
 
 @dataclass(slots=True)
@@ -79,6 +80,8 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
     encoded = Encoded()
     for stream, decoded in streams.items():
         encoded.digests[stream], encoded.usages[stream] = decoded.digest(), decoded.usage
+        if stream in job.read_streams:
+            encoded.digests[stream] = encoded.digests[stream]._replace(rows=decoded.rows)
         if job.want_latest:
             encoded.latest[stream] = _latest_values(decoded.outlines())
     for key, source in job.sinks.items():
@@ -91,7 +94,8 @@ def encode(job: Job, pieces: Sequence[Any]) -> Encoded:
 def join(job: Job, first: Encoded, rest: Encoded) -> Encoded:
     """Put together two parts of a batch. `rest` was encoded for the states that `first` left."""
     for stream, digest in rest.digests.items():
-        first.digests[stream] = first.digests.get(stream, digest).joined(digest)
+        earlier = first.digests.get(stream)
+        first.digests[stream] = earlier.joined(digest) if earlier else digest
         first.usages[stream] = first.usages.get(stream, KeyUsage()) | rest.usages[stream]
     for stream, values in rest.latest.items():
         first.latest[stream] = first.latest.get(stream, {}) | values

@@ -17,6 +17,8 @@ from steptally.errors import SteptallyError, WriteError
 from steptally.formats.file import Context
 from steptally.rundir.run import RunDirectory
 from steptally.util.disk import Anchor
+from steptally.writer.alerts import Alerts
+from steptally.writer.decoding import RowsDigest
 from steptally.writer.encoding import extend_import_path, load_encoder
 from steptally.writer.output import Allowance, describe
 from steptally.writer.pool import Dispatcher
@@ -63,6 +65,7 @@ class HostedRun:
             anchor, options.kind, options.config, options.stall_timeout_s, context
         )
         self._status = Status(memory, options, self._directory)
+        self.alerts = Alerts(options, self._status, self._notify)
 
     async def live(
         self, request: int, earlier_id: str | None, dispatcher: Dispatcher, allowance: Allowance
@@ -76,7 +79,7 @@ class HostedRun:
                 *(self._memory, self._options, self._directory, self._tasks, dispatcher, allowance),
                 notify=self._notify,
                 on_progress=self._answer_quick_flushes,
-                on_rows=self._status.note_rows,
+                on_rows=self._note_rows,
             )
             self._tasks.start_soon(self._drain_when_orphaned)
             if earlier_id is not None:
@@ -90,6 +93,7 @@ class HostedRun:
             if refusal is None:
                 self._tasks.start_soon(self._task.run)
                 self._tasks.start_soon(self._status.run)
+                self._tasks.start_soon(self.alerts.run, self._task)
                 early, self._early = self._early or [], None
                 for waiting in early:
                     self.submit(waiting)
@@ -101,10 +105,13 @@ class HostedRun:
         self._task.close()
         if refusal is not None:
             self._refuse(request, refusal)
+        else:
+            await self.alerts.finish()
 
     def submit(self, request: Request) -> None:
         if request.verb == protocol.CLOSE:
             self._ending = request.arguments["ending"]
+            self.alerts.note_ending(self._ending)
         if self._early is not None:
             self._early.append(request)
         elif not self._tasks.cancel_scope.cancel_called:
@@ -131,6 +138,7 @@ class HostedRun:
             output.may_stay_open()
 
         def open_files() -> dict[str, Any]:
+            self.alerts.prepare()  # First: a wrong URL must not cost a rewind.
             found = self._directory.open(streams.root_sinks, self._options.resume)
             for output in streams.outputs[0]:
                 output.open()
@@ -165,7 +173,12 @@ class HostedRun:
         error = {"type": WriteError.__name__, "message": problem, "traceback": ""}
         lacks_rows = problem and self._ending["status"] == "finished"
         failed = {"status": "failed", "error": error} if lacks_rows else {}
-        self._status.note_ending({"error": None} | self._ending | failed)
+        self._status.note_ending(ending := {"error": None} | self._ending | failed)
+        self.alerts.note_ending(ending)
+
+    def _note_rows(self, stream: str, digest: RowsDigest) -> None:
+        self._status.note_rows(stream, digest)
+        self.alerts.note_rows(stream, digest)
 
     def _close(self) -> None:
         for output in self._task.streams.all_outputs:
@@ -184,6 +197,7 @@ class HostedRun:
 
     async def _drain_when_orphaned(self) -> None:
         await self.orphaned.wait()
+        self.alerts.note_ending(self._ending)
         draining = asyncio.get_running_loop().create_future()
         self._tasks.start_soon(self._drain, draining)
         await self._while_it_progresses(draining)
@@ -280,7 +294,7 @@ class HostedRun:
         self._send(protocol.REPLY, request, content)
 
     def _refuse(self, request: int, error: Exception) -> None:
-        if not isinstance(error, SteptallyError | ValueError):
+        if not isinstance(error, SteptallyError | ValueError | ImportError):
             error = WriteError(self._describe(error))
         self._send(protocol.ERROR, request, (type(error).__name__, str(error)))
 

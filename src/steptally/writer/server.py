@@ -1,6 +1,7 @@
 """The writer's end of the control socket, in a process of its own or on a thread of the caller's.
 
-When the caller is gone, it drains every run and ends.
+When the caller is gone, it drains every run and ends. It holds the caller's stderr, to say there
+that the caller was killed; but only while a run is open, since a pipeline waits for every holder.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from steptally.alerts import delivery
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE, RunOptions
@@ -32,6 +34,8 @@ from steptally.writer.worker import collect_garbage_rarely
 
 _PARENT_CHECK_S = 0.5
 _LAST_WRITES_S = 5.0
+_LAST_WORDS_S = 3.0
+_LAST_MESSAGES_S = 60.0
 _CLOSES_PER_COLLECTION = 16
 
 # For each run of a caller in the same process: its memory, and a descriptor of its directory.
@@ -58,6 +62,7 @@ class Server:
         self._unsent = bytearray()
         self._fault: Exception | None = None
         self._uncollected_runs = 0
+        self._callers_stderr: int | None = None
 
     async def serve(self, parent: int | None = None) -> None:
         for line in (self._connection, self._express):
@@ -72,6 +77,8 @@ class Server:
                 self.send(0, protocol.STARTED, 0, None)
                 async with anyio.create_task_group() as runs:
                     await self._listen(runs, parent)
+                    self._ending.set()
+                    self._loop.call_later(_LAST_WORDS_S, self._hold_stderr, None)
                     for run in list(self._runs.values()):
                         run.orphaned.set()
             finally:
@@ -91,11 +98,20 @@ class Server:
                 self._express.send(protocol.FLUSHED_REQUEST.pack(request), NO_SIGPIPE)
                 return
             kind = protocol.REPLY
+        if kind == protocol.ALERT and self._ending.is_set() and self._callers_stderr is not None:
+            with suppress(OSError):
+                delivery.start(partial(_write_and_close, os.dup(self._callers_stderr), content))
         message = protocol.pack_message(kind, run, request, content)
         if threading.get_ident() == self._loop_thread:
             self._send_more(message)
         else:
-            self._loop.call_soon_threadsafe(self._send_more, message)
+            with suppress(RuntimeError):  # A notification's retries may outlast the loop.
+                self._loop.call_soon_threadsafe(self._send_more, message)
+
+    def _hold_stderr(self, descriptor: int | None) -> None:
+        if self._callers_stderr is not None:
+            os.close(self._callers_stderr)
+        self._callers_stderr = descriptor
 
     def _send_more(self, message: bytes = b"") -> None:
         self._unsent += message
@@ -155,6 +171,7 @@ class Server:
         if self._handed is None:
             memory = SharedMemory.attach(self._descriptors.popleft())
             directory: int | None = self._descriptors.popleft()
+            self._hold_stderr(self._descriptors.popleft())
         else:
             memory, directory = self._handed.pop(run)
         options = RunOptions(**arguments["options"])
@@ -167,10 +184,12 @@ class Server:
         async def host() -> None:
             await hosted.live(request, arguments["earlier_id"], dispatcher, self._allowance)
             del self._runs[run]
+            if not self._runs:
+                self._hold_stderr(None)
             if self._handed is None:
                 memory.close()
                 self._loop.call_soon(self._collect_closed_runs)
-            self.send(run, protocol.FINISHED, 0, None)
+            self.send(run, protocol.FINISHED, 0, hosted.alerts.has_work_left)
 
         runs.start_soon(host)
 
@@ -183,6 +202,11 @@ class Server:
         if self._uncollected_runs >= max(_CLOSES_PER_COLLECTION, len(self._runs)):
             self._uncollected_runs = 0
             gc.collect()
+
+
+def _write_and_close(descriptor: int, line: str) -> None:
+    with suppress(OSError), open(descriptor, "wb") as file:
+        file.write(line.encode())
 
 
 def run_process() -> None:
@@ -199,6 +223,9 @@ def run_process() -> None:
     collect_garbage_rarely()
     connection, express = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
     anyio.run(Server(connection, express).serve, os.getppid())
+    for line in (connection, express):
+        line.close()
+    delivery.finish(_LAST_MESSAGES_S)
     os._exit(0)  # A thread may be stuck on a dead disk.
 
 

@@ -1,9 +1,10 @@
-"""Keeps a run's attempt and pulse up to date, in a task that no row or flush waits for."""
+"""Keeps a run's attempt, pulse and alerts up to date, in a task that no row or flush waits for."""
 
 import asyncio
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,8 +19,9 @@ from steptally.core.protocol import RunOptions
 from steptally.rundir.config import config_checksum
 from steptally.rundir.directory import Directory
 from steptally.rundir.run import RunDirectory
+from steptally.schema.alerts import Alert, as_row
 from steptally.schema.attempts import Attempt, read_attempts
-from steptally.schema.layout import ATTEMPTS, INTERNAL_STREAMS, PULSE
+from steptally.schema.layout import ALERTS, ATTEMPTS, INTERNAL_STREAMS, PULSE
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.util.background import Promise, done, in_background, wait
 from steptally.util.descriptors import no_fork
@@ -31,6 +33,9 @@ _RATE_WINDOW_S = 15.0  # The rate is of the last one or two of these.
 _GIT_WAIT_S = 2.0  # How long a close waits for git.
 _GIT_TIMEOUT_S = 30
 _PROGRESS_SLOT = 1
+# What a writer takes over from the last pulse.
+_OF_THE_RUN = ("last_row_time", "last_step_time", "longest_step", "nonfinite", "turned")
+_OF_THE_ATTEMPT = ("hung_after", "is_hung", "alerts", "last_alert")
 
 
 class _Point(NamedTuple):
@@ -39,9 +44,10 @@ class _Point(NamedTuple):
 
 
 class StatusFiles:
-    """Writes the attempt's line and the pulse. No row depends on them, so nothing here raises."""
+    """Writes the attempt's line, the alerts and the pulse. No row needs them, so nothing raises."""
 
     def __init__(self, root: Directory) -> None:
+        self.new_alerts: deque[Alert] = deque()
         self._root = root
         self._appended: Attempt | None = None
         self._is_finished = False
@@ -57,12 +63,17 @@ class StatusFiles:
         return self._appended, pulse
 
     def write(self, attempt: Attempt, pulse: Pulse, *, is_last: bool = False) -> None:
-        """Write both. The next call makes up for a failure, and a deleted directory stays so."""
+        """Write them. The next call makes up for a failure, and a deleted directory stays so."""
         with self._lock:
             with suppress(OSError):
                 has_changed = attempt != self._appended or not (self._root.path / ATTEMPTS).exists()
                 if has_changed and self._may_write():
-                    self._append(attempt, durable=is_last)
+                    self._append(ATTEMPTS, attempt, durable=is_last)
+                    self._appended = attempt
+            with suppress(OSError):
+                while self.new_alerts and self._may_write():
+                    self._append(ALERTS, as_row(self.new_alerts[0]), durable=False)
+                    self.new_alerts.popleft()
             with suppress(OSError):
                 if self._may_write():
                     self._overwrite(pulse, durable=is_last)
@@ -71,14 +82,13 @@ class StatusFiles:
     def _may_write(self) -> bool:
         return not self._is_finished and self._root.is_secure()
 
-    def _append(self, attempt: Attempt, *, durable: bool) -> None:
-        with (self._root.path / ATTEMPTS).open(create=True) as file:
+    def _append(self, name: str, line: dict[str, Any], *, durable: bool) -> None:
+        with (self._root.path / name).open(create=True) as file:
             file.seek(max(file.stat().st_size - 1, 0))
             is_torn = file.read(1) not in (b"", b"\n")
-            file.write(b"\n" * is_torn + orjson.dumps(attempt) + b"\n")
-            self._appended = attempt
+            file.write(b"\n" * is_torn + orjson.dumps(line) + b"\n")
         if durable:
-            (self._root.path / ATTEMPTS).sync()
+            (self._root.path / name).sync()
 
     def _overwrite(self, pulse: Pulse, *, durable: bool) -> None:
         with (self._root.path / PULSE).open(create=True) as file:
@@ -97,31 +107,35 @@ class Status:
         self._directory = directory
         self._files = StatusFiles(directory.root)
         self._attempt = options.attempt
-        self._pulse = Pulse(options.attempt["id"], process=options.process)
+        self.pulse = Pulse(options.attempt["id"], process=options.process)
+        self.pulse.notifies = bool(options.notify)
         self._points: list[_Point] = []  # Where the last two windows began, and the newest.
         self._git: dict[str, Any] = {}
         self._git_answered = done(None)
-        self._has_begun = False
+        self.has_begun = False
         self._has_news = asyncio.Event()
         self._is_urgent = asyncio.Event()
 
     def begin(self, *, is_restart: bool) -> None:
         """Go on from what earlier writers left. Blocks; call it on a thread."""
-        pulse, root = self._pulse, self._directory.root
+        pulse, root = self.pulse, self._directory.root
         stored, earlier = self._files.read(pulse.attempt if is_restart else None)
         config = self._options.config
         checksum = {} if config is None else {"config": config_checksum(config)}
         self._attempt = stored or self._attempt | checksum
         if earlier:
-            pulse.last_row_time, pulse.nonfinite = earlier.last_row_time, earlier.nonfinite
+            is_ours = earlier.attempt == pulse.attempt
+            for name in (*_OF_THE_RUN, *(_OF_THE_ATTEMPT if is_ours else ())):
+                setattr(pulse, name, getattr(earlier, name))
         if not is_restart:
             pulse.step = root.highest_step
             if pulse.nonfinite and self._was_rewound(pulse.nonfinite):
                 pulse.nonfinite = None
+            pulse.turned = [entry for entry in pulse.turned if not self._was_rewound(entry)]
             self._write_ledger()
         pulse.step, pulse.last_row_time = self._memory.read_slot(_PROGRESS_SLOT)
         self._files.write(*self._now())
-        self._has_begun = True
+        self.has_begun = True
 
     async def run(self) -> None:
         """Write the pulse every second while rows come, and seldom while none do."""
@@ -140,7 +154,7 @@ class Status:
     def note_rows(self, stream: str, digest: RowsDigest) -> None:
         if stream in INTERNAL_STREAMS:
             return
-        pulse = self._pulse
+        pulse = self.pulse
         pulse.last_row_time = max(digest.latest_time, pulse.last_row_time or 0.0)
         if not stream and (not self._points or digest.highest_step > self._points[-1].step):
             pulse.step = digest.highest_step
@@ -152,8 +166,17 @@ class Status:
             pulse.nonfinite = {"stream": stream, **found}
             self._is_urgent.set()  # A crash often follows.
 
+    def note_alert(self, alert: Alert, *, is_stored: bool) -> None:
+        """Show an alert in the pulse, and store it unless it is a row already."""
+        self.pulse.alerts += 1
+        self.pulse.last_alert = {k: v for k, v in alert._asdict().items() if k != "text"}
+        self._has_news.set()
+        if not is_stored:
+            self._files.new_alerts.append(alert)
+            self._is_urgent.set()
+
     def note_ending(self, ending: Mapping[str, Any]) -> None:
-        self._attempt = {**self._attempt, "ended": time.time(), **ending}
+        self._attempt = {**self._attempt, "ended": time.time(), "step": self.pulse.step, **ending}
         self._has_news.set()
         self._is_urgent.set()
 
@@ -164,13 +187,13 @@ class Status:
 
     def finish(self) -> None:
         """Write the attempt's ending durably. Blocks; call it on a thread."""
-        if self._has_begun:
+        if self.has_begun:
             self._files.write(*self._now(), is_last=True)
 
     def _now(self) -> tuple[Attempt, Pulse]:
         self._attempt, now = self._attempt | self._git, time.time()
         status = self._attempt["status"]
-        return self._attempt, replace(self._pulse, status=status, time=now, rate=self._rate(now))
+        return self._attempt, replace(self.pulse, status=status, time=now, rate=self._rate(now))
 
     def _add_point(self, point: _Point) -> None:
         older, newer, _ = self._points or [point] * 3
@@ -194,7 +217,7 @@ class Status:
 
     def _write_ledger(self) -> None:
         """A restarted writer does not see again the rows that were written since the last beat."""
-        self._memory.write_slot(_PROGRESS_SLOT, (self._pulse.step, self._pulse.last_row_time))
+        self._memory.write_slot(_PROGRESS_SLOT, (self.pulse.step, self.pulse.last_row_time))
 
 
 @cache

@@ -5,6 +5,7 @@ import pickle
 from steptally.core.memory import DECLARED_BYTES
 from steptally.formats.jsonl.sink import Jsonl
 from steptally.formats.sink import Sink
+from steptally.schema.layout import ALERTS_STREAM, HEALTH_STREAM
 from steptally.writer.encoding import Job, OutputKey, extend_import_path, load_encoder
 from steptally.writer.output import Host, Output
 from steptally.writer.threads import in_thread
@@ -22,6 +23,7 @@ class Streams:
         self._declared_bytes = 0
         self._sources: dict[OutputKey, bytes | str] = {}
         self._import_path: dict[str, None] = {}
+        self._read_streams: tuple[int, ...] = ()
 
     def has_new_declarations(self) -> bool:
         return self._host.memory.words[DECLARED_BYTES] > self._declared_bytes
@@ -42,6 +44,8 @@ class Streams:
                     self.root_sinks.append(encoder.sink)
             self.outputs[stream], self.directory_names[stream] = outputs, directory_name
             self.all_outputs = [*self.all_outputs, *outputs]
+            if directory_name in (ALERTS_STREAM, HEALTH_STREAM):
+                self._read_streams += (stream,)
 
     def job(self, rows: int, outputs: list[Output], want_latest: bool) -> Job:
         return Job(
@@ -51,6 +55,7 @@ class Streams:
             {output.key: output.state for output in outputs if output.state},
             tuple(self._import_path),
             want_latest,
+            read_streams=self._read_streams,
         )
 
     def _importable(self, name: str, source: bytes | str, is_root: bool) -> bytes | str:

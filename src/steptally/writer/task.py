@@ -33,6 +33,8 @@ _BATCH_BYTES, _MOST_BATCH_BYTES = 512 << 10, 3 << 20
 _BATCH_ROWS = 32
 _BEHIND_BYTES = 2 << 20
 
+Notify = Callable[[str, Any], None]  # Sends the caller a kind of message, with its content.
+
 
 class PendingMark(NamedTuple):
     extents: Extents  # Each output fills in its file as it gets there.
@@ -66,7 +68,7 @@ class RunTask:
         tasks: TaskGroup,
         dispatcher: Dispatcher,
         allowance: Allowance,
-        notify: Callable[[str, Any], None],
+        notify: Notify,
         on_progress: Callable[[], None],
         on_rows: Callable[[str, RowsDigest], None],
     ) -> None:

@@ -193,6 +193,8 @@ static inline bool finish_cell(Rows *rows, Cell *cell, bool is_flat)
         if (rows->leaves.has_failed)
             return PyErr_NoMemory();
     }
+    if (key)
+        key->types |= 1u << cell->type;
     if (is_nonfinite(cell) && !rows->first_nonfinite)
         rows->first_nonfinite = COUNT(Cell, rows->cells) - 1;
     if (cell->type == ARRAY)
@@ -251,6 +253,8 @@ static bool begin_row(Rows *rows, const Head *head, int64_t step)
         return false;
     row->type = MAP;
     row->size = head->has_root ? 3 : 2;
+    if (row == ITEMS(Cell, rows->cells))
+        rows->first_step = step;
     if (step > rows->highest_step)
         rows->highest_step = step;
     if (head->time > rows->latest_time)

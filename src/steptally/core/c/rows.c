@@ -113,6 +113,14 @@ static PyObject *rows_keys(Rows *rows, PyObject *unused)
     return PySequence_List(rows->flat_keys);
 }
 
+static PyObject *rows_numbers(Rows *rows, PyObject *unused)
+{
+    (void)unused;
+    if (!rows->flat_keys && !(rows->flat_keys = list_flat_keys(rows)))
+        return NULL;
+    return describe_numbers(rows);
+}
+
 static void rows_dealloc(Rows *rows)
 {
     PyBuffer_Release(&rows->data);
@@ -130,6 +138,7 @@ static PyMethodDef methods[] = {
     {"outlines", METHOD(rows_outlines), METH_NOARGS, NULL},
     {"first_nonfinite", METHOD(rows_nonfinite), METH_NOARGS, NULL},
     {"flat_keys", METHOD(rows_keys), METH_NOARGS, NULL},
+    {"numbers", METHOD(rows_numbers), METH_NOARGS, NULL},
     {"jsonl", METHOD(rows_jsonl), METH_O, NULL},
     {"csv", METHOD(rows_csv), METH_VARARGS, NULL},
     {"events", METHOD(rows_events), METH_O, NULL},
@@ -138,6 +147,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"stream", T_INT, offsetof(Rows, stream), READONLY, NULL},
+    {"first_step", T_LONGLONG, offsetof(Rows, first_step), READONLY, NULL},
     {"highest_step", T_LONGLONG, offsetof(Rows, highest_step), READONLY, NULL},
     {"latest_time", T_DOUBLE, offsetof(Rows, latest_time), READONLY, NULL},
     {0},

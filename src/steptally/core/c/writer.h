@@ -47,6 +47,7 @@ typedef struct {
     uint32_t next; /* The key that followed it last time, which is the first guess. */
     uint32_t leaf; /* Its place in `keys()`, once it has had a value of its own. */
     uint32_t json_start, json_size;
+    uint32_t types; /* A bit for each type that its own values have had. */
 } Key;
 
 typedef struct {
@@ -57,7 +58,7 @@ typedef struct {
     Buffer cells, keys, leaves;
     Buffer json_names; /* Each key as JSON, with its colon. */
     uint32_t last_key;
-    long long highest_step;
+    long long first_step, highest_step;
     double latest_time;
     size_t first_nonfinite; /* A cell's index. 0 is a row's own, and so means none. */
     size_t text_bytes, array_items;
@@ -142,6 +143,7 @@ void add_json_array(Buffer *out, const Array *array);
 PyObject *array_object(const Array *array, bool is_outline);
 PyObject *widen_singles(PyObject *module, PyObject *singles);
 bool add_nonfinite(Buffer *out, const Rows *rows, const Cell *row, Buffer *path);
+PyObject *describe_numbers(const Rows *rows);
 void prepare_crc(void);
 
 #pragma GCC visibility pop

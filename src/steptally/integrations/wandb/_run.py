@@ -30,9 +30,10 @@ from steptally.integrations.wandb._setup import (
     project_directory,
     update_record,
 )
-from steptally.integrations.wandb._shard import ALERTS_STREAM, Shard
+from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._summary import Summary, SummaryState
 from steptally.integrations.wandb.errors import REFUSED, needless, refusal
+from steptally.schema.alerts import level_named
 from steptally.schema.layout import Row
 from steptally.schema.wandb_record import FILES, RECORD, read_record
 from steptally.storage.hosted import HostedStorage, as_text
@@ -173,16 +174,15 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         level: str | None = None,
         wait_duration: float | timedelta | None = None,
     ) -> None:
-        """Write to stderr and to the stream `_alerts`, unless this title was just written."""
+        """Raise the storage's alert, unless this title was just raised."""
         wait = 60 if wait_duration is None else wait_duration
         wait_s = wait.total_seconds() if isinstance(wait, timedelta) else wait
-        title, text, level = as_text(title), as_text(text), as_text(level or "INFO").upper()
+        title, text, level = as_text(title), as_text(text), as_text(level or "INFO")
         now = time.monotonic()
         if not self.disabled and now >= self._alerted.get(title, now):
             self._alerted[title] = now + wait_s
-            line = {"level": level, "title": title, "text": text}
-            self._shard.storage.stream(ALERTS_STREAM, ["jsonl"]).log(line, root_step=self.step)
-            print(f"{level}: {title}: {text}", file=sys.stderr)
+            title = title if title.strip() else "Alert"
+            self._shard.storage.alert_at(self.step, title, text, level_named(level))
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """Write everything and release the directory. With a code other than 0, it has failed."""

@@ -10,12 +10,11 @@ from pathlib import Path
 
 from steptally.errors import StorageBusyError
 from steptally.integrations.wandb.errors import UsageError
-from steptally.schema.layout import MANIFEST
+from steptally.schema.layout import ALERTS_STREAM, MANIFEST
 from steptally.schema.manifest import read_manifest
 from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD
 from steptally.storage.hosted import HostedStorage
 
-ALERTS_STREAM = "_alerts"
 SHARDS = "process[0-9]*"
 _KEPT_FOLDERS = re.compile(rf"{FILES}|{ARTIFACTS}|{ALERTS_STREAM}|process\d+")
 
@@ -97,7 +96,9 @@ class Shard:
         # A shard whose process has ended is used again, or each epoch's workers would add more.
         for name in chain([None] * may_lead, map("process{}".format, count(1))):
             with suppress(StorageBusyError):
-                return HostedStorage(self.directory, first_step, resume=resume, shard=name).open()
+                storage = HostedStorage(self.directory, first_step, resume=resume, shard=name)
+                # A shard may be a pool's worker, which is killed as a matter of course.
+                return (storage.as_helper() if name else storage).open()
         raise AssertionError("the names never end")
 
 

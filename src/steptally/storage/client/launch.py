@@ -118,11 +118,13 @@ class ProcessWriter(_Connected):
         self, message: bytes, run: int, memory: SharedMemory, directory: int | None
     ) -> None:
         assert memory.fd is not None
+        # Without a stderr, that number may be a file of the program's. The directory takes no text.
+        stderr = directory if sys.__stderr__ is None or sys.__stderr__.closed else 2
         # Not `socket.send_fds`, which ignores its flags.
         descriptors = (
             socket.SOL_SOCKET,
             socket.SCM_RIGHTS,
-            struct.pack("ii", memory.fd, directory),
+            struct.pack("iii", memory.fd, directory, stderr),
         )
         sent = self.connection.sendmsg([message], [descriptors], NO_SIGPIPE)
         send(self.connection, message[sent:])

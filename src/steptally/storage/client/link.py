@@ -93,7 +93,7 @@ class Link:
         self._wakes_due: set[int] = set()
         self._failed_starts = 0
         self._started_at = 0.0
-        self._is_ending = self._has_started = False
+        self._is_ending = self._has_started = self._has_messages_left = False
         # Both start now: at exit, when a dead writer may need restarting, no thread can.
         for name, target in (("send", self._do_chores), ("listen", self._listen)):
             threading.Thread(target=target, name=f"steptally-{name}", daemon=True).start()
@@ -149,7 +149,7 @@ class Link:
         if writer := self._writer:
             with suppress(OSError):
                 writer.connection.shutdown(socket.SHUT_WR)
-            if not self._runs:
+            if not (self._runs or self._has_messages_left):
                 writer.end()
 
     def leave_to_parent(self) -> None:
@@ -321,6 +321,7 @@ class Link:
             self._fail(request, *content)
         elif kind == protocol.FINISHED:
             del self._runs[number]
+            self._has_messages_left |= content
             run.client.notice(kind, content)
             for waiting, other in list(self._requests.items()):
                 if other.run == number:
@@ -338,7 +339,8 @@ class Link:
             if error_name == errors.WriteError.__name__ and run:
                 request.answer.settle(error=run.client.write_error(text))
             else:
-                request.answer.settle(error=getattr(errors, error_name, ValueError)(text))
+                other = ImportError if error_name == ImportError.__name__ else ValueError
+                request.answer.settle(error=getattr(errors, error_name, other)(text))
 
     def _watch_for_stalls(self) -> None:
         now = time.monotonic()

@@ -1,5 +1,6 @@
 """One open run as its writer's client: the claim on its directory, its queue, and its requests."""
 
+import math
 import os
 import sys
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 from steptally import core
 from steptally.core import protocol
-from steptally.core.memory import ACTIVITY, WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory
+from steptally.core.memory import ACTIVITY, DROPPED_ROWS, WRITTEN_BYTES, WRITTEN_ROWS, SharedMemory
 from steptally.core.protocol import RunOptions
 from steptally.errors import WriteError
 from steptally.schema.layout import MAX_ROW_BYTES
@@ -19,6 +20,7 @@ from steptally.storage.attempt import AttemptTracker
 from steptally.storage.client.claim import Claim, Look, claim
 from steptally.storage.client.launch import default_workers, import_path
 from steptally.storage.client.link import Link, warn_of_thread_fallback
+from steptally.storage.ranks import is_first_on_machine
 from steptally.storage.resume.marks import check_mark_fits
 from steptally.storage.settings import DeclaredSink, Settings
 from steptally.util.background import Promise, done, in_background
@@ -95,6 +97,10 @@ class RunClient:
     def wake(self) -> None:
         self._link.wake(self._run)
 
+    def note_dropped(self, count: int) -> None:
+        with suppress(ValueError):  # The memory is gone once the run has finished.
+            self.memory.words[DROPPED_ROWS] = count
+
     def flush(self, durable: bool, loop: Any = None) -> Promise[Any]:
         return self._request(protocol.FLUSH, loop=loop, durable=durable)
 
@@ -150,6 +156,10 @@ class RunClient:
     def notice(self, kind: str, content: Any) -> None:
         if kind == protocol.WARNING:
             warn(content)
+        elif kind == protocol.ALERT:
+            with suppress(OSError, ValueError, AttributeError):  # There may be no stderr.
+                sys.stderr.write(content)
+                sys.stderr.flush()
         elif kind == protocol.LATEST:
             name, values = content
             merged = self.latest.get(name, {}) | values
@@ -225,9 +235,13 @@ def connect(
         sink_classes=sink_classes,
         import_path=[os.fsencode(entry) for entry in import_path() if has_own_sinks],
         want_latest=bool(settings.console),
-        attempt=attempt.beginning(settings.rank, provenance=settings.provenance),
+        attempt=attempt.beginning(settings),
         process=name_this_process(),
         working_directory=_working_directory() if settings.provenance else None,
+        notify=settings.notify,
+        hung_after_s=math.inf if settings.is_helper else settings.hung_after,
+        outer_run=os.fsencode(settings.outer_run) if settings.outer_run else None,
+        is_first_on_machine=is_first_on_machine(),
     )
     held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
     try:

@@ -31,7 +31,7 @@ def rewind_idle(settings: Settings, directory: Path, step: int) -> None:
     """Open a directory only to rewind it. Its rows may well end before that step."""
     quiet = settings._replace(
         config=None, console=False, monitor=False, trace=False, provenance=False, mark=None
-    )._replace(resume_step=step, rank=None)
+    )._replace(resume_step=step, rank=None, notify=())
     run = OpenRun(quiet, directory, AttemptTracker(), None, lambda: None, is_departed=True)
     run.start_closing()
     run.closed.result()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from steptally.util.masking.known import mask_known, remember_secrets
+from steptally.util.masking.known import mask_known, remember_secrets, without
 from steptally.util.masking.names import (
     CREDENTIAL,
     PASSWORD,
@@ -23,7 +23,15 @@ from steptally.util.masking.names import (
 from steptally.util.masking.shapes import MASK
 from steptally.util.masking.text import mask_text
 
-__all__ = ["MASK", "mask_argv", "mask_config", "mask_message", "mask_text", "remember_secrets"]
+__all__ = [
+    "MASK",
+    "mask_argv",
+    "mask_config",
+    "mask_message",
+    "mask_text",
+    "remember_secrets",
+    "without",
+]
 
 
 def mask_argv(argv: Sequence[str]) -> list[str]:

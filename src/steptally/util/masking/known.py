@@ -7,7 +7,7 @@ in every process.
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
@@ -38,14 +38,15 @@ def mask_known(value: Any) -> Any:
     """Return a copy of plain data without the remembered secrets, or those of the environment."""
     variables = ((level, os.environ.get(name, "")) for name, level in _suspects(tuple(os.environ)))
     secrets = (*_last_seen.copy(), *(text for level, text in variables if is_secret(level, text)))
-    return _without(_longest_first(secrets), value)
+    return without(_longest_first(secrets), value)
 
 
-def _without(secrets: list[str], value: Any) -> Any:
+def without(secrets: Sequence[str], value: Any) -> Any:
+    """Return a copy of plain data in which these very texts are masked."""
     if isinstance(value, dict):
-        return {_without(secrets, key): _without(secrets, item) for key, item in value.items()}
+        return {without(secrets, key): without(secrets, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without(secrets, item) for item in value]
+        return [without(secrets, item) for item in value]
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, MASK)

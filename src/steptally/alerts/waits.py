@@ -1,0 +1,96 @@
+"""The alerts that come from waiting: a step that does not come, and trouble that does not end.
+
+`now` is a monotonic time, so a suspended machine or a clock that is set raises neither.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+from steptally.schema.alerts import HUNG, TROUBLE, Alert
+from steptally.schema.pulse import Pulse
+
+LEAST_HANG_S = 600.0
+LASTING_S = 30.0
+
+_LONGEST_STEPS = 10
+_LULL_S = 15.0  # Trouble that pauses for less has not ended.
+_MENDED_S = 600.0  # After an alert, only this long a pause makes it new trouble.
+
+
+class StepWatch:
+    """Times the run's steps, and keeps the pulse's fields about them up to date.
+
+    A step is new if it differs from the last, since a later phase may count from 0 again.
+    """
+
+    def __init__(self, pulse: Pulse, hung_after_s: float | None) -> None:
+        self._pulse = pulse
+        self._given_s = hung_after_s
+        self._step: int | None = None
+        self._stepped_at: float | None = None
+
+    def note(self, first_step: int, highest_step: int, logged: float, now: float) -> None:
+        if first_step == highest_step == self._step:
+            return
+        pulse = self._pulse
+        if self._stepped_at is not None:
+            pulse.longest_step = max(pulse.longest_step, now - self._stepped_at)
+        if self._given_s is not None:
+            pulse.hung_after = self._given_s if self._given_s < math.inf else None
+        elif self._step is not None or first_step != highest_step:  # One row tells no pace.
+            pulse.hung_after = max(LEAST_HANG_S, _LONGEST_STEPS * pulse.longest_step)
+        self._step, self._stepped_at = highest_step, now
+        pulse.last_step_time, pulse.is_hung = logged, False
+
+    def is_overdue(self, now: float) -> bool:
+        if self._pulse.hung_after is None or self._pulse.is_hung:
+            return False
+        if self._stepped_at is None:  # The last step was an earlier writer's.
+            self._step, self._stepped_at = self._pulse.step, now
+        return now - self._stepped_at >= self._pulse.hung_after
+
+    def give_up(self, now: float, stack: str | None) -> Alert:
+        pulse = self._pulse
+        pulse.is_hung = True
+        text = "Its process lives."
+        if pulse.longest_step:
+            text += f" Until then, steps came at most {_duration(pulse.longest_step)} apart."
+        if stack:
+            text += f"\nIts event loop is blocked at:\n{stack}"
+        title = f"No new step for {_duration(now - (self._stepped_at or now))}"
+        return Alert(time.time(), self._step, "error", title, text, HUNG)
+
+
+@dataclass
+class _Spell:
+    began: float
+    last_seen: float
+    is_told: bool = False
+
+
+class TroubleWatch:
+    """Raises one alert for each spell of trouble that lasts."""
+
+    def __init__(self) -> None:
+        self._spells: dict[str, _Spell] = {}
+
+    def note(
+        self, title: str, text: str, step: int | None, now: float, age_s: float
+    ) -> Alert | None:
+        """Note trouble that is there now, and has been for at least `age_s`."""
+        spell = self._spells.get(title)
+        if spell is None or now - spell.last_seen > (_MENDED_S if spell.is_told else _LULL_S):
+            spell = self._spells[title] = _Spell(now, now)
+        spell.began, spell.last_seen = min(spell.began, now - age_s), now
+        if spell.is_told or now - spell.began < LASTING_S:
+            return None
+        spell.is_told = True
+        text = f"{text.rstrip('.')}. This has lasted {_duration(now - spell.began)}."
+        return Alert(time.time(), step, "error", title, text, TROUBLE)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
