@@ -29,6 +29,7 @@ from steptally import EventStorage
 
 with EventStorage(sys.argv[1], notify=sys.argv[2]) as storage:
     storage.log({"loss": 1.0})
+    storage.flush_sync(durable=False)
     print(flush=True)
     for line in sys.stdin:
         storage.log({"loss": float(line)})
@@ -74,10 +75,10 @@ def _time_delays(bench: Bench, hook: _Webhook) -> None:
         trainer.stdout.readline()  # A tick has just begun, which is the worst case.
         start = perf_counter()
         trainer.stdin.write("nan\n")
-        bench.results.add(DELAYS, NAN, SECONDS, hook.seconds_until("became NaN", start))
+        bench.results.add(DELAYS, NAN, {SECONDS: hook.seconds_until("became NaN", start)})
         start = perf_counter()
         trainer.kill()
-        bench.results.add(DELAYS, KILL, SECONDS, hook.seconds_until("killed", start))
+        bench.results.add(DELAYS, KILL, {SECONDS: hook.seconds_until("killed", start)})
 
 
 async def _compare_costs(bench: Bench, url: str) -> None:

@@ -128,15 +128,14 @@ def test_a_dead_endpoint_is_said_once_and_holds_up_nothing(run, hook, warned, ow
     with EventStorage(run, notify=hook.url) as storage:
         storage.alert("first")
         storage.alert("second")
-        wait_until(lambda: hook.requests)
+        wait_until(lambda: hook.requests >= 2)
         storage.log({"a": 1})
         storage.flush_sync()
-        hook.answers.set()
-        wait_until(lambda: warned and hook.requests >= 4)
-    hook.is_down = False
+        hook.is_down = False
+    hook.answers.set()
     hook.wait_for(2)
     (warning,) = warned
-    assert "did not take an alert" in warning and TOKEN not in warning
+    assert "has not taken an alert" in warning and TOKEN not in warning
 
 
 @pytest.mark.parametrize("url", ["made-up://made-up", "made-up", "json://"])

@@ -7,9 +7,10 @@ import time
 import pytest
 
 from steptally.alerts.delivery import Origin
-from steptally.alerts.limits import BURST, INTERRUPTED, MOST_AN_HOUR, Limiter, Sent
+from steptally.alerts.limits import BURST, Limiter
+from steptally.alerts.sent import MOST_AN_HOUR, Sent
 from steptally.alerts.waits import StepWatch, TroubleWatch
-from steptally.schema.alerts import FAILED, HUNG, KILLED, USER, Alert
+from steptally.schema.alerts import FAILED, HUNG, INTERRUPTED, KILLED, USER, Alert
 from steptally.schema.pulse import Pulse
 from steptally.util.urls import check_notify
 

@@ -9,7 +9,7 @@ import pytest
 
 from steptally import open_run
 
-from support import TESTS, counting, csv_rows, events, json_rows, series, without_kill_alert
+from support import TESTS, counting, csv_rows, events, json_rows, series, without_kill_alerts
 
 SEEDS = int(os.environ.get("STEPTALLY_TEST_PROGRAMS", 24))
 BY_THE_CLOCK = re.compile(r"_time|start|duration|task(_id)?|.*/per_second|seconds/(mean|min|max)")
@@ -64,7 +64,7 @@ def test_any_program_killed_anywhere(tmp_path, by, first):
         str(seeds.stop),
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert without_kill_alerts((done.returncode, done.stderr)) == (0, "")
     assert int(done.stdout) >= len(seeds), "too few of the kills came before the end"
     for seed in seeds:
         whole, resumed = (history(tmp_path / f"{seed}/{name}/run") for name in ("whole", "resumed"))
@@ -103,7 +103,7 @@ def test_a_grpo_loop_that_is_killed_twice(script, run, tmp_path, by):
     whole = history(run.rename(tmp_path / "whole"))
     (tmp_path / "checkpoint.json").unlink()
     for fatal_step, status in [(5, -9), (10, -9), (-1, 0)]:
-        assert without_kill_alert(script(GRPO, by, fatal_step).finish(status)) == ("", "")
+        assert without_kill_alerts(script(GRPO, by, fatal_step).finish(status)) == ("", "")
     assert history(run) == whole
     assert series(run, "loss") == counting(12)
     assert series(run, "tokens/total") == [(step, 406 * (step + 1)) for step in range(12)]

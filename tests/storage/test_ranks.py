@@ -7,7 +7,7 @@ import pytest
 
 from steptally import EventStorage, StorageBusyError, open_run
 
-from support import contents, series, without_kill_alert
+from support import contents, series, without_kill_alerts
 
 # The recipe of docs/resuming.md. Every rank is killed after its last step.
 RANK = """
@@ -29,7 +29,7 @@ RANK = """
 def attempt(script, ranks, first, end):
     environments = [{"RANK": str(rank), "WORLD_SIZE": str(ranks)} for rank in range(ranks)]
     for rank in [script(RANK, first, end, env=env) for env in environments]:
-        assert without_kill_alert(rank.finish(status=-9)) == ("", "")
+        assert without_kill_alerts(rank.finish(status=-9)) == ("", "")
 
 
 @pytest.mark.slow

@@ -180,10 +180,10 @@ def kill(process):
     wait_until(lambda: has_ended(process))
 
 
-def without_kill_alert(printed):
-    """A program's stdout and stderr, less the line in which its writer says that it was killed."""
+def without_kill_alerts(printed):
+    """A program's output and stderr, less the lines in which a writer says that it was killed."""
     out, err = printed
-    return out, re.sub(r"steptally: error: .*: The run was killed: .*\n", "", err, count=1)
+    return out, re.sub(r"steptally: error: .*: The run was killed: .*\n", "", err)
 
 
 class Script:

@@ -91,6 +91,12 @@ class Courier:
             sending.append(start(partial(self._deliver, index, origin, alert, earlier, tried)))
         return sending
 
+    def warn_of_unanswered(self) -> None:
+        """Say which URLs are still silent, while there is someone to hear it."""
+        for index, tried in enumerate(self._first_tries):
+            if not tried.is_done:
+                self._warn_once(index)
+
     def _deliver(
         self, index: int, origin: Origin, alert: Alert, earlier: Promise[None], tried: Promise[None]
     ) -> None:
@@ -98,17 +104,19 @@ class Courier:
         deadline, delay_s = time.monotonic() + RETRY_FOR_S, _FIRST_RETRY_S
         while not _try_to_send(self._urls[index], *origin.message(alert), alert.level):
             tried.settle()
-            if index not in self._failing:
-                self._failing.add(index)
-                self._warn(
-                    f"{self._name(index)} did not take an alert of {origin.run}. Each is retried "
-                    f"for up to {RETRY_FOR_S / 60:.0f} minutes, and stays in the run."
-                )
+            self._warn_once(index)
             if time.monotonic() + delay_s > deadline:
                 return
             time.sleep(delay_s)
             delay_s = min(2 * delay_s, _LAST_RETRY_S)
         tried.settle()
+
+    def _warn_once(self, index: int) -> None:
+        if index not in self._failing:
+            self._failing.add(index)
+            self._warn(
+                f"{self._name(index)} has not taken an alert. It is retried in the background."
+            )
 
     def _name(self, index: int) -> str:
         count = len(self._urls)

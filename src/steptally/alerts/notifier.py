@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from steptally.alerts.delivery import Courier, Origin, start
-from steptally.alerts.limits import INTERRUPTED, Sent, with_count, with_shared_record
-from steptally.schema.alerts import TROUBLE, Alert
+from steptally.alerts.limits import with_count
+from steptally.alerts.sent import Sent, with_shared_record
+from steptally.schema.alerts import INTERRUPTED, TROUBLE, Alert
 from steptally.util.background import Promise, done, in_background
 
 _RECORD_WAIT_S = 10.0
@@ -29,7 +30,7 @@ class Notifier:
         is_first_on_machine: bool,
     ) -> None:
         self.sending: set[Promise[None]] = set()
-        self._courier = Courier(urls, warn)
+        self.courier = Courier(urls, warn)
         self._origin = origin
         self._folder = folder
         self._writer = writer
@@ -38,10 +39,9 @@ class Notifier:
 
     def prepare(self) -> None:
         """Check the URLs, and make the shared record while the disk has room. Blocks."""
-        self._courier.check()
-        in_background(partial(with_shared_record, self._folder, lambda sent: None)).wait(
-            _ORDER_WAIT_S
-        )
+        self.courier.check()
+        making = in_background(partial(with_shared_record, self._folder, lambda sent: None))
+        making.wait(_ORDER_WAIT_S)
 
     def send(self, alert: Alert, since: float) -> None:
         """Start to send an alert whose cause began at `since`."""
@@ -51,7 +51,7 @@ class Notifier:
         def work() -> None:
             admitted = self._admit(alert, since)
             earlier.wait(_ORDER_WAIT_S)
-            sent = self._courier.send(self._origin, admitted) if admitted else []
+            sent = self.courier.send(self._origin, admitted) if admitted else []
             decided.settle()
             for each in sent:
                 each.wait()

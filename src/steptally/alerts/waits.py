@@ -5,7 +5,6 @@
 
 import math
 import time
-from dataclasses import dataclass
 
 from steptally.schema.alerts import HUNG, TROUBLE, Alert
 from steptally.schema.pulse import Pulse
@@ -62,11 +61,10 @@ class StepWatch:
         return Alert(time.time(), self._step, "error", title, text, HUNG)
 
 
-@dataclass
 class _Spell:
-    began: float
-    last_seen: float
-    is_told: bool = False
+    def __init__(self, now: float) -> None:
+        self.began = self.last_seen = now
+        self.is_told = False
 
 
 class TroubleWatch:
@@ -81,7 +79,7 @@ class TroubleWatch:
         """Note trouble that is there now, and has been for at least `age_s`."""
         spell = self._spells.get(title)
         if spell is None or now - spell.last_seen > (_MENDED_S if spell.is_told else _LULL_S):
-            spell = self._spells[title] = _Spell(now, now)
+            spell = self._spells[title] = _Spell(now)
         spell.began, spell.last_seen = min(spell.began, now - age_s), now
         if spell.is_told or now - spell.began < LASTING_S:
             return None

@@ -10,7 +10,8 @@ import click
 
 from steptally.alerts import delivery
 from steptally.alerts.delivery import Courier, Origin
-from steptally.alerts.limits import Limiter, Sent
+from steptally.alerts.limits import Limiter
+from steptally.alerts.sent import Sent
 from steptally.cli.options import PATH
 from steptally.cli.output import format_age, note
 from steptally.errors import ReadError

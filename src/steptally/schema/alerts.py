@@ -14,6 +14,7 @@ from steptally.util.json_text import loads
 
 USER, FAILED, KILLED = "user", "failed", "killed"
 NONFINITE, HUNG, TROUBLE = "nonfinite", "hung", "trouble"
+INTERRUPTED = "interrupted"  # No alert has this kind. It only tells a run's other writers.
 
 _TRACEBACK_LINES, _TRACEBACK_CHARS = 8, 1000
 

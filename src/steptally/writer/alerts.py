@@ -13,18 +13,16 @@ import anyio
 
 from steptally.alerts import delivery
 from steptally.alerts.keys import KeyWatch
-from steptally.alerts.limits import INTERRUPTED, Limiter
-from steptally.alerts.notifier import Notifier
+from steptally.alerts.limits import Limiter
 from steptally.alerts.waits import StepWatch, TroubleWatch
 from steptally.core import protocol
 from steptally.core.memory import ACTIVITY, DROPPED_ROWS
 from steptally.core.protocol import RunOptions
-from steptally.schema.alerts import HUNG, Alert, alert_in, ending_alert
+from steptally.schema.alerts import HUNG, INTERRUPTED, Alert, alert_in, ending_alert
 from steptally.schema.attempts import Attempt, ending_by_exit_code
 from steptally.schema.layout import ALERTS_STREAM, HEALTH_STREAM, INTERNAL_STREAMS, Row
 from steptally.util.background import wait
 from steptally.util.liveness import is_alive
-from steptally.util.source import SourcePath
 from steptally.writer.decoding import RowsDigest
 from steptally.writer.status import Status
 from steptally.writer.task import Notify, RunTask
@@ -60,12 +58,14 @@ class Alerts:
         self._origin = delivery.Origin(str(run), shard, options.attempt.get("host"))
         self._notifier = None
         if options.notify:
+            from steptally.alerts.notifier import Notifier  # Most writers start without it.
+
             self._notifier = Notifier(
                 options.notify,
                 self._origin,
                 folder := Path(os.fsdecode(options.outer_run)) if options.outer_run else run,
                 os.path.relpath(path, folder).encode(errors="replace").decode(),
-                lambda text: notify(protocol.WARNING, text),
+                lambda text: notify(protocol.WARNING, f"{path}: {text}"),
                 is_first_on_machine=options.is_first_on_machine,
             )
 
@@ -134,6 +134,7 @@ class Alerts:
                 for sending in self._notifier.sending.copy():
                     with suppress(Exception):
                         await wait(sending)
+            self._notifier.courier.warn_of_unanswered()
 
     async def _check_for_a_hang(self, task: RunTask) -> None:
         accepted = task.queue.accepted()  # A new step may still be waiting for the next tick.
@@ -186,7 +187,7 @@ class Alerts:
         assert self._notifier and self._options.process
         while is_alive(self._options.process):
             time.sleep(_EXIT_POLL_S)
-        ending = ending_by_exit_code(SourcePath(self._path), self._options.attempt["id"])
+        ending = ending_by_exit_code(self._path, self._options.attempt["id"])
         if ending and (alert := self._alert_for(ending)):
             self._notifier.send(alert, self._last_step_time())
 
