@@ -20,7 +20,7 @@ _MAX_IN_PULSE = 20
 _MAX_NAMED = 5
 _MAX_KEY_CHARS = 1024
 
-Sighting = tuple[int, int, float, float]  # A step, the run's step, a time and the value.
+Sighting = tuple[int, int, float, str]  # A step, the run's step, a time, and the value's repr.
 Entry = dict[str, Any]  # Of the pulse's `turned`.
 
 
@@ -54,19 +54,22 @@ FINITE = Track(was_finite=True)
 
 @dataclass(slots=True)
 class Numbers:
-    """The keys with a number in some rows of a stream. A key's track overrides `finite`."""
+    """The keys with a number in some rows of a stream. Each is in `finite`, or has a track."""
 
     finite: set[str] = field(default_factory=set)
     tracks: dict[str, Track] = field(default_factory=dict)
 
     def extend(self, later: "Numbers") -> None:
-        if self.tracks or later.tracks:
-            for key in later.tracks.keys() | (self.tracks.keys() & later.finite):
-                earlier = self.tracks.get(key, FINITE if key in self.finite else None)
-                if earlier or len(self.tracks) < _MAX_KEYS:
-                    self.tracks[key] = (earlier or Track()).joined(later.tracks.get(key, FINITE))
+        tracked = [*later.tracks, *(self.tracks.keys() & later.finite if self.tracks else ())]
+        for key in tracked:
+            if (earlier := self.track_of(key)) or len(self.tracks) < _MAX_KEYS:
+                self.tracks[key] = (earlier or Track()).joined(later.tracks.get(key, FINITE))
         if len(self.finite) < _MAX_KEYS:
             self.finite |= later.finite
+        self.finite.difference_update(tracked)
+
+    def track_of(self, key: str) -> Track | None:
+        return FINITE if key in self.finite else self.tracks.get(key)
 
 
 class KeyWatch:
@@ -98,8 +101,7 @@ class KeyWatch:
     def _news_of(self, stream: str, key: str) -> Iterator[Entry]:
         track = self._streams[stream].tracks.get(key, FINITE)
         lasting = track.streak if track.streak_steps >= LASTING_STEPS else None
-        if lasting and track.turned and lasting[:3] == track.turned[:3]:
-            lasting = None
+        lasting = None if lasting == track.turned else lasting
         for seen, has_lasted in ((track.turned, False), (lasting, True)):
             if seen and (stream, key, has_lasted) not in self._told:
                 self._told.add((stream, key, has_lasted))
@@ -108,15 +110,14 @@ class KeyWatch:
                 stamps = {"step": step, "root_step": root_step, "time": at}
                 if track.was_finite or not self._was_so_before(place):
                     history = {"was_finite": track.was_finite, "has_lasted": has_lasted}
-                    yield place | stamps | {"value": repr(value)} | history
+                    yield place | stamps | {"value": value} | history
 
     def _was_so_before(self, place: Entry) -> bool:
         """Say whether an earlier writer has told of this key, and left it that way."""
         return any(place.items() <= e.items() and not e["has_mended"] for e in self._pulse.turned)
 
     def _updated(self, entry: Entry) -> Entry:
-        numbers, key = self._streams[entry["stream"]], entry["key"]
-        track = numbers.tracks.get(key, FINITE if key in numbers.finite else None)
+        track = self._streams[entry["stream"]].track_of(entry["key"])
         return {"has_mended": False} | entry | ({"has_mended": not track.streak} if track else {})
 
     def _has_same_cause(self, entry: Entry) -> bool:

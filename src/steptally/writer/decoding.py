@@ -78,18 +78,24 @@ class Decoded:
 
 def _digest(segment: Segment) -> RowsDigest:
     if not isinstance(segment, list):
-        finite, others = segment.numbers()
         return RowsDigest(
             segment.first_step,
             segment.highest_step,
             segment.latest_time,
             _first_nonfinite(segment.first_nonfinite()),
-            Numbers(set(finite), {key: Track(*track) for key, *track in others}),
+            _parsed_numbers(segment),
         )
     steps, times = [row[STEP] for row in segment], [row[TIME] for row in segment]
     return RowsDigest(
         steps[0], max(steps), max(times), _first_nonfinite(segment), _numbers(segment)
     )
+
+
+def _parsed_numbers(segment: ParsedRows) -> Numbers:
+    finite, others = segment.numbers()
+    if others and len(set(keys := segment.flat_keys())) < len(keys):
+        return _numbers(segment.outlines())  # To the C, "a/b" and "b" inside "a" are two keys.
+    return Numbers(set(finite), {key: Track(*track) for key, *track in others})
 
 
 def _numbers(rows: list[Row]) -> Numbers:
@@ -99,13 +105,15 @@ def _numbers(rows: list[Row]) -> Numbers:
         for key, value in (flatten(row) if dict in map(type, row.values()) else row).items():
             if type(value) is float and not math.isfinite(value):
                 step = row[STEP]
-                seen: Any = step, row.get(ROOT_STEP, step), row[TIME], value
-                earlier = tracks.get(key, FINITE if key in finite else Track())
+                seen: Any = step, row.get(ROOT_STEP, step), row[TIME], repr(value)
+                earlier = numbers.track_of(key) or Track()
+                finite.discard(key)
                 tracks[key] = earlier.joined(Track(seen, None, False, seen, 1, step))
             elif type(value) is float or type(value) is int:
-                finite.add(key)
                 if key in tracks:
                     tracks[key] = tracks[key].joined(FINITE)
+                else:
+                    finite.add(key)
     return numbers
 
 

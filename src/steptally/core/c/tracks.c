@@ -54,11 +54,13 @@ static PyObject *sighting_object(Sighting seen)
 {
     if (!seen.row)
         return Py_NewRef(Py_None);
+    double real = seen.cell->number.real;
+    const char *spelling = __builtin_isnan(real) ? "nan" : real > 0 ? "inf" : "-inf";
     bool has_root_step = seen.row->size == ROOT_STEP_CELL; /* Its size counts its stamps. */
     const Cell *root_step = &seen.row[has_root_step ? ROOT_STEP_CELL : STEP_CELL];
-    return Py_BuildValue("(LLdd)", (long long)seen.row[STEP_CELL].number.whole,
+    return Py_BuildValue("(LLds)", (long long)seen.row[STEP_CELL].number.whole,
                          (long long)root_step->number.whole, seen.row[TIME_CELL].number.real,
-                         seen.cell->number.real);
+                         spelling);
 }
 
 static bool add_track(PyObject *list, PyObject *name, const Track *track)
