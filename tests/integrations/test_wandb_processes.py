@@ -77,6 +77,7 @@ def test_a_pools_workers_are_killed_and_the_run_is_finished(script):
     wait_until(lambda: len(run.series("number")[0]) == 9)
     assert sorted(zip(*run.series("number"), strict=True)) == [(n, n) for n in range(9)]
     assert run.status == "finished"
+    assert run.alerts == []
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The writer's end of the control socket, in a process of its own or on a thread of the caller's.
 
-When the caller is gone, it drains every run and ends. It holds the caller's stderr, to say there
-that the caller was killed; but only while a run is open, since a pipeline waits for every holder.
+When the caller is gone, it drains every run and ends.
+While a run is open it holds the caller's stderr, to say there that the caller was killed.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from steptally.alerts import delivery
+from steptally.alerts.stderr import CallersStderr
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE, RunOptions
@@ -62,7 +63,7 @@ class Server:
         self._unsent = bytearray()
         self._fault: Exception | None = None
         self._uncollected_runs = 0
-        self._callers_stderr: int | None = None
+        self._callers_stderr = CallersStderr()
 
     async def serve(self, parent: int | None = None) -> None:
         for line in (self._connection, self._express):
@@ -78,7 +79,7 @@ class Server:
                 async with anyio.create_task_group() as runs:
                     await self._listen(runs, parent)
                     self._ending.set()
-                    self._loop.call_later(_LAST_WORDS_S, self._hold_stderr, None)
+                    self._loop.call_later(_LAST_WORDS_S, self._callers_stderr.hold, None)
                     for run in list(self._runs.values()):
                         run.orphaned.set()
             finally:
@@ -98,20 +99,14 @@ class Server:
                 self._express.send(protocol.FLUSHED_REQUEST.pack(request), NO_SIGPIPE)
                 return
             kind = protocol.REPLY
-        if kind == protocol.ALERT and self._ending.is_set() and self._callers_stderr is not None:
-            with suppress(OSError):
-                delivery.start(partial(_write_and_close, os.dup(self._callers_stderr), content))
+        if kind == protocol.ALERT and self._ending.is_set():
+            self._callers_stderr.write(content)
         message = protocol.pack_message(kind, run, request, content)
         if threading.get_ident() == self._loop_thread:
             self._send_more(message)
         else:
             with suppress(RuntimeError):  # A notification's retries may outlast the loop.
                 self._loop.call_soon_threadsafe(self._send_more, message)
-
-    def _hold_stderr(self, descriptor: int | None) -> None:
-        if self._callers_stderr is not None:
-            os.close(self._callers_stderr)
-        self._callers_stderr = descriptor
 
     def _send_more(self, message: bytes = b"") -> None:
         self._unsent += message
@@ -171,7 +166,7 @@ class Server:
         if self._handed is None:
             memory = SharedMemory.attach(self._descriptors.popleft())
             directory: int | None = self._descriptors.popleft()
-            self._hold_stderr(self._descriptors.popleft())
+            self._callers_stderr.hold(self._descriptors.popleft())
         else:
             memory, directory = self._handed.pop(run)
         options = RunOptions(**arguments["options"])
@@ -185,7 +180,7 @@ class Server:
             await hosted.live(request, arguments["earlier_id"], dispatcher, self._allowance)
             del self._runs[run]
             if not self._runs:
-                self._hold_stderr(None)
+                self._callers_stderr.hold(None)
             if self._handed is None:
                 memory.close()
                 self._loop.call_soon(self._collect_closed_runs)
@@ -202,11 +197,6 @@ class Server:
         if self._uncollected_runs >= max(_CLOSES_PER_COLLECTION, len(self._runs)):
             self._uncollected_runs = 0
             gc.collect()
-
-
-def _write_and_close(descriptor: int, line: str) -> None:
-    with suppress(OSError), open(descriptor, "wb") as file:
-        file.write(line.encode())
 
 
 def run_process() -> None:
