@@ -103,14 +103,18 @@ class Answers:
                 values |= _values(part, match)
         config = {k: spell(v)[:_MAX_SETTING_CHARS] for k, v in flat_config(reader).items()}
         status = self._catalog.entries()[run].poll()[0]
-        progress = {"status": status.status, "step": status.step, "time": status.last_row_time}
+        progress = {"status": status.status, "step": status.step, "time": status.last_step_time}
         return {"config": config, "values": values, **progress}
 
     def run(self, run: str) -> Fields:
         whole = Run(reader := self._catalog.open(run))
         config = {k: v if isinstance(v, str) else spell(v) for k, v in flat_config(reader).items()}
         described = {"config": config, "summary": whole.summary, "attempts": whole.attempts}
-        return described | {"streams": whole.streams, "shards": whole.shards}
+        return described | {
+            "streams": whole.streams,
+            "shards": whole.shards,
+            "alerts": whole.alerts,
+        }
 
     def keys(self, run: str, stream: str = "") -> Fields:
         return charts.describe_keys(self._catalog.open(run, stream))
@@ -142,6 +146,11 @@ class Answers:
             {"kind": "ending", "step": each["step"], "title": each["status"]}
             | {"text": "{type}: {message}".format(**each["error"]) if each["error"] else ""}
             for each in attempts.endings(reader)
+        ]
+        marks += [
+            {name: each[name] for name in ("step", "title", "text")} | {"kind": "alert"}
+            for each in reader.alerts
+            if each["step"] is not None and each["kind"] not in ("failed", "killed")
         ]
         marks = [dict(each) for each in {tuple(mark.items()): None for mark in marks}][-_MAX_MARKS:]
         axis = marks and x != charts.RUN_STEP and charts.read_axis(reader, reader, x)

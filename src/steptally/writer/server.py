@@ -1,6 +1,7 @@
 """The writer's end of the control socket, in a process of its own or on a thread of the caller's.
 
 When the caller is gone, it drains every run and ends.
+While a run is open it holds the caller's stderr, to say there that the caller was killed.
 """
 
 import asyncio
@@ -20,6 +21,8 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from steptally.alerts import delivery
+from steptally.alerts.stderr import CallersStderr
 from steptally.core import protocol
 from steptally.core.memory import SharedMemory
 from steptally.core.protocol import NO_SIGPIPE, RunOptions
@@ -32,6 +35,8 @@ from steptally.writer.worker import collect_garbage_rarely
 
 _PARENT_CHECK_S = 0.5
 _LAST_WRITES_S = 5.0
+_LAST_WORDS_S = 3.0
+_LAST_MESSAGES_S = 60.0
 _CLOSES_PER_COLLECTION = 16
 
 # For each run of a caller in the same process: its memory, and a descriptor of its directory.
@@ -58,6 +63,7 @@ class Server:
         self._unsent = bytearray()
         self._fault: Exception | None = None
         self._uncollected_runs = 0
+        self._callers_stderr = CallersStderr()
 
     async def serve(self, parent: int | None = None) -> None:
         for line in (self._connection, self._express):
@@ -72,6 +78,8 @@ class Server:
                 self.send(0, protocol.STARTED, 0, None)
                 async with anyio.create_task_group() as runs:
                     await self._listen(runs, parent)
+                    self._ending.set()
+                    self._loop.call_later(_LAST_WORDS_S, self._callers_stderr.hold, None)
                     for run in list(self._runs.values()):
                         run.orphaned.set()
             finally:
@@ -91,11 +99,14 @@ class Server:
                 self._express.send(protocol.FLUSHED_REQUEST.pack(request), NO_SIGPIPE)
                 return
             kind = protocol.REPLY
+        if kind == protocol.ALERT and self._ending.is_set():
+            self._callers_stderr.write(content)
         message = protocol.pack_message(kind, run, request, content)
         if threading.get_ident() == self._loop_thread:
             self._send_more(message)
         else:
-            self._loop.call_soon_threadsafe(self._send_more, message)
+            with suppress(RuntimeError):  # A notification's retries may outlast the loop.
+                self._loop.call_soon_threadsafe(self._send_more, message)
 
     def _send_more(self, message: bytes = b"") -> None:
         self._unsent += message
@@ -155,6 +166,7 @@ class Server:
         if self._handed is None:
             memory = SharedMemory.attach(self._descriptors.popleft())
             directory: int | None = self._descriptors.popleft()
+            self._callers_stderr.hold(self._descriptors.popleft())
         else:
             memory, directory = self._handed.pop(run)
         options = RunOptions(**arguments["options"])
@@ -167,10 +179,12 @@ class Server:
         async def host() -> None:
             await hosted.live(request, arguments["earlier_id"], dispatcher, self._allowance)
             del self._runs[run]
+            if not self._runs:
+                self._callers_stderr.hold(None)
             if self._handed is None:
                 memory.close()
                 self._loop.call_soon(self._collect_closed_runs)
-            self.send(run, protocol.FINISHED, 0, None)
+            self.send(run, protocol.FINISHED, 0, hosted.alerts.has_work_left)
 
         runs.start_soon(host)
 
@@ -199,6 +213,9 @@ def run_process() -> None:
     collect_garbage_rarely()
     connection, express = (socket.socket(fileno=int(fd)) for fd in sys.argv[1:])
     anyio.run(Server(connection, express).serve, os.getppid())
+    for line in (connection, express):
+        line.close()
+    delivery.finish(_LAST_MESSAGES_S)
     os._exit(0)  # A thread may be stuck on a dead disk.
 
 
