@@ -462,3 +462,18 @@ def test_runs_that_share_their_steps_keep_their_own(tmp_path, small_index, monke
     for steps, table in held:
         assert table.columns["iter"].values.tolist() == list(steps)
         assert table.columns["x"].values.tolist() == [float(f"{step}.1") for step in steps]
+
+
+def test_a_second_reader_never_meets_shared_steps_that_are_half_made(run, small_index, monkeypatch):
+    def read_meanwhile(*arguments):
+        monkeypatch.setattr(segments, "_count", count)
+        found.append(open_run(run).series("loss")[0])
+        count(*arguments)
+
+    with EventStorage(run, start_iter=7_654_321) as storage:
+        storage.log_batch({"loss": [0.5] * 500})
+    found, count = [open_run(run).series("loss")[0]], segments._count
+    monkeypatch.setattr(segments, "_shared_steps", {})
+    monkeypatch.setattr(segments, "_count", read_meanwhile)
+    monkeypatch.setattr(segments, "_empty", np.zeros)
+    assert [open_run(run).series("loss")[0], *found] == [list(range(7_654_321, 7_654_821))] * 3

@@ -193,9 +193,10 @@ def _even_steps(parts: tuple[_Stored, ...]) -> NDArray[np.int32] | None:
         stop += stride * len(part)
     count, steps = (stop - first.start) // stride, _shared_steps.get((first.start, stride))
     if steps is None or len(steps) < count:
-        steps = _shared_steps[first.start, stride] = _empty(count, np.int32)
+        steps = _empty(count, np.int32)
         _count(range(first.start, stop, stride), steps)
         steps.flags.writeable = False
+        _shared_steps[first.start, stride] = steps  # Last, since another thread may take it.
     return steps[:count]
 
 
