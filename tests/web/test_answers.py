@@ -268,3 +268,54 @@ def test_other_tools_logs_damage_and_a_deleted_run(asker, tmp_path):
     assert list(catalog.entries()) == ["damaged", "lightning"]
     (note,) = answers.ask("keys", {"run": "damaged"})["notes"]
     assert note.startswith("damaged/history.json") and "line 2" in note
+
+
+def test_a_damaged_run_does_not_hide_its_group(asker, tmp_path):
+    for name in "abc":
+        with EventStorage(tmp_path / name, config={"lr": 1}) as storage:
+            storage.log({"loss": ord(name)})
+    (tmp_path / "c/.steptally/run.json").write_text('{"format": 99}')
+    chart = asker(tmp_path)("groups", runs=[*"abc"], by=["lr"], keys=["loss"])["loss"]
+    assert [line["y"] for line in chart["lines"] if line["kind"] == "value"] == [[97.5]]
+    assert any(note.startswith("c has format version 99") for note in chart["notes"])
+
+
+def test_a_stream_within_one_step_keeps_its_points_on_its_own_axes(asker, run):
+    with EventStorage(run) as storage:
+        for update in range(4):
+            storage.stream("learner").log({"loss": update, "frames": 100 * update})
+    for ask, name, stream in (
+        (asker(run), "run", "learner"),
+        (asker(run / "learner"), "learner", ""),
+    ):
+        frames = "key:learner:frames" if stream else "key:frames"
+        (line,) = lines(ask, name, "loss", stream=stream, x=frames)
+        assert (line["x"], line["y"]) == ([0, 100, 200, 300], [0, 1, 2, 3])
+        assert lines(ask, name, "loss", stream=stream, x="time")[0]["y"] == [0, 1, 2, 3]
+
+
+def test_a_streams_folder_has_the_same_steps_in_its_curves_as_in_its_rows(asker, sweep):
+    ask = asker(sweep / "lr3e-06-seed0/rollouts")
+    (line,) = lines(ask, "rollouts", "reward")
+    rewards = [row["values"]["reward"] for row in ask("rows", run="rollouts", step=35)["rows"]]
+    assert (line["x"], line["y"][35]) == (list(range(60)), pytest.approx(np.mean(rewards)))
+
+
+def test_the_table_has_a_foreign_logs_step_and_tells_long_settings_apart(asker, tmp_path):
+    for name in "ab":
+        with EventStorage(tmp_path / name, config={"system": "Be brief. " * 50 + name}):
+            pass
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/metrics.csv").write_text("step,loss,acc\n0,2,0\n5,1,\n")
+    a, b, c = (asker(tmp_path)("table", run=name) for name in "abc")
+    assert a["config"] != b["config"] and (a["step"], c["step"]) == (None, 5)
+
+
+def test_media_say_how_many_rows_a_step_has_and_when_each_was_logged(asker, run):
+    with EventStorage(run) as storage:
+        for number in range(20):
+            storage.stream("samples").log({"text": f"sample {number}", "text/caption": "a caption"})
+    found = (ask := asker(run))("media", run="run", stream="samples", item="text")
+    times = open_run(run).stream("samples").series("_time")[1]
+    assert (found["total"], [item["time"] for item in found["items"]]) == (20, times[-16:])
+    assert ask("rows", run="run", stream="samples")["rows"][0]["gists"] == ["sample 0"]

@@ -77,6 +77,8 @@ def test_from_a_dip_in_reward_to_the_rollouts_behind_it(page, serve, sweep):
     page.get_by_label("Filter, as").fill("rewrd<1")
     page.keyboard.press("Enter")
     expect(page.locator(".list")).to_contain_text("no key 'rewrd'")
+    page.get_by_label("Stream").select_option("_health")
+    expect(page.locator(".rollout")).to_contain_text("loop_lag_s")
 
 
 def test_the_first_screen_a_zoom_and_groups(page, serve, sweep):
@@ -114,6 +116,8 @@ def test_the_table_the_media_and_the_timeline(page, serve, sweep):
     page.locator('[data-id="last:loss"]').click()
     expect(page.locator("tbody a")).to_have_text([*sorted(last, key=last.get), RUNS[3]])
     expect(page.locator("tbody")).to_contain_text(f"{last[RUNS[0]]:.6g}")
+    page.get_by_label("Filter: name").fill("lr=1")
+    expect(page.locator("main")).to_contain_text("No run fits")
     page.get_by_label("Filter: name").fill("lr=1e-06")
     expect(page.locator("tbody tr")).to_have_count(2)
     page.get_by_text("Choose only these").click()
@@ -157,12 +161,58 @@ def test_a_live_run_from_an_empty_folder_to_a_stopped_server(page, serve, tmp_pa
         (tmp_path / f".{name}").rename(tmp_path / name)
     expect(page.get_by_role("alert")).to_contain_text("broken")
     wait_for_chart(page, "loss", "lines.length === 2")
+    page.evaluate("location.hash = 'screen=rollouts&focus=broken'")
+    expect(page.locator(".list")).to_contain_text("format version 99")
+    wait_until_calm(page)
+    page.go_back()
     shutil.rmtree(tmp_path / "doomed")
     expect(page.get_by_role("alert")).to_contain_text("doomed is no longer there.")
     wait_for_chart(page, "loss", "lines.length === 1")
     serve.last.kill()
     expect(page.get_by_role("alert")).to_contain_text("The server has stopped")
     wait_for_chart(page, "loss", "lines.length === 1")
+
+
+def test_a_live_runs_rollouts_stay_while_they_are_read(page, serve, run):
+    picture = {"type": "base64", "media_type": "image/png", "data": "AAAA"}
+    chat = [{"role": "user", "content": [{"type": "image", "source": picture}]}]
+    with EventStorage(run) as storage:
+
+        def log_a_step():
+            for name in ("rollouts", "tests"):
+                storage.stream(name).log({"reward": 1, "chat": chat, "x": [{"value": 2, "n": 3}]})
+            storage.step()
+            storage.flush_sync()
+
+        log_a_step()
+        log_a_step()
+        page.goto(serve(run))
+        wait_for_chart(page, "tests:reward", "lines.length === 1")
+        wait_until_calm(page)
+        page.mouse.click(*pixel(page, "tests:reward", 1, 1), delay=50)
+        expect(page.get_by_label("Stream")).to_have_value("tests")
+        expect(page.locator(".rollout img")).to_have_attribute("src", "data:image/png;base64,AAAA")
+        expect(page.locator(".field.short")).to_have_text(["value2", "n3"])
+        page.evaluate("location.hash = 'screen=rollouts'")
+        log_a_step()
+        expect(page.locator(".listing")).to_contain_text("at step 2")
+        page.locator(".item button").click()
+        log_a_step()
+        expect(page.locator(".stepper")).to_contain_text("of 3")
+        expect(page.locator(".listing")).to_contain_text("at step 2")
+
+
+def test_a_line_that_comes_as_the_rest_of_another_keys_is_whole(page, serve, tmp_path):
+    def write(count, b):
+        rows = "".join(f"{step},1.5,{b}\n" for step in range(count))
+        (tmp_path / "new").write_text(f"step,a,b\n{rows}")
+        (tmp_path / "new").replace(tmp_path / "metrics.csv")
+
+    write(600, 2.5)
+    page.goto(serve(tmp_path / "metrics.csv"))
+    wait_for_chart(page, "b", "lines[0]?.x.length === 600")
+    write(700, 1.5)
+    assert wait_for_chart(page, "b", "lines[0].x.at(-1) === 699")[0][1] == [1.5] * 700
 
 
 @pytest.mark.parametrize("kind", ["server", "report"])
@@ -210,6 +260,7 @@ def test_a_report_works_with_no_server_and_no_network(page, sweep, tmp_path):
     wait_for_chart(page, "reward/mean", "lines.length === 2 && chart.data.some((t) => t.fill)")
     expect(page.locator(".caption")).to_contain_text("Smoothed by 0.5")
     expect(page.get_by_role("alert")).to_contain_text("have no curve")
+    expect(page.locator('[data-key="loss"]')).to_have_count(0)
     page.goto(f"{report.as_uri()}#screen=rollouts&step=33&focus={RUNS[2]}")
     expect(page.locator(".listing")).to_contain_text(re.compile("of 16 rows at step 3[456]"))
     expect(page.locator(".rollout")).to_contain_text("my final answer")

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -43,6 +44,23 @@ def test_it_has_no_host_command_line_or_absolute_path_unless_asked(tmp_path, mon
     assert "absolute paths are left out" in said
     content, _ = report(tmp_path / "runs", "--provenance")
     assert [text for text in private if text not in content] == []
+
+
+def test_runs_far_apart_are_not_named_by_their_absolute_paths():
+    paths, privacy = [Path("/home/me/runs"), Path("/scratch/lab/me/runs")], Privacy()
+    privacy.learn_folders(paths, Path("/"))
+    names = [privacy.hide(f"{path.relative_to('/')}/seed0") for path in paths]
+    assert names == ["[folder2]/runs/seed0", "[folder1]/runs/seed0"]
+
+
+def test_a_damaged_run_is_named_and_the_others_are_reported(tmp_path):
+    for name in ("good", "bad"):
+        with EventStorage(tmp_path / "runs" / name) as storage:
+            storage.log({"loss": 77.25})
+    (tmp_path / "runs/bad/.steptally/run.json").write_text('{"format": 99}')
+    assert "does not exist" in report(tmp_path / "runs", tmp_path / "rnus", status=1)
+    content, said = report(tmp_path / "runs")
+    assert "77.25" in content and "bad is left out: bad has format version 99" in said
 
 
 @pytest.mark.parametrize(

@@ -52,14 +52,14 @@ class Entry:
 
 class Catalog:
     def __init__(self, paths: Sequence[Path], step_key: str | None) -> None:
-        self._paths = [Path(os.path.abspath(path)) for path in paths]
-        self._folders = list(map(WatchedRuns, self._paths))
+        self.paths = [Path(os.path.abspath(path)) for path in paths]
+        self._folders = list(map(WatchedRuns, self.paths))
         self._step_key = step_key
         self._lock = threading.Lock()
         self._found: list[Path] = []
         self._entries: dict[str, Entry] = {}
         self._numbers: dict[str, int] = {}
-        self.top = Path(os.path.commonpath(self._paths))  # Names are relative to it.
+        self.top = Path(os.path.commonpath(self.paths))  # Names are relative to it.
 
     def entries(self) -> dict[str, Entry]:
         """Look for new runs where a folder has changed."""

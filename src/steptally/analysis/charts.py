@@ -5,7 +5,7 @@ All points are smoothed first and thinned last, so that a zoom changes no value 
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -22,6 +22,7 @@ from steptally.analysis.selection import parts_of
 from steptally.analysis.series import AHEAD, Reduced, Series, read_series
 from steptally.analysis.splits import split_series
 from steptally.analysis.summary import Fields
+from steptally.errors import ReadError
 from steptally.reading.outlines import Outline, extend_outlines
 from steptally.reading.reader import NOT_METRICS, RunReader
 from steptally.schema.layout import ROOT_STEP, TIME
@@ -73,15 +74,13 @@ def describe_keys(part: RunReader) -> Fields:
     lasts = {} if ROOT_STEP in outlines else part.whole_values(long)
     files = [k for k in others if looks_like_a_file(lasts.get(own := outlines[k].last, own))]
     axes = {key: definition_of(key, metrics) for key in (numbers if metrics else ())}
-    # A stream that was written within one of the run's steps would be a single point.
-    is_within_a_step = ROOT_STEP in outlines and not _varies(outlines[ROOT_STEP])
     return {
         "shards": len(part.writers),
         "numbers": numbers,
         "leading": by_interest(varying or major)[:_LEADING_KEYS],
         "headlines": (first := headlines(major)),
         "score": first.get("reward") or next((k for k in major if "score" in k.lower()), ""),
-        "axis": OWN_STEP if is_within_a_step else RUN_STEP,
+        "axis": OWN_STEP if _is_within_a_step(outlines) else RUN_STEP,
         "axes": {key: f"{KEY}{axis}" for key, axis in axes.items() if axis in outlines},
         "histograms": sorted(binned),
         "files": files,
@@ -94,16 +93,18 @@ def run_charts(run: RunReader, stream: str, keys: Sequence[str], view: View) -> 
     """Return the lines and notes of each of the keys. One without numbers has no lines."""
     part = run.stream(stream) if stream else run
     charts: dict[str, Fields] = {key: {"lines": [], "notes": []} for key in keys}
-    most = max((own.count for key, own in outlines_of(part).items() if key in charts), default=1)
+    outlines = outlines_of(part)
+    most = max((own.count for key, own in outlines.items() if key in charts), default=1)
+    count_steps = _clock_for(view, stream, outlines)
     size = max(1, _POINTS_AT_ONCE // most)
     branches = rewound(run, stream) if view.x in (RUN_STEP, OWN_STEP) and not view.split_by else []
     with _HOLDING_SERIES:
         for batch in (keys[at : at + size] for at in range(0, len(keys), size)):
-            found, axis = _read(run, stream, part, batch, view)
+            found, axis = _read(run, count_steps(part), batch, view)
             for key in list(found):
                 charts[key] = _chart(found.pop(key), axis, view)
             for branch in branches:
-                for key, reduced in _read(run, stream, branch, batch, view)[0].items():
+                for key, reduced in _read(run, count_steps(branch), batch, view)[0].items():
                     for label, series in reduced.lines.items():
                         curve = make_curve(label, 0, series, 0, log=view.log_y)
                         charts[key]["lines"] += _line(label, "rewound", curve, curve.raw, view)
@@ -114,11 +115,16 @@ def group_chart(groups: list[Group], stream: str, key: str, stat: str, view: Vie
     notes: list[str] = []
     lines: list[Fields] = []
     for index, group in enumerate(groups):
-        runs = [(run, run.streams().get(stream) if stream else run) for run in group.runs]
-        for _, part in runs:
-            _ = part and part.metrics()  # The index is built without the lock.
+        runs = []
+        for run in group.runs:
+            try:
+                part = run.streams().get(stream) if stream else run
+                if part:  # The index is built without the lock.
+                    runs.append((run, _clock_for(view, stream, outlines_of(part))(part)))
+            except ReadError as error:  # One run must not hide the others.
+                notes.append(str(error))
         with _HOLDING_SERIES:
-            read = {str(r.path): _read(r, stream, p, [key], view)[0] for r, p in runs if p}
+            read = {str(r.path): _read(r, p, [key], view)[0] for r, p in runs}
             by_run = {name: found[key] for name, found in read.items() if found}
             notes += [note for reduced in by_run.values() for note in reduced.notes]
             tracks = seeds.as_tracks(by_run, key, notes)
@@ -131,11 +137,11 @@ def group_chart(groups: list[Group], stream: str, key: str, stat: str, view: Vie
 
 
 def read_axis(run: RunReader, part: RunReader, x: str) -> Reduced | None:
-    """Return the x of each of the run's steps. `part` has the rows that are to be placed."""
+    """Return the x of each step. `part` has the rows to be placed, and counts those steps."""
     if x == MINUTES:
         stamps = [outlines_of(each).get(TIME) for each in (run, part)]
         first = min((own.lowest[0] for own in stamps if own and own.lowest), default=0)
-        if times := read_series(by_run_step(part), [TIME]).get(TIME):
+        if times := read_series(part, [TIME]).get(TIME):
             steps, seconds = points_of(times)
             return Reduced(None, {"": (steps, (seconds - first) / 60)})
         return None
@@ -143,18 +149,27 @@ def read_axis(run: RunReader, part: RunReader, x: str) -> Reduced | None:
     # A stream's name may hold a colon, and so may a key.
     named = [each for each in parts_of(run) if label.startswith(each.label(""))][-1]
     key = label.removeprefix(named.label(""))
-    return read_series(by_run_step(named.run), [key]).get(key)
+    holder = part if named.run.path == part.path else by_run_step(named.run)
+    return read_series(holder, [key]).get(key)
+
+
+def _clock_for(
+    view: View, stream: str, outlines: dict[str, Outline]
+) -> Callable[[RunReader], RunReader]:
+    """Return what makes a part count the run's steps, unless its own serve this view better."""
+    has_its_axis = view.x == MINUTES or view.x.startswith(KEY + (stream and f"{stream}:"))
+    is_own = view.x == OWN_STEP or (has_its_axis and _is_within_a_step(outlines))
+    return by_run_step if ROOT_STEP in outlines and not (is_own or view.split_by) else lambda p: p
 
 
 def _read(
-    run: RunReader, stream: str, part: RunReader, keys: Sequence[str], view: View
+    run: RunReader, part: RunReader, keys: Sequence[str], view: View
 ) -> tuple[dict[str, Reduced], Reduced | None]:
     """Return the keys' series on the view's x axis, and that axis unless it is a step."""
     if view.split_by:
         found = {key: own for key in keys if (own := split_series(part, key, view.split_by))}
     else:
-        is_own = view.x == OWN_STEP or not stream
-        found = read_series(part if is_own else by_run_step(part), keys, by_shard=view.by_shard)
+        found = read_series(part, keys, by_shard=view.by_shard)
     if view.x in (RUN_STEP, OWN_STEP) or not found:
         return found, None
     if (axis := read_axis(run, part, view.x)) is None:
@@ -232,6 +247,11 @@ def _pieces(xs: Floats, view: View) -> Iterator[tuple[slice, int]]:
     before = first - 1 if first and not (view.log_x and xs[first - 1] <= 0) else first
     cuts = sorted({before, *np.clip(cuts, first, end), min(end + 1, len(xs))})
     yield from ((slice(*pair), max(1, view.slices // _PIECES)) for pair in pairwise(cuts))
+
+
+def _is_within_a_step(outlines: dict[str, Outline]) -> bool:
+    """By the run's steps, such a stream would be a single point."""
+    return ROOT_STEP in outlines and not _varies(outlines[ROOT_STEP])
 
 
 def _varies(outline: Outline) -> bool:

@@ -16,7 +16,7 @@ from steptally.formats.records import SHARD
 from steptally.reading.columns import Table
 from steptally.reading.pooling import Shard
 from steptally.reading.reader import RunReader
-from steptally.schema.layout import STEP, Row
+from steptally.schema.layout import STEP, TIME, Row
 from steptally.util import source
 
 MAX_FILE_BYTES = 32 << 20
@@ -53,6 +53,9 @@ class Steps:
         places = {"first": 0, "previous": at - 1, "step": at, "next": at + 1, "last": last}
         return {name: self.all.item(place) for name, place in places.items() if 0 <= place <= last}
 
+    def count(self, step: float) -> int:
+        return sum(int((at == step).sum()) for *_, at in self._shards)
+
     def rows(self, steps: Sequence[float], most: int) -> list[list[Row]]:
         """Return the last rows of each step, with their whole values."""
         found: list[list[Row]] = [[] for _ in steps]
@@ -69,15 +72,15 @@ class Steps:
 
 
 def media_at(part: RunReader, key: str, step: float | None) -> Fields:
-    steps = Steps(part, key, [f"{key}/caption"])
+    steps = Steps(part, key, [f"{key}/caption", TIME])
     place = steps.around(step)
     (rows,) = steps.rows([place["step"]], _MAX_ROWS_OF_A_STEP)
     items = [
         {"value": row[key], "caption": row.get(f"{key}/caption"), "shard": row[SHARD]}
-        | {"files": files_in(part, row)}
+        | {"files": files_in(part, row), "time": row.get(TIME)}
         for row in rows
     ]
-    return {"place": place, "items": items}
+    return {"place": place, "items": items, "total": steps.count(place["step"])}
 
 
 def histograms(part: RunReader, name: str, step: float | None) -> Fields:
@@ -103,7 +106,8 @@ def histograms(part: RunReader, name: str, step: float | None) -> Fields:
     counts = np.diff(below)
     shares = (counts / counts.sum(axis=1, keepdims=True).clip(1e-300)).T.round(4)
     over_time = {"steps": steps.all[sample], "edges": edges, "shares": shares}
-    return {"place": place, "items": chosen, **over_time, "count": len(steps.all)}
+    shown = {"place": place, "items": chosen, "total": steps.count(place["step"])}
+    return shown | over_time | {"count": len(steps.all)}
 
 
 def looks_like_a_file(value: Any) -> bool:

@@ -105,7 +105,8 @@ def _groups(ordered: list[Row], query: Query) -> dict[str, Fields]:
 def _preview(row: Row) -> Fields:
     short = [k for k, v in row.items() if k not in RESERVED_KEYS and shortened(v) is v]
     values = {key: row[key] for key in short[:_MAX_VALUES]}
-    texts = [text for value in row.values() for text in _texts(value) if " " in text.strip()]
+    said = [value for key, value in row.items() if not key.endswith("/caption")]
+    texts = [text for value in said for text in _texts(value) if " " in text.strip()]
     gists = [text[:_GIST_CHARS] for text in dict.fromkeys([*texts[:1], *texts[-1:]])]
     row_id = f"{row[STEP]}_{_tag(row.get(TIME))}_{_tag(row)}"
     return {"id": row_id, "values": values, "gists": gists}

@@ -7,6 +7,7 @@ import click
 from steptally.analysis.selection import open_runs
 from steptally.cli import options
 from steptally.cli.output import print_notes
+from steptally.reading.search import find_runs
 from steptally.web import plotly_script
 
 
@@ -43,7 +44,8 @@ def report(
     from steptally.analysis.catalog import Catalog
     from steptally.web.report import make_report
 
-    open_runs(paths, step_key)  # Where there is no run, this says why.
+    if empty := [path for path in paths if not any(find_runs(path))]:
+        open_runs(empty, step_key)  # This says why there is no run.
     catalog = Catalog(paths, step_key)
     page, notes = make_report(catalog, patterns, group_by, smooth, provenance=provenance)
     output.absolute().parent.mkdir(parents=True, exist_ok=True)

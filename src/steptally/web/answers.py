@@ -101,9 +101,12 @@ class Answers:
         for part in parts:
             if part.stream is None or ":" in match or not values:
                 values |= _values(part, match)
-        config = {k: spell(v)[:_MAX_SETTING_CHARS] for k, v in flat_config(reader).items()}
+        config = {key: _brief(spell(value)) for key, value in flat_config(reader).items()}
         status = self._catalog.entries()[run].poll()[0]
-        progress = {"status": status.status, "step": status.step, "time": status.last_row_time}
+        step = status.step
+        if step is None:  # Another tool's log has no status that would tell.
+            step = max((own["last_step"] or 0 for own in values.values()), default=None)
+        progress = {"status": status.status, "step": step, "time": status.last_row_time}
         return {"config": config, "values": values, **progress}
 
     def run(self, run: str) -> Fields:
@@ -225,6 +228,13 @@ def _view(fields: Fields) -> View:
     if not (0 <= view.smooth < 1 and 0 < view.slices <= _MAX_SLICES and view.start <= view.end):
         raise QueryError("the smoothing must be from 0 to under 1, and a range must not be empty.")
     return view
+
+
+def _brief(setting: str) -> str:
+    """Settings that differ only after the cut still differ."""
+    if len(setting) <= _MAX_SETTING_CHARS:
+        return setting
+    return f"{setting[:_MAX_SETTING_CHARS]}… #{zlib.crc32(ascii(setting).encode()):08x}"
 
 
 def _values(part: Part, match: str) -> Fields:

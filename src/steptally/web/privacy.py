@@ -3,6 +3,7 @@
 import re
 import socket
 from functools import cached_property
+from pathlib import Path
 
 from steptally.analysis.summary import Fields
 
@@ -16,6 +17,13 @@ class Privacy:
     def __init__(self) -> None:
         self._hosts = {socket.gethostname()}
         self._keys: set[str] = set()
+        self._folders: list[str] = []
+
+    def learn_folders(self, paths: list[Path], top: Path) -> None:
+        """Runs are named from `top`. Where that is `/` or `/home`, a name is an absolute path."""
+        if len(top.parts) <= 2:
+            above = {path.parent.relative_to(top) for path in paths if top in path.parent.parents}
+            self._folders = sorted((each.as_posix() for each in above), reverse=True)
 
     def strip(self, record: Fields, parts: list[Fields]) -> None:
         """Take the provenance out of a run's record, and learn the names of its hosts."""
@@ -31,6 +39,8 @@ class Privacy:
     def hide(self, text: str) -> str:
         """Equal texts stay equal, so a run whose name has its host is still found by it."""
         text = text if text in self._keys else _FOLDERS.sub("…/", text)  # A key is no path.
+        for number, folder in enumerate(self._folders, 1):
+            text = re.sub(rf"(?<![\w/]){re.escape(folder)}/", f"[folder{number}]/", text)
         return self._pattern.sub(lambda match: f"[host{match.lastindex}]", text)
 
     @cached_property

@@ -40,7 +40,8 @@ def make_report(
         raise QueryError(found.replies[-1][1]["error"])
     parts: Parts = {}
     for run in runs:
-        found.keep("table", run=run)
+        if not found.keep("table", run=run):
+            found.notes.append(f"{run} is left out: {found.replies[-1][1]['error']}")
         found.keep("marks", run=run)
         record = found.keep("run", run=run)
         for stream in sorted(statuses[run]["parts"].keys() - {"_trace"}):
@@ -52,6 +53,7 @@ def make_report(
     _add_curves(found, parts, {"runs": runs, "by": group_by} if group_by else {}, smooth)
     add_samples(found, runs, parts)
     if not provenance:
+        privacy.learn_folders(catalog.paths, catalog.top)
         found.notes.append("Hosts, command lines and the folders of absolute paths are left out.")
     fixed = {"smooth": [str(smooth)], "by": group_by}
     content = {"answers": found.replies, "notes": found.notes, "fixed": fixed}

@@ -122,6 +122,7 @@ function folded(summary, texts) {
 function* problems(entries) {
   if (catalog.isCut)
     yield "The server has stopped, or cannot be reached. What is shown is no longer kept up to date.";
+  if (catalog.error) yield catalog.error;
   for (const run of [...getAll("run"), ...seen]) {
     if (catalog.runs && !catalog.runs.has(run) && run !== "/") yield `${run} is no longer there.`;
   }

@@ -20,7 +20,7 @@ import { createPanel, zoomOf } from "./panel.js";
 import { chosenRuns, colourOf, fits, labelOf, legend, partsOf } from "./selection.js";
 import { report, use, versionOf } from "./source.js";
 
-/** @typedef {{ stream: string, key: string, label: string, axis: string, runs: string[] }} Topic */
+/** @typedef {{ stream: string, key: string, label: string, axis: string, runs: string[], hasTexts?: boolean }} Topic */
 /** @typedef {{ run: string, stream: string, keys: Keys }[]} Parts */
 
 const LEADING = 6;
@@ -37,20 +37,26 @@ const FIRST = "Overview";
  * @returns {Series[] | undefined}
  */
 export function seriesOf({ stream, key, axis, runs }, view) {
+  // Another key may come from another stream.
+  const source = axis.startsWith("key:") ? undefined : stream;
   const replies = runs.map((run) =>
-    use("curves", { run, stream, ...view }, versionOf(run, stream), key),
+    use("curves", { run, stream, ...view }, versionOf(run, source), key),
   );
   const found = runs.flatMap((run, at) => {
     const chart = replies[at].answer;
-    const marks =
-      chart && axis !== "row"
-        ? use("marks", { run, x: axis }, versionOf(run)).answer?.marks
-        : undefined;
-    return chart
-      ? [{ run, name: run, colour: colourOf(run), chart, marks: marks?.length ? marks : undefined }]
-      : [];
+    return chart ? { run, name: run, colour: colourOf(run), chart, marks: marksOf(run, axis) } : [];
   });
   return found.length || replies.every((reply) => reply.error) ? found : undefined;
+}
+
+/**
+ * The same answer tells of dropped rows, so it is asked for even where no mark has a place.
+ * @param {string} run
+ * @param {string} axis
+ */
+function marksOf(run, axis) {
+  const { answer } = use("marks", { run, x: axis === "row" ? "step" : axis }, versionOf(run));
+  return axis !== "row" && answer?.marks.length ? answer.marks : undefined;
 }
 
 /**
@@ -64,6 +70,7 @@ function groupsOf({ stream, key }, view) {
   const fields = { runs, stream, by: getAll("by"), stat: get("stat") || "mean", ...view };
   const { answer, error } = use("groups", fields, versions, key);
   if (!(answer && groups)) return error ? [] : undefined;
+  for (const run of runs) marksOf(run, "step");
   return kept(seriesOfGroups, answer, () =>
     groups.map(([name, own], at) => {
       const lines = answer.lines.filter((line) => line.group === at);
@@ -94,6 +101,7 @@ function sectionsOf(parts, search, x) {
       label,
       axis,
       runs: [],
+      hasTexts: keys.texts.length > 0 && !stream.startsWith("_"),
     }));
   };
   for (const part of parts)
@@ -115,7 +123,7 @@ function sectionsOf(parts, search, x) {
   for (const topic of topics.values()) {
     const prefix = topic.key.includes("/") && !topic.stream ? topic.key.split("/")[0] : "";
     const name = search ? "Matching keys" : topic.stream ? `${topic.stream}:` : `${prefix}/`;
-    if (fits(topic.label, search) && !first.includes(topic))
+    if (topic.runs.length && fits(topic.label, search) && !first.includes(topic))
       kept(sections, name, () => []).push(topic);
   }
   // The run's own keys come before its streams', and steptally's own streams come last.
@@ -167,8 +175,10 @@ export function createCurves() {
   /** @param {Topic} topic */
   function show(topic) {
     const { stream, label, axis, runs } = topic;
+    const own = stream && topic.hasTexts ? { stream } : {};
+    const fresh = { all: null, same: null, open: null, start: null };
     const pick = (/** @type {string} */ focus, /** @type {number} */ step) =>
-      go({ screen: "rollouts", focus, step, all: null, same: null, open: null, start: null });
+      go({ screen: "rollouts", focus, step, ...own, ...fresh });
     const panel = kept(panels, `${label}\0${axis}`, () => createPanel(label, axis, pick));
     const isGrouped = getAll("by").length > 0;
     const splitBy =

@@ -143,9 +143,9 @@ function createCard(run, stream, item, isHistogram) {
   /** @param {Answers["media"]} answer */
   function showMedia({ items }) {
     files = [];
-    return items.flatMap(({ value, caption, shard, files: paths }) => {
+    return items.flatMap(({ value, caption, shard, files: paths, time }) => {
       const named = Object.values(paths).map((path) =>
-        createFile({ run, stream, shard, item: path }),
+        createFile({ run, stream, shard, item: path }, time),
       );
       files.push(...named);
       const words = [shard, caption]
@@ -234,7 +234,11 @@ function createCard(run, stream, item, isHistogram) {
     );
     element.classList.toggle("loading", !(answer || error));
     if (error) fill(body, [error], () => message(error));
-    if (answer) step.textContent = `step ${grouped(answer.place.step)}`;
+    if (answer) {
+      const { place, items, total } = answer;
+      const some = total > items.length ? `, ${items.length} of ${counted(total, "row")}` : "";
+      step.textContent = `step ${grouped(place.step)}${some}`;
+    }
     if (answer && "shares" in answer) {
       fill(body, [answer], () => [...charts, footnote(answer)]);
       if (plotly() && hasChanged(charts, [answer, themed("surface"), body.clientWidth]))

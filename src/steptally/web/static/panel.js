@@ -74,9 +74,11 @@ export function createPanel(title, axis, onPick) {
     unhover: () => showTip(),
     click: (/** @type {PlotEvent} */ { points: [point] }) => {
       const { series, line, marks } = drawn[point.curveNumber];
-      const step = marks?.[point.pointNumber].step ?? (line.steps ?? line.x)[point.pointNumber];
+      // On another axis, a group's point has no one step.
+      const steps = marks?.map((mark) => mark.step) ?? (axis === "step" ? line.x : line.steps);
+      const step = steps?.[point.pointNumber];
       clearTimeout(click);
-      if (axis !== "row") click = setTimeout(() => onPick(series.run, step), DOUBLE_CLICK_MS);
+      if (step !== undefined) click = setTimeout(() => onPick(series.run, step), DOUBLE_CLICK_MS);
     },
     doubleclick: () => {
       setTimeout(() => clearTimeout(click));
@@ -203,11 +205,11 @@ function tracesOf(series, labels) {
 function withGaps(line, gaps) {
   const points = [line, gaps]
     .flatMap((own) =>
-      own.x.map((x, at) => [x, own === line ? own.y[at] : NaN, own.steps?.[at] ?? x]),
+      own.x.map((x, at) => [x, own === line ? own.y[at] : NaN, own.steps?.[at] ?? NaN]),
     )
     .sort(([one], [other]) => one - other);
   const [x, y, steps] = [0, 1, 2].map((column) => points.map((point) => point[column]));
-  return { ...line, x, y, steps };
+  return { ...line, x, y, steps: line.steps && steps };
 }
 
 /**
@@ -313,7 +315,8 @@ function footnotes(all, { logY, from }) {
       if (kind === "nan") return `${name} is NaN or infinite ${first} (×).`;
       if (kind === "ahead")
         return `${name}: a shard lags. The dotted end has only the shards ahead.`;
-      if (kind === "value" && / of \d+ (shards|runs)/.test(label)) return `${name}: ${label}.`;
+      if (kind === "value" && / of \d+ (shards|runs)| not drawn\)$/.test(label))
+        return `${name}: ${label}.`;
       return logY && kind === "value" && y.some((value) => value <= 0)
         ? `${name}: values not above zero are not drawn.`
         : [];

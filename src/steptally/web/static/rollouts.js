@@ -1,10 +1,21 @@
 // The Rollouts screen: one step's rows to filter, search, sort and group, and one or two of them whole.
 
 /** @import { Answers, Keys, Preview, Screen } from "./types.js" */
-import { get, getAll, getNumber, go } from "./address.js";
+import { get, getAll, getNumber, go, link } from "./address.js";
 import { checkBox, menu, runMenu, stepper, textBox, toolbar } from "./controls.js";
 import { seriesOf } from "./curves.js";
-import { arrange, button, counted, fill, grouped, h, kept, message, spell } from "./dom.js";
+import {
+  arrange,
+  button,
+  counted,
+  fill,
+  grouped,
+  h,
+  hasChanged,
+  kept,
+  message,
+  spell,
+} from "./dom.js";
 import { createPanel, zoomOf } from "./panel.js";
 import { focusedRun, keysOf, labelOf, streamsOf } from "./selection.js";
 import { report, use, versionOf } from "./source.js";
@@ -22,10 +33,9 @@ const ANOTHER_PAGE = { start: null, open: null };
 
 /** @param {string} run */
 function streamOf(run) {
+  const chosen = streamsOf(run).find((name) => (name || OWN) === get("stream"));
   const streams = streamsOf(run).filter((name) => name && !name.startsWith("_"));
-  if (get("stream") === OWN || streams.includes(get("stream")))
-    return get("stream").replace(/^\/$/, "");
-  return streams.find((name) => ROLLOUTS.test(name)) ?? streams[0] ?? "";
+  return chosen ?? streams.find((name) => ROLLOUTS.test(name)) ?? streams[0] ?? "";
 }
 
 /** @returns {Screen} */
@@ -61,6 +71,16 @@ export function createRollouts() {
   let ids = [];
   /** @type {string[]} */
   let opened = [];
+  /** @type {number | undefined} */
+  let shownStep;
+  // A live run's last step moves on, but not from under someone who has begun to read it.
+  const stay = () => get("step") || location.replace(link({ step: shownStep }));
+  const split = h(
+    "div",
+    { className: "split", onclick: stay, onwheel: stay },
+    h("div", "listing", head, list),
+    open,
+  );
 
   function update() {
     const run = focusedRun();
@@ -89,6 +109,7 @@ export function createRollouts() {
       : {};
     updateControls(run, stream, keys, sortKey);
     steps.update(page?.place);
+    steps.element.hidden = Boolean(error);
     const isOneStep = !(fields.all_steps || fields.same);
     showCurve(
       run,
@@ -97,8 +118,11 @@ export function createRollouts() {
       isOneStep ? page?.place.step : undefined,
     );
 
-    list.classList.toggle("loading", !(page || error));
+    split.classList.toggle("loading", !(page || error));
     if (!(page || error)) return;
+    shownStep = page?.place.step;
+    if (hasChanged(split, [JSON.stringify({ ...fields, step: isOneStep && shownStep })]))
+      list.scrollTop = 0;
     ids = page?.rows.map((row) => row.id) ?? [];
     opened = getAll("open").length ? getAll("open").slice(0, 2) : ids.slice(0, 1);
     fill(head, [page, location.hash], () => page && heading(page, fields.start, isOneStep));
@@ -163,6 +187,7 @@ export function createRollouts() {
     const next = ids[ids.indexOf(opened[0]) + (key === "j" ? 1 : -1)];
     if ((key === "j" || key === "k") && next) {
       go({ open: [next, ...opened.slice(1)] }, true);
+      stay();
       list.querySelector(`[data-id="${CSS.escape(next)}"]`)?.scrollIntoView({ block: "nearest" });
     }
     if (key === "Escape") go({ open: opened.slice(0, 1), same: null });
@@ -172,14 +197,7 @@ export function createRollouts() {
     toolbar(runs, streams, steps, !report && all),
     !report && toolbar(search, where, sort, reverse, group),
   ];
-  const element = h(
-    "div",
-    "rollouts",
-    bars,
-    strip,
-    h("div", "split", h("div", "listing", head, list), open),
-  );
-  return { element, update, onKey };
+  return { element: h("div", "rollouts", bars, strip, split), update, onKey };
 }
 
 /**
@@ -301,28 +319,21 @@ function createRollout(run, stream, id) {
     const follow = () => go({ same: [prompt, tags[prompt]], start: null, open: id });
     const close = () => go({ open: getAll("open").filter((each) => each !== id) });
     const fileOf = (/** @type {string} */ name) =>
-      kept(files, name, () => createFile({ run, stream, shard: row._shard, item: paths[name] }))
-        .element;
-    const shownAs = /** @type {Record<string, string>} */ ({
-      iter: "row",
-      _root_iter: "step",
-      _shard: "shard",
-    });
+      kept(files, name, () =>
+        createFile({ run, stream, shard: row._shard, item: paths[name] }, row._time),
+      ).element;
+    const step = "step" in row ? "the run's step" : "step";
+    const shownAs = new Map([
+      ["iter", "_root_iter" in row ? "row" : step],
+      ["_root_iter", step],
+      ["_shard", "shard"],
+    ]);
     return [
       h(
         "header",
         {},
         short.map((key) =>
-          h(
-            "span",
-            "chip",
-            h(
-              "span",
-              "faint",
-              "_root_iter" in row || key !== "iter" ? (shownAs[key] ?? key) : "step",
-            ),
-            spell(row[key]),
-          ),
+          h("span", "chip", h("span", "faint", shownAs.get(key) ?? key), spell(row[key])),
         ),
         !report && prompt in tags && !get("same") && button("This prompt over training", follow),
         getAll("open").length > 1 && button("Close", close),

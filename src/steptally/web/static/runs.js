@@ -55,13 +55,14 @@ export function createRuns() {
       error: replies.get(run)?.error,
       ...replies.get(run)?.answer,
     }));
-    const lines = all.filter((line) => fits(searchable(line), get("filter")));
-    const columns = columnsOf(lines);
+    const lines = all.filter((line) => passes(line, get("filter")));
+    const { columns, left } = columnsOf(lines);
     const order = columns.find((column) => column.id === get("order"));
     if (order)
       lines.sort((one, other) => compare(order.of(one), order.of(other), Boolean(get("reverse"))));
     const first =
-      Math.min(Number(get("page")) || 0, Math.floor(lines.length / PAGE_LINES)) * PAGE_LINES;
+      Math.min(Number(get("page")) || 0, Math.floor(Math.abs(lines.length - 1) / PAGE_LINES)) *
+      PAGE_LINES;
     const page = lines.slice(first, first + PAGE_LINES);
     shown = new Set(page.map((line) => line.run));
     const ages = page.map((line) => age(line.run)).join();
@@ -75,7 +76,7 @@ export function createRuns() {
       ],
       () => (page.length ? tableOf(page, columns) : message("No run fits the filter.")),
     );
-    fill(footer, [location.hash, lines.map((line) => line.run).join()], () => [
+    fill(footer, [location.hash, left, lines.map((line) => line.run).join()], () => [
       h(
         "span",
         "faint",
@@ -86,6 +87,7 @@ export function createRuns() {
       first + PAGE_LINES < lines.length &&
         button("Next", () => go({ page: first / PAGE_LINES + 1 })),
       button("Choose only these", () => choose(lines.map((line) => line.run))),
+      left && h("span", "faint", `Some ${left} have no column. The second box finds them.`),
     ]);
     const run = get("about");
     const reply = run ? use("run", { run }, versionOf(run) ?? null) : undefined;
@@ -112,12 +114,17 @@ export function createRuns() {
   return { element, update, onKey };
 }
 
-/** @param {Line} line */
-function searchable({ run, status, config = {} }) {
+/**
+ * Each word must occur. A setting's number must be whole, so that seed=1 is not seed=10.
+ * @param {Line} line
+ * @param {string} filter
+ */
+function passes({ run, status, config = {} }, filter) {
   const settings = Object.entries(config).map(
     ([key, value]) => `${key}=${value.replaceAll('"', "")}`,
   );
-  return [run, status, ...settings].join(" ");
+  const text = `${[run, status, ...settings].join("\0 ")}\0`;
+  return fits(text, filter.replace(/(?<==[-\d.e+]*\d)(?=\s|$)/g, "\0"));
 }
 
 /** @param {string} run */
@@ -130,8 +137,8 @@ function age(run) {
 }
 
 /**
+ * Return the columns, and the words for what has none.
  * @param {Line[]} lines
- * @returns {Column[]}
  */
 function columnsOf(lines) {
   const read = lines.filter((line) => line.config);
@@ -170,9 +177,8 @@ function columnsOf(lines) {
       of: (line) => line.config?.[key]?.replace(/^"(?=\D)(.*)"$/, "$1"),
     });
   }
-  for (const key of union("values")
-    .filter(isWanted)
-    .slice(0, wanted ? 2 * MAX_KEYS : MAX_KEYS)) {
+  const [keys, most] = [union("values").filter(isWanted), wanted ? 2 * MAX_KEYS : MAX_KEYS];
+  for (const key of keys.slice(0, most)) {
     const goal = read.find((line) => line.values?.[key])?.values?.[key].goal;
     const hint = goal === "min" ? "lowest" : "highest";
     columns.push({
@@ -201,7 +207,11 @@ function columnsOf(lines) {
       });
     }
   }
-  return columns;
+  const left = [
+    settings.length > MAX_SETTINGS && "settings that differ",
+    keys.length > most && "keys",
+  ];
+  return { columns, left: left.filter(Boolean).join(" and ") };
 }
 
 /** @param {Line} line */

@@ -16,6 +16,7 @@ import { kept } from "./dom.js";
  * @property {Reply<any>} reply
  * @property {string} [version] That of the reply.
  * @property {string} [wanted]
+ * @property {number} [size] Of the reply, in characters.
  * @property {number} restsUntil
  * @property {AbortController} [request]
  */
@@ -24,6 +25,7 @@ const POLL_MS = 1500;
 const PARALLEL = 3;
 const MAX_KEYS = 48;
 const MAX_UNUSED = 600;
+const MAX_UNUSED_CHARS = 50e6;
 // Following a live run takes at most about a fifth of the server's time.
 const REST = 4;
 
@@ -34,6 +36,7 @@ export const catalog = {
   /** @type {Map<string, Status>} */
   statuses: new Map(),
   isCut: false, // The server does not answer.
+  error: "", // Why the runs cannot be listed.
 };
 /** @type {{ notes: string[], answers: Map<string, Reply<any>[]> } | undefined} */
 export let report;
@@ -90,7 +93,7 @@ export function versionOf(run, stream) {
   if (!status) return undefined;
   return stream === undefined
     ? JSON.stringify([status.status, status.parts])
-    : status.parts[stream];
+    : (status.parts[stream] ?? "");
 }
 
 /**
@@ -101,7 +104,11 @@ export function drawing(draw) {
   [used, watched] = [new Set(), new Set()];
   draw();
   for (const [request, own] of requests) if (!own.some((each) => used.has(each))) request.abort();
-  for (const id of entries.keys()) if (entries.size > used.size + MAX_UNUSED) entries.delete(id);
+  let size = 0;
+  for (const [at, [id, entry]] of [...entries].reverse().slice(used.size).entries()) {
+    size += entry.size ?? 0;
+    if (at >= MAX_UNUSED || size > MAX_UNUSED_CHARS) entries.delete(id);
+  }
   if ([...watched].some((run) => !catalog.statuses.has(run))) pollNow();
   fetchMore();
 }
@@ -132,7 +139,9 @@ async function fetchTogether(first, batch) {
   const [request, start] = [new AbortController(), performance.now()];
   const versions = batch.map((entry) => entry.wanted);
   const keys = batch.map((entry) => entry.key);
-  const have = batch.flatMap(linesOf).map((line) => line.tag);
+  /** @type {Line[]} A line may go on from another key's, which the same reply replaces. */
+  const held = batch.flatMap((entry) => entry.reply.answer?.lines ?? []);
+  const have = held.map((line) => line.tag);
   requests.set(request, batch);
   for (const entry of batch) entry.request = request;
   const fields = first.key === undefined ? first.fields : { ...first.fields, keys, have };
@@ -141,9 +150,11 @@ async function fetchTogether(first, batch) {
   batch.forEach((entry, at) => {
     entry.request = undefined;
     if (!reply) return;
-    const own = ownPart(entry, reply);
+    const own = ownPart(entry, reply, held);
+    const text = JSON.stringify(own);
     // An equal reply stays the same object, so that nothing is built again.
-    if (JSON.stringify(own) !== JSON.stringify(entry.reply)) entry.reply = own;
+    if (text !== JSON.stringify(entry.reply)) entry.reply = own;
+    entry.size = text.length;
     entry.restsUntil = now + REST * (entry.version === undefined ? 0 : now - start);
     entry.version = versions[at];
   });
@@ -153,23 +164,17 @@ async function fetchTogether(first, batch) {
 }
 
 /**
- * @param {Entry} entry
- * @returns {Line[]}
- */
-const linesOf = (entry) => entry.reply.answer?.lines ?? [];
-
-/**
  * Return an entry's part of a reply. A line that came as only its new points is made whole.
  * @param {Entry} entry
  * @param {Reply<any>} reply
+ * @param {Line[]} held The lines that the page had when it asked.
  */
-function ownPart(entry, reply) {
+function ownPart(entry, reply, held = []) {
   if (entry.key === undefined || !reply.answer) return reply;
   /** @type {Chart} */
   const chart = reply.answer[entry.key] ?? { lines: [], notes: [] };
-  const held = [...entries.values()].filter((each) => each.question === entry.question);
   const lines = chart.lines.map((line) => {
-    const old = line.after && held.flatMap(linesOf).find((each) => each.tag === line.after);
+    const old = line.after && held.find((each) => each.tag === line.after);
     const whole = { ...line, after: null };
     for (const name of /** @type {const} */ (["x", "y", "high", "steps"])) {
       const [before, after] = [old ? old[name] : undefined, line[name]];
@@ -218,6 +223,7 @@ async function poll() {
     const start = performance.now();
     const watch = [...watched];
     const reply = document.hidden && catalog.runs ? {} : await ask("runs", { watch, listed });
+    catalog.error = reply?.error ?? "";
     if (reply?.answer) {
       catalog.isCut = false;
       takeRuns(reply.answer);

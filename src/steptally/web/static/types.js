@@ -80,8 +80,8 @@
  * @property {{ marks: Mark[], dropped: number }} marks
  * @property {{ place: Place, rows: Preview[], total: number | null, notes: string[] }} rows
  * @property {{ row: Fields, tags: Record<string, string>, files: Record<string, string> }} row
- * @property {{ place: Place, items: { value: unknown, caption: unknown, shard: string | null, files: Record<string, string> }[] }} media
- * @property {{ place: Place, items: Bins[], steps: number[], edges: number[], shares: number[][], count: number }} histogram
+ * @property {{ place: Place, total: number, items: { value: unknown, caption: unknown, time: unknown, shard: string | null, files: Record<string, string> }[] }} media
+ * @property {{ place: Place, total: number, items: Bins[], steps: number[], edges: number[], shares: number[][], count: number }} histogram
  * @property {{ type: string, content: string }} file
  * @property {{ place: Place, lanes: { shard: string | null, spans: Span[] }[], stalls: Stall[], longest: { step: number, seconds: number }[], notes: string[] }} timeline
  */

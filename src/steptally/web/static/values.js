@@ -70,12 +70,16 @@ export function showValue(value) {
 
 /** @param {Fields} mapping */
 function showMapping(mapping) {
+  if (mapping.type === "base64" && /^image\//.test(String(mapping.media_type)))
+    return showValue(`data:${mapping.media_type};base64,${mapping.data}`);
   const speaker = SPEAKERS.find((key) => typeof mapping[key] === "string");
   const heading = speaker ?? (typeof mapping.type === "string" ? "type" : "");
   const name = String(mapping[heading] ?? "");
+  // In any other mapping, a key such as `value` needs its name, and a null is news.
+  const isMessage = Boolean(heading) || Object.keys(mapping).join() === "text";
   const body = Object.entries(mapping).flatMap(([key, value]) => {
-    if (key === heading || value === null || (value === "" && BODIES.includes(key))) return [];
-    if (BODIES.includes(key)) return showValue(value);
+    if (key === heading || (isMessage && value === null)) return [];
+    if (isMessage && BODIES.includes(key)) return value === "" ? [] : showValue(value);
     const shown = key === "arguments" ? decoded(value) : value;
     return h(
       "div",
@@ -198,11 +202,12 @@ export function showTokens(tokens, values) {
 /**
  * A file of the run. A page runs no script in its sandbox, and an image element runs none of an SVG's.
  * @param {{ run: string, stream: string, shard: unknown, item: string }} fields
+ * @param {unknown} time Of the row that names it. A resumed run may write the same name again.
  */
-export function createFile(fields) {
+export function createFile(fields, time) {
   const element = h("div", "file");
   const update = () => {
-    const reply = use("file", fields, "");
+    const reply = use("file", fields, String(time));
     fill(element, [reply], () =>
       reply.answer ? player(reply.answer, fields.item) : reply.error && message(reply.error),
     );
