@@ -87,7 +87,9 @@ def test_the_first_screen_a_zoom_and_groups(page, serve, sweep):
     wait_until_calm(page)
     assert page.locator(".panel .name").all_inner_texts()[:2] == ["loss", "reward/mean"]
     expect(page.locator("aside")).to_contain_text("lr=3e-06, seed=1")
-    expect(page.locator('[data-key="loss"]')).to_contain_text("NaN or infinite from step 52")
+    expect(page.locator('[data-key="loss"]')).to_contain_text(
+        "NaN or infinite at step 52 and others"
+    )
     page.mouse.move(*pixel(page, "loss", 10, 0.5))
     page.mouse.down()
     page.mouse.move(*pixel(page, "loss", 30, 0.5), steps=4)

@@ -68,6 +68,7 @@ def test_a_damaged_run_is_named_and_the_others_are_reported(tmp_path):
     [
         ('File "/home/me/train.py", line 3', 'File "…/train.py", line 3'),
         ("--out=/data/a/b and C:\\Users\\me\\x.pt", "--out=…/b and …/x.pt"),
+        pytest.param(*["data:image/jpeg;base64," + "/9j/4AA+" * 40] * 2, id="a picture"),
         ("file:///mnt/runs/a", "file://…/a"),
         *((text, text) for text in ("https://a.org/b/c", "1/2/3 and </b>", "runs/a/b", "a / b")),
     ],

@@ -11,6 +11,7 @@ _HOST_KEY = re.compile(r"(?i)(.*[/_])?(host|hostname|node_ip|master_addr)")
 _FOLDERS = re.compile(
     r"(?:(?<![\w.~/<)\]}*-])|(?<=file://))(?:/|[A-Za-z]:\\+)(?:[\w.@+%=~-]+[/\\]+)+"
 )
+_BASE64 = re.compile(r"(data:[\w/+]+;base64,)?[A-Za-z0-9+/]{256,}=*")
 
 
 class Privacy:
@@ -38,6 +39,8 @@ class Privacy:
 
     def hide(self, text: str) -> str:
         """Equal texts stay equal, so a run whose name has its host is still found by it."""
+        if _BASE64.fullmatch(text):  # A picture within a message has slashes, but no path.
+            return text
         text = text if text in self._keys else _FOLDERS.sub("…/", text)  # A key is no path.
         for number, folder in enumerate(self._folders, 1):
             text = re.sub(rf"(?<![\w/]){re.escape(folder)}/", f"[folder{number}]/", text)

@@ -85,11 +85,13 @@ export function createPanel(title, axis, onPick) {
       go({ zoom: null, from: null, to: null });
     },
     relayout: (/** @type {Fields} */ changes) => {
-      const [from, to] = [0, 1].map((end) => Number(changes[`xaxis.range[${end}]`]));
-      const unscaled = (/** @type {number} */ x) =>
-        Number((looks.logX ? 10 ** x : x).toPrecision(12));
+      const ends = [0, 1].map((end) => Number(changes[`xaxis.range[${end}]`]));
+      const [from, to] = ends.map((x) => (looks.logX ? 10 ** x : x));
+      // A drag is good to about a thousandth of its width.
+      const digits = 3 + Math.ceil(Math.log10(1 + Math.abs(to) / (to - from)));
+      const rounded = (/** @type {number} */ x) => Number(x.toPrecision(digits));
       if (from < to)
-        go({ zoom: axis === "step" ? null : axis, from: unscaled(from), to: unscaled(to) });
+        go({ zoom: axis === "step" ? null : axis, from: rounded(from), to: rounded(to) });
     },
   };
 
@@ -308,11 +310,11 @@ function describe(drawn, index, at, axis) {
  * @param {Series[]} all
  * @param {Looks} looks
  */
-function footnotes(all, { logY, from }) {
+function footnotes(all, { logY }) {
   const texts = all.flatMap(({ name, chart }) => [
     ...chart.lines.flatMap(({ kind, label, x, y, steps }) => {
-      const first = `${from === undefined ? "from" : "at"} step ${grouped((steps ?? x)[0])}`;
-      if (kind === "nan") return `${name} is NaN or infinite ${first} (×).`;
+      const where = `step ${grouped((steps ?? x)[0])}${x.length > 1 ? " and others" : ""}`;
+      if (kind === "nan") return `${name} is NaN or infinite at ${where} (×).`;
       if (kind === "ahead")
         return `${name}: a shard lags. The dotted end has only the shards ahead.`;
       if (kind === "value" && / of \d+ (shards|runs)| not drawn\)$/.test(label))
