@@ -7,7 +7,6 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -27,6 +26,7 @@ from steptally.analysis.timeline import timeline
 from steptally.errors import SteptallyError
 from steptally.reading.run import Run
 from steptally.reading.settings import flat_config, spell
+from steptally.reading.status import RunStatus
 from steptally.schema.layout import HEALTH_STREAM, INTERNAL_STREAMS
 
 MAX_RUNS = 200  # In one question.
@@ -73,7 +73,8 @@ class Answers:
         for name in filter(entries.__contains__, watch[: 2 * MAX_RUNS]):
             status, versions = entries[name].poll()
             problem = status.problem and self._relative(status.problem)
-            watched[name] = asdict(status) | {"path": None, "problem": problem, "parts": versions}
+            watched[name] = {"status": _state(status), "problem": problem, "parts": versions}
+            watched[name] |= {"alerts": status.alerts, "last_step_time": status.last_step_time}
         answer: Fields = {"watched": watched, "listed": str(hash(tuple(entries)))}
         if answer["listed"] != listed:
             answer["title"] = self._catalog.top.name
@@ -101,10 +102,13 @@ class Answers:
         for part in parts:
             if part.stream is None or ":" in match or not values:
                 values |= _values(part, match)
-        config = {k: spell(v)[:_MAX_SETTING_CHARS] for k, v in flat_config(reader).items()}
+        config = {key: _brief(spell(value)) for key, value in flat_config(reader).items()}
         status = self._catalog.entries()[run].poll()[0]
-        progress = {"status": status.status, "step": status.step, "time": status.last_step_time}
-        return {"config": config, "values": values, **progress}
+        step = status.step
+        if step is None:  # Another tool's log has no status that would tell.
+            step = max((own["last_step"] or 0 for own in values.values()), default=None)
+        state = {"status": _state(status), "alerts": status.alerts, "time": status.last_step_time}
+        return {"config": config, "values": values, "step": step, **state}
 
     def run(self, run: str) -> Fields:
         whole = Run(reader := self._catalog.open(run))
@@ -229,11 +233,22 @@ def as_json(value: Any, rewrite: Callable[[str], str] = str) -> Any:
     return rewrite(value) if isinstance(value, str) else value
 
 
+def _state(status: RunStatus) -> str:
+    return "hung" if status.is_hung else status.status
+
+
 def _view(fields: Fields) -> View:
     view = View(**fields)
     if not (0 <= view.smooth < 1 and 0 < view.slices <= _MAX_SLICES and view.start <= view.end):
         raise QueryError("the smoothing must be from 0 to under 1, and a range must not be empty.")
     return view
+
+
+def _brief(setting: str) -> str:
+    """Settings that differ only after the cut still differ."""
+    if len(setting) <= _MAX_SETTING_CHARS:
+        return setting
+    return f"{setting[:_MAX_SETTING_CHARS]}… #{zlib.crc32(ascii(setting).encode()):08x}"
 
 
 def _values(part: Part, match: str) -> Fields:

@@ -74,20 +74,24 @@ export function createPanel(title, axis, onPick) {
     unhover: () => showTip(),
     click: (/** @type {PlotEvent} */ { points: [point] }) => {
       const { series, line, marks } = drawn[point.curveNumber];
-      const step = marks?.[point.pointNumber].step ?? (line.steps ?? line.x)[point.pointNumber];
+      // On another axis, a group's point has no one step.
+      const steps = marks?.map((mark) => mark.step) ?? (axis === "step" ? line.x : line.steps);
+      const step = steps?.[point.pointNumber];
       clearTimeout(click);
-      if (axis !== "row") click = setTimeout(() => onPick(series.run, step), DOUBLE_CLICK_MS);
+      if (step !== undefined) click = setTimeout(() => onPick(series.run, step), DOUBLE_CLICK_MS);
     },
     doubleclick: () => {
       setTimeout(() => clearTimeout(click));
       go({ zoom: null, from: null, to: null });
     },
     relayout: (/** @type {Fields} */ changes) => {
-      const [from, to] = [0, 1].map((end) => Number(changes[`xaxis.range[${end}]`]));
-      const unscaled = (/** @type {number} */ x) =>
-        Number((looks.logX ? 10 ** x : x).toPrecision(12));
+      const ends = [0, 1].map((end) => Number(changes[`xaxis.range[${end}]`]));
+      const [from, to] = ends.map((x) => (looks.logX ? 10 ** x : x));
+      // A drag is good to about a thousandth of its width.
+      const digits = 3 + Math.ceil(Math.log10(1 + Math.abs(to) / (to - from)));
+      const rounded = (/** @type {number} */ x) => Number(x.toPrecision(digits));
       if (from < to)
-        go({ zoom: axis === "step" ? null : axis, from: unscaled(from), to: unscaled(to) });
+        go({ zoom: axis === "step" ? null : axis, from: rounded(from), to: rounded(to) });
     },
   };
 
@@ -203,11 +207,11 @@ function tracesOf(series, labels) {
 function withGaps(line, gaps) {
   const points = [line, gaps]
     .flatMap((own) =>
-      own.x.map((x, at) => [x, own === line ? own.y[at] : NaN, own.steps?.[at] ?? x]),
+      own.x.map((x, at) => [x, own === line ? own.y[at] : NaN, own.steps?.[at] ?? NaN]),
     )
     .sort(([one], [other]) => one - other);
   const [x, y, steps] = [0, 1, 2].map((column) => points.map((point) => point[column]));
-  return { ...line, x, y, steps };
+  return { ...line, x, y, steps: line.steps && steps };
 }
 
 /**
@@ -306,14 +310,15 @@ function describe(drawn, index, at, axis) {
  * @param {Series[]} all
  * @param {Looks} looks
  */
-function footnotes(all, { logY, from }) {
+function footnotes(all, { logY }) {
   const texts = all.flatMap(({ name, chart }) => [
     ...chart.lines.flatMap(({ kind, label, x, y, steps }) => {
-      const first = `${from === undefined ? "from" : "at"} step ${grouped((steps ?? x)[0])}`;
-      if (kind === "nan") return `${name} is NaN or infinite ${first} (×).`;
+      const where = `step ${grouped((steps ?? x)[0])}${x.length > 1 ? " and others" : ""}`;
+      if (kind === "nan") return `${name} is NaN or infinite at ${where} (×).`;
       if (kind === "ahead")
         return `${name}: a shard lags. The dotted end has only the shards ahead.`;
-      if (kind === "value" && / of \d+ (shards|runs)/.test(label)) return `${name}: ${label}.`;
+      if (kind === "value" && / of \d+ (shards|runs)| not drawn\)$/.test(label))
+        return `${name}: ${label}.`;
       return logY && kind === "value" && y.some((value) => value <= 0)
         ? `${name}: values not above zero are not drawn.`
         : [];

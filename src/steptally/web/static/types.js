@@ -10,9 +10,8 @@
 /**
  * @typedef {object} Status
  * @property {string} status
- * @property {Numeric | null} step
- * @property {number | null} last_row_time
- * @property {number | null} [last_step_time]
+ * @property {number} alerts
+ * @property {number | null} last_step_time
  * @property {string | null} problem
  * @property {Record<string, string>} parts For each stream, a text that changes with its rows.
  */
@@ -72,7 +71,7 @@
  * @typedef {object} Answers
  * @property {{ watched: Record<string, Status>, listed: string, title?: string, runs?: [string, number, number][] }} runs
  * @property {{ settings: Record<string, string>, entries: string[], groups: [string, string[]][], methods: Record<string, string> }} legend
- * @property {{ config: Record<string, string>, values: Record<string, Value>, status: string, step: Numeric | null, time: number | null }} table
+ * @property {{ config: Record<string, string>, values: Record<string, Value>, status: string, alerts: number, step: Numeric | null, time: number | null }} table
  * @property {{ config: Fields, summary: Fields, attempts: Attempt[], alerts: Alert[], streams: string[], shards: string[] }} run
  * @property {Keys} keys
  * @property {Chart} curves
@@ -80,8 +79,8 @@
  * @property {{ marks: Mark[], dropped: number }} marks
  * @property {{ place: Place, rows: Preview[], total: number | null, notes: string[] }} rows
  * @property {{ row: Fields, tags: Record<string, string>, files: Record<string, string> }} row
- * @property {{ place: Place, items: { value: unknown, caption: unknown, shard: string | null, files: Record<string, string> }[] }} media
- * @property {{ place: Place, items: Bins[], steps: number[], edges: number[], shares: number[][], count: number }} histogram
+ * @property {{ place: Place, total: number, items: { value: unknown, caption: unknown, time: unknown, shard: string | null, files: Record<string, string> }[] }} media
+ * @property {{ place: Place, total: number, items: Bins[], steps: number[], edges: number[], shares: number[][], count: number }} histogram
  * @property {{ type: string, content: string }} file
  * @property {{ place: Place, lanes: { shard: string | null, spans: Span[] }[], stalls: Stall[], longest: { step: number, seconds: number }[], notes: string[] }} timeline
  */
