@@ -73,8 +73,8 @@ class Answers:
         for name in filter(entries.__contains__, watch[: 2 * MAX_RUNS]):
             status, versions = entries[name].poll()
             problem = status.problem and self._relative(status.problem)
-            watched[name] = {"status": _state(status), "problem": problem, "parts": versions}
-            watched[name] |= {"alerts": status.alerts, "last_step_time": status.last_step_time}
+            state: Fields = {"status": _state(status), "problem": problem, "alerts": status.alerts}
+            watched[name] = state | {"last_step_time": status.last_step_time, "parts": versions}
         answer: Fields = {"watched": watched, "listed": str(hash(tuple(entries)))}
         if answer["listed"] != listed:
             answer["title"] = self._catalog.top.name
