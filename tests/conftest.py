@@ -26,9 +26,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
-    """No test may use or fill the user's cache."""
+    """No test may use or fill the user's cache, or the user's bucket."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPTALLY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("STEPTALLY_MIRROR", raising=False)
         yield
 
 

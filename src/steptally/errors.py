@@ -25,6 +25,10 @@ class WriteError(SteptallyError):
     """The run directory cannot be written at present."""
 
 
+class MirrorError(WriteError):
+    """The bucket cannot be used at present. The run directory is not affected."""
+
+
 class ReadError(SteptallyError):
     """A file cannot be read without guessing."""
 

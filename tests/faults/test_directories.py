@@ -214,7 +214,7 @@ def test_more_streams_than_descriptors(script, run, writer):
 @pytest.mark.parametrize(
     "address",
     [
-        "s3://b/k",
+        "hdfs://b/k",
         Path("s3://b/k"),
         "GS:/b",
         " gs:/b",

@@ -303,7 +303,9 @@ def test_a_newer_format_is_refused_untouched(run):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
-        *[("output_dir", bad) for bad in (3, "", "a\0b", "s3://bucket/run")],
+        *[("output_dir", bad) for bad in (3, "", "a\0b", "hdfs://bucket/run", "s3://a:b@c")],
+        *[("mirror", bad) for bad in ("b/k", "s3://", "gs://b/../k", "file://k", "az://c?sig=1")],
+        ("mirror_period", 0),
         *[("flush_period", bad) for bad in (0, -1, math.nan, "1", None)],
         *[("sinks", bad) for bad in (["yaml"], [object()], ["jsonl", Jsonl()], [Jsonl], None)],
         *[("shard", bad) for bad in ("..", "a/b", "/abs", "", -1, 1.5, ".steptally")],

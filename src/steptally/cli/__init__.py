@@ -25,6 +25,7 @@ _COMMANDS = {
     "plot": "Plot runs in the terminal, or to a PNG, SVG or PDF file.",
     "compare": "Compare runs: last and best values, and config differences.",
     "export": "Write a run in another format.",
+    "pull": "Download runs from their mirror.",
     "as-wandb": "Run a program that uses wandb, and log to steptally.",
 }
 

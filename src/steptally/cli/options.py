@@ -7,12 +7,14 @@ import click
 from click.core import ParameterSource
 
 from steptally.analysis.groups import METHODS
-from steptally.schema.paths import user_path
+from steptally.reading.addresses import path_to_read
+from steptally.util import source
 
 
 class _UserPath(click.Path):
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        return super().convert(user_path(value), param, ctx)
+        path = path_to_read(value)
+        return path if source.is_mounted(path) else super().convert(path, param, ctx)
 
 
 PATH = _UserPath(path_type=Path)

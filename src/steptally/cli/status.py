@@ -93,7 +93,7 @@ def _cells(line: RunStatus, now: float) -> list[str]:
         "" if rate is None or line.status != "running" else _format_rate(rate),
         "" if age_s is None else f"{format_age(age_s)} ago",
         _describe_nonfinite(line.nonfinite),
-        _shorten(line.problem or _describe_error(line.error)),
+        _shorten(line.problem or _describe_error(line.error) or _describe_mirror(line.mirror)),
     )
     return list(map(printable, cells))
 
@@ -126,6 +126,13 @@ def _describe_nonfinite(found: dict[str, Any] | None) -> str:
 
 def _describe_error(error: dict[str, str] | None) -> str:
     return "" if error is None else ": ".join(filter(None, (error["type"], error["message"])))
+
+
+def _describe_mirror(mirror: dict[str, Any] | None) -> str:
+    if not (mirror and mirror["seconds_behind"]):
+        return ""
+    lag = f"mirror {format_age(mirror['seconds_behind'])} behind"
+    return f"{lag}: {mirror['trouble']}" if mirror["trouble"] else lag
 
 
 def _shorten(text: str) -> str:

@@ -6,6 +6,7 @@ import click
 from rich.console import Console
 
 from steptally.cli import options
+from steptally.util import source
 
 
 @click.command()
@@ -38,7 +39,7 @@ def watch(
             "watch needs a terminal. In a pipe or a log, use `steptally status` or "
             "`steptally tail -f`."
         )
-    if not path.exists():
+    if not any(source.stat(path)):
         raise click.ClickException(f"{path} does not exist.")
     # Imported here, so that the other commands start without numpy.
     from steptally.cli.screen import Screen

@@ -6,7 +6,7 @@ REPLY or ERROR, and sends the other kinds unasked, all as `[kind, run, request, 
 
 import socket
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -42,6 +42,9 @@ class RunOptions:
     attempt: dict[str, Any]  # As it begins.
     process: list[Any] | None  # The caller's, as `liveness` names it.
     working_directory: bytes | None  # Where to ask git, if at all.
+    mirror: str | None = None  # This directory's URL.
+    mirror_period_s: float = 30.0
+    mirror_environment: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:

@@ -12,6 +12,7 @@ another experiment gets a new directory beside it.
 """
 
 import os
+import re
 import sys
 import threading
 import time
@@ -21,7 +22,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steptally.errors import ReadError, ResumeError, StorageBusyError, StorageClosedError
+from steptally.errors import (
+    ReadError,
+    ResumeError,
+    StorageBusyError,
+    StorageClosedError,
+    WriteError,
+)
 from steptally.formats.sink import Sink
 from steptally.integrations._earlier_runs import (
     Past,
@@ -31,6 +38,7 @@ from steptally.integrations._earlier_runs import (
     new_sibling,
 )
 from steptally.schema.layout import MANIFEST
+from steptally.schema.mirror import implied_url
 from steptally.storage.hosted import HostedStorage, check_output_dir
 from steptally.util.notices import warn
 
@@ -98,6 +106,7 @@ class Lease:
         self._is_new = True
         self._held: _Shared | None = None
         self._patience_s = 0.0
+        self._restore_siblings()
         if not isinstance(options.get("resume"), bool | None):
             self._rewind()
 
@@ -175,6 +184,31 @@ class Lease:
             warn(f"This run goes on after its last row, and may repeat steps: {error}")
             self._options = self._options | {"resume": True}
 
+    def _restore_siblings(self) -> None:
+        """Fetch what a mirror has of these runs, since one is chosen before the open."""
+        url = self._options.get("mirror") or implied_url(self._named)
+        if not url or _is_imported_again():
+            return
+        above, _, name = url.rstrip("/").rpartition("/")
+        endings = [""]
+        if not above.endswith(":/"):  # A whole bucket has no siblings.
+            with suppress(WriteError):  # The credentials may cover only the run's own prefix.
+                found = HostedStorage.ask_mirror("folders", above)
+                own = re.compile(rf"{re.escape(name)}(-\d+)?")
+                endings = [match[1] or "" for match in map(own.fullmatch, found) if match]
+        for ending in endings:
+            directory = f"{self._named}{ending}"
+            HostedStorage.ask_mirror(
+                "fetch", url.rstrip("/") + ending, directory, [self._shard or ""]
+            )
+
+    def _own_options(self) -> dict[str, Any]:
+        """A sibling's mirror is named as the sibling is."""
+        if not (url := self._options.get("mirror")):
+            return self._options
+        ending = self.directory.name.removeprefix(self._named.name)
+        return self._options | {"mirror": url.rstrip("/") + ending}
+
     def _key(self) -> tuple[str, object]:
         return os.path.realpath(self.directory), self._options.get("shard")
 
@@ -216,7 +250,7 @@ class Lease:
         deadline, self._patience_s = time.monotonic() + self._patience_s, 0.0
         while True:
             try:
-                return HostedStorage(self.directory, **self._options).open()
+                return HostedStorage(self.directory, **self._own_options()).open()
             except ResumeError:
                 if says_resume(self._options):
                     raise
@@ -229,7 +263,7 @@ class Lease:
                     break
                 else:
                     raise
-        options: dict[str, Any] = {**self._options, "shard": f"process{os.getpid()}"}
+        options: dict[str, Any] = {**self._own_options(), "shard": f"process{os.getpid()}"}
         return HostedStorage(self.directory, **options).open()
 
     def _move_to_sibling(self, reason: str) -> None:

@@ -9,6 +9,7 @@ from steptally.formats.cursor import Cursor
 from steptally.formats.jsonl.parser import JsonLines
 from steptally.formats.records import Hints
 from steptally.reading import frames, layer_runs, reduction
+from steptally.reading.addresses import path_to_read
 from steptally.reading.config import read_summary
 from steptally.reading.folders import Location
 from steptally.reading.follow import follow
@@ -17,7 +18,6 @@ from steptally.reading.reduction import Reduce, Reducer, check_reduce
 from steptally.reading.search import find_runs
 from steptally.reading.settings import config_differences, flat_config, told_apart
 from steptally.reading.status import attempts_of, starts_of, status_of
-from steptally.schema.paths import user_path
 from steptally.schema.wandb_record import run_of
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ def open_run(path: StrPath, step_key: str | None = None) -> Run:
     `step_key` names the column to use as the step, in place of the one found by content.
     Raise ReadError if the path holds no run, or several.
     """
-    return Run(open_reader(user_path(path), step_key))
+    return Run(open_reader(path_to_read(path), step_key))
 
 
 def open_runs(path: StrPath, step_key: str | None = None) -> Runs:
@@ -166,7 +166,7 @@ def open_runs(path: StrPath, step_key: str | None = None) -> Runs:
 
     Raise ReadError if there is none.
     """
-    top = user_path(path)
+    top = path_to_read(path)
     return Runs(open_run(found, step_key) for found in list(find_runs(top)) or [top])
 
 
@@ -175,12 +175,12 @@ def read_stats(dirname: StrPath | None, key: str) -> tuple[list[Any], list[Any]]
     if dirname is None:
         return [], []
     _check_key(key)
-    return reader_at(run_of(user_path(dirname))).series(key)
+    return reader_at(run_of(path_to_read(dirname))).series(key)
 
 
 def read_lined_json(path: StrPath) -> Iterator[dict[str, Any]]:
     """Yield the rows of a JSON lines file as they were logged, nested values and NaN included."""
-    log = Location(user_path(path)).as_file()
+    log = Location(path_to_read(path)).as_file()
     with (cursor := Cursor(log.path, writer_open=log.writer_open)).opened():
         for block in JsonLines(cursor, Hints({}, None, None)).read(final=True):
             yield from block.rows

@@ -14,6 +14,7 @@ from steptally.reading.foreign.wandb_state import read_wandb_ending
 from steptally.schema.attempts import STATUSES, Attempt, new_attempt, read_attempts
 from steptally.schema.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
 from steptally.schema.manifest import read_manifest
+from steptally.schema.mirror import STATE_FILE, MirrorState
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.schema.wandb_record import RECORD
 from steptally.util import source
@@ -37,6 +38,7 @@ class RunStatus:
     error: dict[str, str] | None = None
     shard: str | None = None  # The one that `status` and `error` are of.
     problem: str | None = None  # Why the record could not be read.
+    mirror: dict[str, Any] | None = None  # url, seconds_behind and trouble.
 
 
 def read_status(path: Path) -> RunStatus:
@@ -58,9 +60,11 @@ def status_of(writers: Writers) -> RunStatus:
         deciding = [lines[0], *(line for line in lines if line.status in ("running", "failed"))]
     worst = min(deciding, key=lambda line: STATUSES.index(line.status))
     ahead = max(lines, key=lambda line: (line.step is not None, line.step or 0))
+    mirrors = [line.mirror for line in lines if line.mirror]
     nonfinite = [line.nonfinite for line in lines if line.nonfinite]
     return replace(
         worst,
+        mirror=max(mirrors, key=lambda found: found["seconds_behind"], default=None),
         step=ahead.step,
         steps_per_second=ahead.steps_per_second,
         last_row_time=max(filter(None, [line.last_row_time for line in lines]), default=None),
@@ -136,12 +140,29 @@ def _line(shard: str | None, location: Location) -> RunStatus:
     first = pulse.nonfinite
     return replace(
         line,
+        mirror=_mirror_line(location, pulse),
         step=pulse.step,
         steps_per_second=pulse.rate,
         last_row_time=pulse.last_row_time,
         nonfinite=first
         and {"stream": first["stream"] or None} | {k: first[k] for k in ("key", "step", "time")},
     )
+
+
+def _mirror_state(directory: Path) -> MirrorState | None:
+    with suppress(OSError):
+        return MirrorState.parse(source.read_bytes(directory / STATE_FILE))
+    return None
+
+
+def _mirror_line(location: Location, pulse: Pulse) -> dict[str, Any] | None:
+    """A mirror is behind by the age of its last upload, unless that is known to have all."""
+    state = _mirror_state(location.path)
+    if state is None or (state.heard is None and pulse.attempt not in state.writers):
+        return None
+    has_all = pulse.status != "running" and pulse.time <= state.uploaded
+    behind_s = 0.0 if has_all else max(time.time() - state.uploaded, 0.0)
+    return {"url": state.url, "seconds_behind": behind_s, "trouble": state.trouble}
 
 
 def _wandb_line(path: Path) -> RunStatus:
@@ -192,6 +213,9 @@ def _if_running(is_running: bool) -> dict[str, str]:
 
 
 def _lives(directory: Path, pulse: Pulse) -> bool:
+    if source.is_mounted(directory) and (state := _mirror_state(directory)) and state.heard:
+        silence_s = time.time() - state.heard
+        return pulse.status == "running" and silence_s < SILENCE_S + 2 * state.period
     is_original = source.stat(directory / PULSE).identity == pulse.inode
     answer = is_alive(pulse.process) if pulse.process and is_original else None
     if answer is None:

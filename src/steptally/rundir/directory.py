@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -109,6 +109,16 @@ class Directory:
     def release(self) -> None:
         lock, self._lock, self._lock_stamp = self._lock, None, None
         if lock:
+            lock.release()
+
+    @contextmanager
+    def held(self, timeout_s: float) -> Iterator[None]:
+        """Keep other writers out before `secure`, with no manifest read or written."""
+        (self.path / PRIVATE_DIR).mkdir()
+        lock = self._wait_for(partial(Lock, self._lock_path), timeout_s)
+        try:
+            yield
+        finally:
             lock.release()
 
     def _take(self, timeout_s: float) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -32,6 +32,7 @@ from steptally.schema.layout import (
 )
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.paths import check_relative_path
+from steptally.schema.pulse import read_pulse
 from steptally.util.disk import Anchor, HeldPath
 from steptally.util.json_text import lines_of
 
@@ -56,6 +57,7 @@ class RunDirectory:
         self.root = Directory(anchor.top, kind, self.context)
         self.directories = {"": self.root}
         self.extents_at_open: Extents = {}
+        self.on_stored: Callable[[str], None] = lambda path: None  # Hears of new files.
         self._given_config = self._config = config
         self._timeout_s = timeout_s
 
@@ -113,13 +115,21 @@ class RunDirectory:
             if directory.is_secure():
                 directory.distrust_disk()
 
-    def close(self, totals: dict[str, dict[str, float]] | None) -> None:
-        """Release the run. The caller's `totals` come with a clean close."""
+    def check_config(self) -> None:
+        """Refuse another config already before the open, if the run has logged a row."""
+        config, pulse = self._given_config, read_pulse(self.root.path)
+        if config is not None and pulse and pulse.step is not None:
+            self._refuse_changes(describe_conflict(self.root.path, config))
+
+    def record_clean_close(self, totals: dict[str, dict[str, float]]) -> None:
         for name, directory in reversed(self.directories.items()):
-            if totals is not None and directory.is_known:
+            if directory.is_known:
                 with suppress(OSError, SteptallyError):  # It only saves the next open a scan.
                     if directory.is_secure():
                         directory.record_clean_close(totals.get(name, {}))
+
+    def release(self) -> None:
+        for directory in reversed(self.directories.values()):
             directory.release()
 
     def directory(self, name: str) -> Directory:
@@ -184,7 +194,8 @@ class RunDirectory:
     def store(self, name: str, files: Mapping[str, bytes]) -> None:
         directory = self.secure(name)
         for file_name, content in files.items():
-            directory.unsynced.add(_store(directory.path, file_name, content, self.context))
+            directory.unsynced.add(path := _store(directory.path, file_name, content, self.context))
+            self.on_stored(path.relative)
         if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
             directory.unsynced.sync()
 
@@ -197,11 +208,15 @@ class RunDirectory:
         if config is not None and (changes := describe_conflict(self.root.path, config)):
             self._inspect({})
             if self._may_have_rows():
-                raise ResumeError(
-                    f"{self.root.path} has the rows of a run with another config: {changes}. "
-                    "Nothing was changed. To go on at its end, pass resume=True; to go back, pass "
-                    "resume= a mark or a step, where 0 starts over; or use another directory."
-                )
+                self._refuse_changes(changes)
+
+    def _refuse_changes(self, changes: str) -> None:
+        if changes:
+            raise ResumeError(
+                f"{self.root.path} has the rows of a run with another config: {changes}. "
+                "Nothing was changed. To go on at its end, pass resume=True; to go back, pass "
+                "resume= a mark or a step, where 0 starts over; or use another directory."
+            )
 
     def _secure(self) -> None:
         is_new = not (self.root.path / MANIFEST).exists()

@@ -88,6 +88,8 @@ class EventStorage:
         trace: bool = False,
         provenance: bool = True,
         stall_timeout: float = 60.0,
+        mirror: str | None = None,
+        mirror_period: float = 30.0,
     ) -> None:
         checks.check_interpreter()
         host = checks.check_choice(writer, "writer", None, "process", "thread")
@@ -117,6 +119,8 @@ class EventStorage:
             trace=checks.check_choice(trace, "trace", True, False),
             provenance=checks.check_choice(provenance, "provenance", True, False),
             stall_timeout=checks.check_seconds(stall_timeout, "stall_timeout"),
+            mirror=checks.check_mirror(mirror, output_dir),
+            mirror_period=checks.check_seconds(mirror_period, "mirror_period"),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
 
@@ -611,7 +615,7 @@ class EventStorage:
             await wait(room)
 
     async def checkpoint(self) -> Mark:
-        """Flush durably, and return a JSON-able mark for `resume=`."""
+        """Flush durably, to any mirror too, and return a JSON-able mark for `resume=`."""
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := await wait(flushing)) is not None:

@@ -130,6 +130,13 @@ class HostedStorage(EventStorage):
             return isinstance(error, BlockingIOError)
         return False
 
+    @staticmethod
+    def ask_mirror(errand: str, url: str, *arguments: Any) -> Any:
+        """Run a function of `mirror/errands.py`, to see a bucket's runs before an open. Blocks."""
+        from steptally.storage.client.errands import ask_mirror
+
+        return ask_mirror(errand, url, *arguments)
+
     def rewind_shards(self, shards: Iterable[str | None], step: int) -> None:
         """Before the open, rewind shards that no process has. None is the run's own directory."""
         from steptally.storage.resume.departed import rewind_idle

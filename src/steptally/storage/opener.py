@@ -35,6 +35,9 @@ class Opener:
     ) -> None:
         reserve_stdio()  # Before our threads start, whose short-lived files could hide a free one.
         self.waiters: set[object] = set()
+        if inside and directory and not settings.mirror and (outer := inside[0].settings).mirror:
+            parts = outer.mirror, outer.shard, inside[1].name, directory.name
+            settings = settings._replace(mirror="/".join(filter(None, parts)))
         self._settings = settings
         self._directory = directory
         self._inside = inside

@@ -7,9 +7,11 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from steptally.schema.layout import BUILT_IN_SINKS, MAX_SINKS
+from steptally.schema.mirror import check_url, implied_url, is_url, local_directory
 from steptally.schema.paths import check_file_name
 from steptally.storage.ranks import Rank, find_rank
 from steptally.storage.resume.marks import Mark
@@ -50,10 +52,18 @@ class Settings(NamedTuple):
     trace: bool
     provenance: bool
     stall_timeout: float
+    mirror: str | None
+    mirror_period: float
 
     @property
     def resume(self) -> Mark | int | bool | None:
         return self.mark or self.goes_on or self.resume_step
+
+    def mirror_of(self, directory: Path) -> str | None:
+        """Return the URL of the directory that these settings open, which may be a shard's."""
+        if self.mirror is None:
+            return implied_url(directory)
+        return f"{self.mirror}/{self.shard}" if self.shard else self.mirror
 
 
 _SCHEMES = "s3[an]?|gc?s|az|abfss?|wasbs?|adl|oss|r2|hdfs|hf|https?|s?ftp"
@@ -74,9 +84,20 @@ def check_output_dir(output_dir: object) -> str | None:
     path = os.fsdecode(output_dir)
     if not path or "\0" in path:
         raise ValueError(f'output_dir={path!r} is not a path; the current directory is "."')
+    if is_url(path):
+        return str(local_directory(check_url(path, "output_dir")))
     if _URL.search(path):
-        raise ValueError(f"output_dir={path!r} is a URL; it must be a local or mounted directory")
+        raise ValueError(
+            "output_dir is a URL that cannot be used. A mirror's is a str, not a Path, and begins "
+            "with s3://, gs://, az:// or file://"
+        )
     return path
+
+
+def check_mirror(mirror: object, output_dir: object) -> str | None:
+    if mirror is not None and is_url(output_dir):
+        raise ValueError("output_dir is a URL, and so the mirror; leave mirror= out")
+    return None if mirror is None else check_url(mirror, "mirror")
 
 
 def check_seconds(value: Any, name: str) -> float:

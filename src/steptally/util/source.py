@@ -81,7 +81,11 @@ _LOCAL_DISK = _LocalDisk()
 
 
 def source_of(path: Path) -> Source:
-    return next((MOUNTS[top] for top in MOUNTS if path.is_relative_to(top)), _LOCAL_DISK)
+    return next((MOUNTS[top] for top in [*MOUNTS] if path.is_relative_to(top)), _LOCAL_DISK)
+
+
+def is_mounted(path: Path) -> bool:
+    return source_of(path) is not _LOCAL_DISK
 
 
 def listing(folder: Path) -> Listing:
@@ -120,7 +124,7 @@ def files_below(folder: Path) -> Iterator[Path]:
 
 def is_forbidden(folder: Path) -> bool:
     """Say whether we lack the permission to look inside."""
-    return source_of(folder) is _LOCAL_DISK and not os.access(folder, os.R_OK | os.X_OK)
+    return not is_mounted(folder) and not os.access(folder, os.R_OK | os.X_OK)
 
 
 def natural_order(name: str) -> list[str | int]:

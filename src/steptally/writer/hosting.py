@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
@@ -23,6 +23,9 @@ from steptally.writer.pool import Dispatcher
 from steptally.writer.status import Status
 from steptally.writer.task import RunTask
 from steptally.writer.threads import in_thread
+
+if TYPE_CHECKING:
+    from steptally.writer.mirroring import Mirroring
 
 _RETRY_S = 0.25
 _LONGEST_ORPHAN_STALL_S = 3600.0
@@ -63,6 +66,14 @@ class HostedRun:
             anchor, options.kind, options.config, options.stall_timeout_s, context
         )
         self._status = Status(memory, options, self._directory)
+        self.mirroring: Mirroring | None = None
+        self._close_request = 0
+        if options.mirror:
+            from steptally.writer import mirroring  # It loads zstd, and soon obstore.
+
+            self.mirroring = mirroring.Mirroring(
+                options, self._directory, lambda: self._task.streams.all_outputs
+            )
 
     async def live(
         self, request: int, earlier_id: str | None, dispatcher: Dispatcher, allowance: Allowance
@@ -90,6 +101,8 @@ class HostedRun:
             if refusal is None:
                 self._tasks.start_soon(self._task.run)
                 self._tasks.start_soon(self._status.run)
+                if self.mirroring:
+                    self._tasks.start_soon(self.mirroring.run)
                 early, self._early = self._early or [], None
                 for waiting in early:
                     self.submit(waiting)
@@ -97,7 +110,12 @@ class HostedRun:
             output.release_allowance()
         self._note_ending(None if self._is_complete else self._task.failure or "the disk stalled")
         await self._status.wait_for_git()
-        await self._while_it_progresses(asyncio.ensure_future(in_thread(self._close)))
+        closing = asyncio.ensure_future(in_thread(self._close))
+        await self._while_it_progresses(closing)
+        if self.mirroring and closing.done():
+            if refusal is None:
+                refusal, request = await self.mirroring.finish(), self._close_request
+            await self._while_it_progresses(asyncio.ensure_future(in_thread(self._release)))
         self._task.close()
         if refusal is not None:
             self._refuse(request, refusal)
@@ -105,6 +123,7 @@ class HostedRun:
     def submit(self, request: Request) -> None:
         if request.verb == protocol.CLOSE:
             self._ending = request.arguments["ending"]
+            self._close_request = request.number
         if self._early is not None:
             self._early.append(request)
         elif not self._tasks.cancel_scope.cancel_called:
@@ -119,8 +138,7 @@ class HostedRun:
         """After a crash, free what the death of a process would. Blocks."""
         for output in self._task.streams.all_outputs:
             output.close(is_complete=False)
-        self._directory.close(None)
-        self._anchor.close()
+        self._release()
 
     # The open and the close.
 
@@ -131,6 +149,8 @@ class HostedRun:
             output.may_stay_open()
 
         def open_files() -> dict[str, Any]:
+            if self.mirroring:
+                self.mirroring.open()
             found = self._directory.open(streams.root_sinks, self._options.resume)
             for output in streams.outputs[0]:
                 output.open()
@@ -171,7 +191,13 @@ class HostedRun:
         for output in self._task.streams.all_outputs:
             output.close(is_complete=self._is_complete)
         self._status.finish()
-        self._directory.close(self._totals)
+        if self._totals is not None:
+            self._directory.record_clean_close(self._totals)
+        if not self.mirroring:  # Or the last upload comes first.
+            self._release()
+
+    def _release(self) -> None:
+        self._directory.release()
         self._anchor.close()
 
     async def _finish(self, position: int) -> None:
@@ -228,8 +254,10 @@ class HostedRun:
         try:
             await self._flush(position, arguments["durable"], arguments["artifacts"])
             if verb != protocol.CLOSE:
-                is_mark = verb == protocol.CHECKPOINT
-                self._answer(number, await self._mark_at(position) if is_mark else None)
+                places = await self._mark_at(position) if verb == protocol.CHECKPOINT else None
+                if places and self.mirroring:
+                    await self.mirroring.catch_up()
+                self._answer(number, places)
         except (WriteError, OSError) as error:
             if verb == protocol.CLOSE:  # Its rows may wait for long, and its caller will not.
                 self._note_ending(str(error))
@@ -252,6 +280,7 @@ class HostedRun:
         root = self._directory.root
         for name in artifacts:
             root.unsynced.add(root.path / os.fsdecode(name))
+            self._directory.on_stored(os.fsdecode(name))
         for directory in list(self._directory.directories.values()) if durable else ():
             try:
                 if not directory.unsynced.is_empty:

@@ -6,6 +6,7 @@ together. A restarted writer goes on from there, so no row is lost or written tw
 
 import asyncio
 import math
+import posixpath
 import sys
 import time
 from collections import deque
@@ -143,6 +144,12 @@ class Output:
             and self._held < _MAX_HELD_BYTES
             and self._host.allowance.has_memory
         )
+
+    def confirmed_end(self) -> tuple[str, FileEnd] | None:
+        """Return the file's path in the run and its end, once it has one. Any thread may ask."""
+        if (end := self._file.end) is None:
+            return None
+        return posixpath.join(self._directory_name, end.name or self._encoder.sink.name), end
 
     def is_behind(self, position: int, *, durable: bool) -> bool:
         if self._backlog and self._backlog[0].batch.start < position:

@@ -23,6 +23,7 @@ from steptally.integrations._lease import absolute
 from steptally.integrations.wandb._shard import directories_of
 from steptally.integrations.wandb.errors import UsageError
 from steptally.schema.layout import Row
+from steptally.schema.mirror import implied_url
 from steptally.schema.wandb_record import RECORD, SYNCED, read_record
 from steptally.storage.hosted import HostedStorage, as_folder_name, as_text, replace_file
 from steptally.util.notices import warn
@@ -145,6 +146,8 @@ def update_record(directory: Path, changes: Row, earlier: Row) -> None:
 
 def newest(project: Path, **wanted: object) -> Path | None:
     """Return the last run that was started whose record has these entries."""
+    if url := implied_url(project):
+        HostedStorage.ask_mirror("fetch_recorded", url, project, wanted)
     records = {path.parent: read_record(path.parent) for path in project.glob(f"*/{RECORD}")}
     found = [path for path, record in records.items() if wanted.items() <= record.items()]
     return max(found, key=lambda path: records[path].get("started", 0), default=None)
@@ -177,7 +180,7 @@ def _find_target(project: Path, settings: Settings) -> RunTarget:
 
     _, parent, first_step = _branch_point(project, settings.fork_from)
     directory, run_id = _new_directory(project, settings)
-    ignored = shutil.ignore_patterns(RECORD, "*.lock")
+    ignored = shutil.ignore_patterns(RECORD, "*.lock", "mirror.json")
     shutil.copytree(parent, directory, symlinks=True, ignore=ignored, dirs_exist_ok=True)
     record = read_record(parent)
     update_record(directory, {name: record[name] for name in _DEFINITIONS if name in record}, {})
@@ -195,7 +198,9 @@ def _new_directory(project: Path, settings: Settings) -> tuple[Path, str]:
     while True:
         with suppress(FileExistsError):
             directory.mkdir()  # Of two processes, only one can.
-            return directory, run_id
+            if not (url := implied_url(directory)) or HostedStorage.ask_mirror("reserve", url):
+                return directory, run_id
+            directory.rmdir()
         directory = project / as_folder_name(f"{name}-{next(numbers)}")
 
 

@@ -105,7 +105,7 @@ class ProcessWriter(_Connected):
                 stdout=subprocess.DEVNULL,
                 stderr=self._stderr or subprocess.DEVNULL,
                 cwd="/",
-                env=_environment(),
+                env=child_environment(),
                 start_new_session=True,  # A kill sent to the caller's group must miss it.
             )
         except BaseException:
@@ -184,7 +184,7 @@ def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
-def _environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """Give the writer our libraries, the standard one first, so a user's csv.py shadows nothing."""
     standard_library = os.path.dirname(os.__file__)
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "."

@@ -14,6 +14,7 @@ from steptally.core.memory import ACTIVITY, WRITTEN_BYTES, WRITTEN_ROWS, SharedM
 from steptally.core.protocol import RunOptions
 from steptally.errors import WriteError
 from steptally.schema.layout import MAX_ROW_BYTES
+from steptally.schema.mirror import cloud_environment
 from steptally.storage import process
 from steptally.storage.attempt import AttemptTracker
 from steptally.storage.client.claim import Claim, Look, claim
@@ -214,6 +215,7 @@ def connect(
     base = sys.modules.get("steptally.formats.sink")
     sink_classes: list[str] = base.imported_classes() if base else []
     has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
+    mirror = settings.mirror_of(directory)
     options = RunOptions(
         path=os.fsencode(directory),
         kind="run" if settings.shard is None else "shard",
@@ -228,6 +230,9 @@ def connect(
         attempt=attempt.beginning(settings.rank, provenance=settings.provenance),
         process=name_this_process(),
         working_directory=_working_directory() if settings.provenance else None,
+        mirror=mirror,
+        mirror_period_s=settings.mirror_period,
+        mirror_environment=cloud_environment() if mirror else {},
     )
     held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
     try:

@@ -7,6 +7,7 @@ from steptally.schema.attempts import read_attempts
 from steptally.schema.manifest import read_manifest
 from steptally.storage.attempt import AttemptTracker
 from steptally.storage.client.claim import last_logging_rank
+from steptally.storage.client.errands import ask_mirror
 from steptally.storage.open_run import OpenRun
 from steptally.storage.resume.marks import next_step_of
 from steptally.storage.settings import Settings
@@ -19,6 +20,11 @@ def rewind_departed(settings: Settings, own_shard: Path) -> None:
     rank = settings.rank
     if step is None or rank is None or not settings.shard == rank.shard == "rank0":
         return
+    if url := settings.mirror_of(own_shard):  # Their machines are gone too.
+        url = url.rpartition("/")[0]
+        gone = [name for name in ask_mirror("folders", url) if not rank.has_place_for(name)]
+        if gone:
+            ask_mirror("fetch", url, own_shard.parent, gone)
     for shard in sorted(own_shard.parent.iterdir()):
         try:
             if not rank.has_place_for(shard.name) and _needs_opening(shard, step):

@@ -1,0 +1,89 @@
+"""Which URL a directory is mirrored to, and `.steptally/mirror.json`, which says how that goes."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from steptally.schema.layout import PRIVATE_DIR
+
+STATE_FILE = f"{PRIVATE_DIR}/mirror.json"
+VARIABLE = "STEPTALLY_MIRROR"
+SCHEMES = ("s3", "gs", "az", "file")
+
+_CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+
+
+@dataclass
+class MirrorState:
+    url: str
+    period: float
+    # The attempts whose uploads this directory has in full. If another came later, it is stale.
+    writers: list[str]
+    uploaded: float  # The bucket has what the files held at this time.
+    trouble: str | None = None
+    heard: float | None = None  # Only as read from a bucket: when its writer last reached it.
+
+    @classmethod
+    def parse(cls, content: bytes) -> "MirrorState | None":
+        from steptally.util.json_text import loads
+
+        with suppress(ValueError, LookupError, TypeError):
+            stored = loads(content)
+            return cls(**{field.name: stored[field.name] for field in fields(cls)})
+        return None
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and text.startswith(tuple(f"{name}://" for name in SCHEMES))
+
+
+def check_url(url: object, what: str) -> str:
+    """Return it with no empty parts. An error does not show it, since it may hold a secret."""
+    if not (isinstance(url, str) and is_url(url)):
+        raise ValueError(f"{what} must be a string that begins with s3://, gs://, az:// or file://")
+    scheme, _, rest = url.partition("://")
+    parts = [part for part in rest.split("/") if part]
+    if scheme == "file" and not rest.startswith("/"):
+        raise ValueError(f"{what} must have an absolute path, as in file:///mnt/runs/a")
+    if scheme != "file" and (not re.match(r"[\w.-]+(/|$)", rest) or re.search(r"\?.*=", rest)):
+        raise ValueError(
+            f"{what} must have the form {scheme}://bucket/path, with no login and no query. "
+            "Credentials and endpoints come from the environment."
+        )
+    if not parts or {".", ".."} & set(parts) or re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", rest):
+        raise ValueError(f'{what} must have a path with no ".", ".." or control character')
+    return f"{scheme}://{'/' * (scheme == 'file')}{'/'.join(parts)}"
+
+
+def local_directory(url: str) -> Path:
+    """Return where a run is kept whose `output_dir` is this URL."""
+    scheme, _, rest = url.partition("://")
+    return _url_runs() / scheme / rest.lstrip("/")
+
+
+def implied_url(directory: Path) -> str | None:
+    """Return the mirror of a directory that was given none, if it has one.
+
+    The whole path follows the variable's prefix, since any part of it may be what tells runs apart.
+    """
+    path = Path(os.path.abspath(directory))
+    if "mirrored" in path.parts and path.is_relative_to(_url_runs()):
+        scheme, _, rest = path.relative_to(_url_runs()).as_posix().partition("/")
+        return check_url(f"{scheme}://{'/' * (scheme == 'file')}{rest}", "output_dir")
+    if prefix := os.environ.get(VARIABLE):
+        return check_url(f"{prefix}/{'/'.join(path.parts[1:])}", VARIABLE)
+    return None
+
+
+def cloud_environment() -> dict[str, str]:
+    """Return the variables from which obstore takes its endpoints and credentials."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_CLOUD_VARIABLES)}
+
+
+def _url_runs() -> Path:
+    import platformdirs
+
+    cache = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
+    return Path(os.path.abspath(os.path.expanduser(cache)), "mirrored")
