@@ -83,6 +83,7 @@ test-integrations: $(HEAVY)/.has-tools $(MINDINSIGHT)/.has-tools
 
 test-crashes: $(VENV)/.has-test
 	cd tests && $(abspath $(BIN))/python -m simulation $(or $(FAULTS),101000) $(SEED)
+	cd tests && $(abspath $(BIN))/python -m simulation --mirror $(or $(FAULTS),101000) $(SEED)
 	STEPTALLY_TEST_EVERY_OPERATION=1 $(BIN)/pytest $(TWO_CORES) tests/faults/test_crash_rounds.py
 	cd tests && $(abspath $(BIN))/python -m support.crash_rounds $(or $(ROUNDS),1000)
 

@@ -23,6 +23,7 @@ from benchmarks.sections import (
     loop,
     media,
     memory,
+    mirror,
     pool,
     queries,
     recovery,
@@ -302,7 +303,25 @@ _COMPRESSED = (
     _paired("Its call, times cheaper than orjson and zstd", compressed.CALLS, 30, compressed.CASE),
     _paired("Its rows a second, over theirs", compressed.RATES, 1, compressed.CASE),
 )
-TARGETS = (*_LOGGING, *_COMPRESSED, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
+_MIRROR = (
+    _paired("With a mirror, over without", mirror.UNCHANGED, _FLAT, mirror.CALL, mirror.LAG),
+    Target(
+        "Bytes uploaded, over the run's size",
+        mirror.UPLOADS,
+        3,
+        {row: _cell(row, mirror.BYTES) for row in (mirror.SHORT, mirror.LONG)},
+    ),
+    _single(
+        "Objects, for ten times the uploads",
+        mirror.UPLOADS,
+        2,
+        _by_round((mirror.LONG, mirror.OBJECTS), (mirror.SHORT, mirror.OBJECTS)),
+    ),
+    _single("An idle mirror's requests a period", mirror.IDLE, 2, _worst(mirror.REQUESTS)),
+    _paired("A checkpoint, for 100 times the run", mirror.CHECKPOINTS, _SAME_TIME, mirror.MEDIA),
+    _paired("A restore's rate, over a plain download's", mirror.RESTORES, 0.5, mirror.ROWS),
+)
+TARGETS = (*_LOGGING, *_COMPRESSED, *_MIRROR, *_LOOP, *_OPENING, *_FOOTPRINT, *_READING)
 
 # Beyond the targets: the distance is reported, and no verdict.
 AIMS = (

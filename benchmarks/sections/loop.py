@@ -19,7 +19,7 @@ BUSY = Table("Beside a busy thread")
 STALLED = Table("Disk stalled for 1 s")
 
 CALL_P50, CALL_P99 = "call p50, µs", "call p99, µs"
-WORST_LAG = "worst lag, ms"
+LAG_P50, WORST_LAG = "lag p50, ms", "worst lag, ms"
 
 _KINDS = (Steptally, *PEERS, Nothing)
 _ROWS_PER_TICK = 5
@@ -34,7 +34,7 @@ async def run(bench: Bench) -> None:
             async with bench.trial(kind) as contender:
                 await _warm_up(contender, rows)
                 with neighbour():
-                    cells = await _log_steadily(contender, rows, _after(seconds * bench.scale))
+                    cells = await log_steadily(contender, rows, _after(seconds * bench.scale))
             bench.results.add(table, kind.name, cells)
 
 
@@ -48,7 +48,7 @@ async def run_stalled(bench: Bench) -> None:
             async with bench.trial(kind, parent=disk.directory) as contender:
                 await _warm_up(contender, rows)
                 async with disk.stall(max(bench.scale, 0.2)) as is_over:
-                    cells = await _log_steadily(contender, rows, is_over)
+                    cells = await log_steadily(contender, rows, is_over)
                     await contender.flush()
             bench.results.add(STALLED, kind.name, cells)
 
@@ -58,7 +58,7 @@ async def _warm_up(contender: Contender, rows: list[Row]) -> None:
     await contender.flush()
 
 
-async def _log_steadily(
+async def log_steadily(
     contender: Contender, rows: list[Row], is_over: Callable[[], bool]
 ) -> dict[str, float]:
     """Lag is how late a second task wakes, which only sleeps."""
@@ -85,7 +85,7 @@ async def _log_steadily(
         CALL_P50: percentile(calls_us, 0.5),
         CALL_P99: percentile(calls_us, 0.99),
         "worst call, µs": max(calls_us),
-        "lag p50, ms": percentile(lags_ms, 0.5),
+        LAG_P50: percentile(lags_ms, 0.5),
         WORST_LAG: max(lags_ms),
     }
 

@@ -1,17 +1,18 @@
-"""Inject at least this many faults: python -m simulation FAULTS [FIRST_SEED], in tests/."""
+"""Inject this many faults: python -m simulation [--mirror] FAULTS [FIRST_SEED], in tests/."""
 
 import os
 import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-from simulation.world import simulate
+from simulation import mirrors, world
 
 FAULTS_A_SEED = 25
 
 
-def attempt(seed):
+def attempt(simulate, seed):
     try:
         return simulate(seed, FAULTS_A_SEED)
     except AssertionError:
@@ -19,10 +20,10 @@ def attempt(seed):
         return Counter({"failed seeds": 1})
 
 
-def main(faults, first_seed=0):
+def main(simulate, faults, first_seed=0):
     seeds = range(first_seed, first_seed - faults // -FAULTS_A_SEED)
     with ProcessPoolExecutor(os.cpu_count()) as pool:
-        done = sum(pool.map(attempt, seeds, chunksize=8), Counter())
+        done = sum(pool.map(partial(attempt, simulate), seeds, chunksize=8), Counter())
     checks, failed = done.pop("promises checked", 0), done.pop("failed seeds", 0)
     print(dict(sorted(done.items())))
     print(f"{done.total():,} faults, {checks:,} checks; {failed} of {len(seeds):,} seeds failed")
@@ -30,4 +31,5 @@ def main(faults, first_seed=0):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    numbers = [int(argument) for argument in sys.argv[1:] if argument != "--mirror"]
+    sys.exit(main((mirrors if "--mirror" in sys.argv else world).simulate, *numbers))

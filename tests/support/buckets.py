@@ -30,9 +30,6 @@ class S3:
         with self._lock:  # moto's own check of a condition is not locked.
             return list(self._app(request, start_response))
 
-    def uploaded_bytes(self):
-        return sum(size for method, _, size in self.requests if method == "PUT")
-
 
 @contextmanager
 def serve_s3():
