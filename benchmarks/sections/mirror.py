@@ -30,7 +30,7 @@ from steptally.mirror import restore, snapshot
 from steptally.mirror.bucket import Bucket
 
 UNCHANGED = Table("With a mirror: multiple of the figure without one")
-UPLOADS = Table("What a run uploads, with a checkpoint every 100 rows")
+UPLOADS = Table("What a run uploads, with a checkpoint every 100 rows, and five late keys")
 IDLE = Table("An idle mirror")
 CHECKPOINTS = Table("A mirrored checkpoint, ms: in a long run, over in a short one")
 RESTORES = Table("A restore, MB of the run a second: share of a plain download's", True)
@@ -117,7 +117,8 @@ def _upload(server: Server, directory: Path, count: int) -> dict[str, float]:
     server.counts()
     bucket, objects = Bucket(_new_url()), 0
     with EventStorage(directory, mirror=bucket.url) as storage:
-        for _ in range(count):
+        for number in range(count):
+            storage.put(f"late{5 * number // count}", 1.0)  # Each new key rewrites the CSV.
             for row in TEN_FLOATS.make(_ROWS_AN_UPLOAD):
                 storage.log({key: np.random.random() for key in row})
             storage.checkpoint_sync()

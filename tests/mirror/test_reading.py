@@ -103,7 +103,6 @@ def test_a_run_is_alive_for_as_long_as_its_period_allows(run, url, monkeypatch):
             with monkeypatch.context() as patch:
                 patch.setattr(status.time, "time", lambda later_s=later_s: now + later_s)
                 assert status.read_status(path_to_read(url)).status == expected
-        assert "mirror" in command("status", url).splitlines()[-1].rpartition(url[-6:])[2]
 
 
 def test_a_bucket_that_fails_is_not_taken_for_an_empty_one(run, s3):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,15 +12,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from click.testing import CliRunner
 
 from steptally import EventStorage, WriteError, open_run
+from steptally.cli import steptally
 from steptally.mirror.bucket import Bucket
 from steptally.mirror.restore import pull
 from steptally.mirror.snapshot import DATA
 from steptally.reading.addresses import path_to_read
 from steptally.reading.status import read_status
 
-from support import logged, wait_until
+from support import csv_rows, logged, wait_until
 from support.buckets import SECRET, TOKEN
 
 SINKS = ["jsonl", "jsonl.zst", "csv", "tensorboard"]
@@ -118,7 +121,6 @@ def test_what_is_refused_changes_nothing_and_fences_nobody(tmp_path, url, bucket
     before = files(tmp_path / "other")
     with EventStorage(tmp_path / "a", mirror=url, config={"lr": 1}) as storage:
         log(storage, 2)
-        wait_until(lambda: read_status(tmp_path / "a").step == 1)
         storage.checkpoint_sync()
         with pytest.raises(ValueError, match="holds another run"):
             EventStorage(tmp_path / "other", mirror=url).open()
@@ -132,28 +134,35 @@ def test_what_is_refused_changes_nothing_and_fences_nobody(tmp_path, url, bucket
 
 
 def test_a_bucket_that_is_away_holds_up_only_checkpoints_and_the_close(run, s3, warned):
-    storage = EventStorage(run, mirror=s3.url, stall_timeout=30).open()
+    storage = EventStorage(run, mirror=s3.url, stall_timeout=120).open()
     storage.checkpoint_sync()
     s3.is_answering.clear()
     for _ in range(3):
         log(storage, 1)
         storage.flush_sync()
-    s3.refusal = "403 Forbidden", "ExpiredToken"
+    s3.refusal = "503 Slow Down", "SlowDown"
     s3.is_answering.set()
     checkpoint = storage._open_run.start_checkpoint()[1]
     trouble = wait_until(lambda: read_status(run).mirror["trouble"])
-    assert "ExpiredToken" in trouble and not checkpoint.is_done
-    assert read_status(run).mirror["seconds_behind"] > 0
+    assert "SlowDown" in trouble and not checkpoint.is_done
+    shown = CliRunner().invoke(steptally, ["status", str(run)]).stdout
+    assert re.search(r"mirror \d+ s behind: s3://", shown)
     s3.refusal = None
     checkpoint.result()
     assert numbers(s3.url) == [0, 1, 2]
     storage.close()
-    assert read_status(run).mirror == {"url": s3.url, "seconds_behind": 0, "trouble": None}
+    assert read_status(run).mirror == {
+        "url": s3.url,
+        "period": 30,
+        "seconds_behind": 0,
+        "trouble": None,
+    }
     assert read_status(path_to_read(s3.url)).mirror["seconds_behind"] == 0
 
 
 @pytest.mark.slow
 def test_a_close_that_cannot_upload_says_so_and_the_next_open_finishes_it(run, s3, warned):
+    EventStorage(run, mirror=s3.url).open().close()  # The writer has now loaded all it needs.
     storage = EventStorage(run, mirror=s3.url, stall_timeout=4).open()
     log(storage, 2)
     s3.refusal = "403 Forbidden", "SignatureDoesNotMatch"
@@ -201,6 +210,54 @@ def test_a_directory_that_is_deleted_while_open_does_not_empty_its_mirror(run, u
     with EventStorage(run, mirror=url) as storage:
         log(storage, 1)
     assert numbers(url) == [0, 1, 2, 3]
+
+
+def test_a_log_that_is_cut_while_open_does_not_cut_its_mirror(run, url, warned):
+    storage = EventStorage(run, mirror=url).open()
+    log(storage, 3)
+    storage.checkpoint_sync()
+    (run / "history.json").write_bytes(b"")
+    log(storage, 9)
+    with pytest.raises(WriteError, match="keeps what it has"):
+        storage.close()
+    assert "keeps what it has" in read_status(run).mirror["trouble"]
+    EventStorage(run, mirror=url).open().close()
+    assert numbers(run) == numbers(url) == [0, 1, 2]
+
+
+def test_uploads_beside_rewrites_of_the_csv_are_whole(run, url, tmp_path):
+    with EventStorage(run, flush_period=0.001, mirror=url, mirror_period=0.001) as storage:
+        for step in range(40):
+            storage.log({"n": step, f"late{step}": 1.0})
+            storage.checkpoint_sync() if step % 8 == 0 else storage.flush_sync(durable=False)
+            if step % 4 == 0:
+                pull(url, tmp_path / "pulled", "", lambda *_: None, lambda _: None)
+                found = [row["n"] for row in csv_rows(tmp_path / "pulled")]
+                assert found == list(map(str, range(len(found))))
+                assert len(found) > step - step % 8
+
+
+def test_a_large_artifact_goes_up_in_several_packs_and_comes_back(run, any_url):
+    content = np.random.default_rng(0).bytes(9 << 20)
+
+    def save(path):
+        Path(path).mkdir()
+        Path(path, "weights").write_bytes(content)
+        Path(path, "empty").touch()
+
+    with EventStorage(run, mirror=any_url) as storage:
+        storage.put_artifact("model", "", save)
+        mark = storage.checkpoint_sync()
+        assert len(Bucket(any_url).list(DATA)[0]) >= 3
+    shutil.rmtree(run)
+    EventStorage(run, mirror=any_url, resume=mark).open().close()
+    assert files(run / "model/step_0") == {"weights": content, "empty": b""}
+
+
+def test_a_store_that_ignores_conditions_is_refused(run, s3, monkeypatch):
+    monkeypatch.setattr(s3, "ignores_conditions", True)
+    with pytest.raises(WriteError, match="ignores the condition"):
+        EventStorage(run, mirror=s3.url).open()
 
 
 def test_a_restarted_writer_goes_on_with_the_mirror(run, url, own_writer):

@@ -12,6 +12,7 @@ class S3:
     def __init__(self, app):
         self.requests = []  # Each one's method, path and bytes.
         self.refusal = None  # An HTTP status and S3's code for it.
+        self.ignores_conditions = False
         self.is_answering = threading.Event()
         self.is_answering.set()
         self.environment = {}
@@ -27,6 +28,8 @@ class S3:
             # As S3 does, it quotes the signed request.
             token = request.get("HTTP_X_AMZ_SECURITY_TOKEN")
             return [f"<Error><Code>{refusal[1]}</Code><Request>{token}</Request></Error>".encode()]
+        if self.ignores_conditions:
+            request.pop("HTTP_IF_NONE_MATCH", None)
         with self._lock:  # moto's own check of a condition is not locked.
             return list(self._app(request, start_response))
 

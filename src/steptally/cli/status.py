@@ -93,7 +93,7 @@ def _cells(line: RunStatus, now: float) -> list[str]:
         "" if rate is None or line.status != "running" else _format_rate(rate),
         "" if age_s is None else f"{format_age(age_s)} ago",
         _describe_nonfinite(line.nonfinite),
-        _shorten(line.problem or _describe_error(line.error) or _describe_mirror(line.mirror)),
+        _shorten(line.problem or _describe_error(line.error) or _describe_mirror(line)),
     )
     return list(map(printable, cells))
 
@@ -128,8 +128,12 @@ def _describe_error(error: dict[str, str] | None) -> str:
     return "" if error is None else ": ".join(filter(None, (error["type"], error["message"])))
 
 
-def _describe_mirror(mirror: dict[str, Any] | None) -> str:
-    if not (mirror and mirror["seconds_behind"]):
+def _describe_mirror(line: RunStatus) -> str:
+    """A live run's mirror is always up to a period behind, which is no news."""
+    if (mirror := line.mirror) is None:
+        return ""
+    usual_s = 2 * mirror["period"] if line.status == "running" and not mirror["trouble"] else 0
+    if mirror["seconds_behind"] <= usual_s:
         return ""
     lag = f"mirror {format_age(mirror['seconds_behind'])} behind"
     return f"{lag}: {mirror['trouble']}" if mirror["trouble"] else lag

@@ -44,7 +44,8 @@ class RunOptions:
     working_directory: bytes | None  # Where to ask git, if at all.
     mirror: str | None = None  # This directory's URL.
     mirror_period_s: float = 30.0
-    mirror_environment: dict[str, str] = field(default_factory=dict, repr=False)
+    # The caller's credentials for it. A writer on a thread has them already.
+    mirror_environment: dict[str, str] | None = field(default=None, repr=False)
 
 
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:

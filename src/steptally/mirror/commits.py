@@ -191,7 +191,12 @@ class Committer:
         try:
             return self._bucket.get(name) == content
         except MissingError:  # It was deleted since, or S3 has refused both of two racing puts.
-            return self._bucket.create(name, content)
+            return self._bucket.create(name, content) or self._bucket.get(name) == content
+
+    def _is_overtaken(self) -> bool:
+        with suppress(MirrorError):  # Under some policies, S3 calls a missing object forbidden.
+            return bool(self._bucket.get(snapshot.head_name(self.snapshot.head.number + 1)))
+        return False
 
     def _new_name(self, level: int | str) -> str:
         return f"{self.snapshot.head.claim}-{next(self._serials)}-{level}"
@@ -203,8 +208,7 @@ class Committer:
             self._sent |= packed
 
     def _put(self, name: str, content: bytes) -> None:
-        with suppress(MissingError):  # A writer that has been fenced leaves nothing behind.
-            self._bucket.get(snapshot.head_name(self.snapshot.head.number + 1))
+        if self._is_overtaken():  # The commit would fail too, but leave this object behind.
             raise fenced(self._bucket.url)
         self._uncommitted.add(name)  # First: a put that fails may land all the same.
         path = f"{DATA}/{name}"

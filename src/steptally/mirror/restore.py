@@ -4,6 +4,7 @@ The directory that made the last upload may be ahead of the bucket, and only get
 lacks. Any other is made equal to the bucket, and the rows that only it had are kept aside.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -19,8 +20,15 @@ from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
 from steptally.mirror.contents import Contents, check_name, rewinds_in
 from steptally.mirror.snapshot import DATA, FOLDER, File, Head, Piece, Snapshot
-from steptally.rundir.locks import WRITER_LOCK, Lock
-from steptally.schema.layout import BUILT_IN_SINKS, MANIFEST, MEDIA_FILE_NAME, PRIVATE_DIR, PULSE
+from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.schema.layout import (
+    BUILT_IN_SINKS,
+    EXIT_CODE,
+    MANIFEST,
+    MEDIA_FILE_NAME,
+    PRIVATE_DIR,
+    PULSE,
+)
 from steptally.schema.manifest import read_manifest
 from steptally.schema.mirror import STATE_FILE, MirrorState
 from steptally.util import disk
@@ -29,6 +37,7 @@ from steptally.util.disk import Anchor, HeldPath, bytes_between, read_range
 Progress = Callable[[int, int], None]  # Takes the bytes just fetched, and those to fetch in all.
 
 _STAGING = f"{PRIVATE_DIR}/restoring"
+_LOCK_POLL_S = 0.2
 
 
 def refuse_another_run(top: HeldPath, url: str, head: Head) -> None:
@@ -130,8 +139,9 @@ def _restore(top: HeldPath, found: Snapshot, progress: Progress) -> HeldPath | N
     if not is_source:
         (top / STATE_FILE).unlink()
         (top / PRIVATE_DIR).sync()  # Or half of a restore could pass for the source.
-        for name in [*local.media(), *local.below(local.noted(0)[0]), *local.logs]:
-            if name not in files:
+        records = [name for name in local.records if not name.startswith(EXIT_CODE.format(""))]
+        for name in [*local.media(), *local.below(local.noted(0)[0]), *local.logs, *records]:
+            if name not in files and not (top / name).is_behind_a_link():
                 (top / name).move(aside / name)
         (top / f"{PRIVATE_DIR}/rewinding").remove_tree()
     for name, path in staged.items():
@@ -182,6 +192,18 @@ def _fetch(
     return staged
 
 
+def _lock_unless_open(top: HeldPath) -> Lock:
+    """Wait for another pull, or for a writer that is finishing, but not for an open storage."""
+    while True:
+        with suppress(BlockingIOError):
+            return Lock(top / WRITER_LOCK)
+        try:
+            Lock(top / OWNER_LOCK).release()
+        except BlockingIOError:
+            raise StorageBusyError(f"{top} is being written, and was left as it is.") from None
+        time.sleep(_LOCK_POLL_S)
+
+
 def mirrors_below(url: str) -> Iterator[str]:
     """Yield the paths of the runs and shards at or below a URL. Its own is ""."""
     for name in sorted(Bucket(url).list()[1]):
@@ -208,10 +230,7 @@ def pull(
     with closing(Anchor.open(directory / part, create=True)) as anchor:
         refuse_another_run(top := anchor.top, found.bucket.url, found.head)
         (top / PRIVATE_DIR).mkdir()
-        try:
-            lock = Lock(top / WRITER_LOCK)
-        except BlockingIOError:
-            raise StorageBusyError(f"{top} is being written, and was left as it is.") from None
+        lock = _lock_unless_open(top)
         try:
             head = restore(top, found, progress, warn).head
             if head.is_closed and not read_state(top):  # It may go on here, as the source would.

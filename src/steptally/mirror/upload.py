@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from steptally.errors import MirrorError
@@ -76,11 +77,13 @@ class Uploader:
                 )
 
         found = snapshot.load(Bucket(self.state.url))
+        self._progress()
         refuse(found.head)
         found = restore(self._top, found, lambda *_: self._progress(), warn)
         check()
         restored, committer = found.head, Committer(found, self._after_pack)
         committer.claim(self._attempt, refuse)
+        self._progress()
         if (head := committer.snapshot.head).number > restored.number + 1:  # Its writer was alive.
             restore(self._top, committer.snapshot, lambda *_: self._progress(), lambda _: None)
         self.state.writers.append(head.writer)
@@ -220,7 +223,10 @@ class Uploader:
             committer.beat()
 
     def _would_lose_rows(self, path: HeldPath) -> MirrorError:
-        return LostMirrorError(
+        error = LostMirrorError(
             f"{path} was deleted, cut or replaced while the run was open, so {self.state.url} "
             "keeps what it has and gets no more. The next open restores the run from there"
         )
+        with suppress(OSError):  # The directory is no longer the source, however its files grow.
+            write_state(self._top, replace(self.state, writers=[], trouble=str(error)))
+        return error

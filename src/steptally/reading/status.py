@@ -38,7 +38,7 @@ class RunStatus:
     error: dict[str, str] | None = None
     shard: str | None = None  # The one that `status` and `error` are of.
     problem: str | None = None  # Why the record could not be read.
-    mirror: dict[str, Any] | None = None  # url, seconds_behind and trouble.
+    mirror: dict[str, Any] | None = None  # url, period, seconds_behind and trouble.
 
 
 def read_status(path: Path) -> RunStatus:
@@ -158,11 +158,16 @@ def _mirror_state(directory: Path) -> MirrorState | None:
 def _mirror_line(location: Location, pulse: Pulse) -> dict[str, Any] | None:
     """A mirror is behind by the age of its last upload, unless that is known to have all."""
     state = _mirror_state(location.path)
-    if state is None or (state.heard is None and pulse.attempt not in state.writers):
+    if state is None or not (state.heard or state.trouble or pulse.attempt in state.writers):
         return None
     has_all = pulse.status != "running" and pulse.time <= state.uploaded
     behind_s = 0.0 if has_all else max(time.time() - state.uploaded, 0.0)
-    return {"url": state.url, "seconds_behind": behind_s, "trouble": state.trouble}
+    return {
+        "url": state.url,
+        "period": state.period,
+        "seconds_behind": behind_s,
+        "trouble": state.trouble,
+    }
 
 
 def _wandb_line(path: Path) -> RunStatus:

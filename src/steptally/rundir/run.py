@@ -20,6 +20,7 @@ from steptally.rundir.directory import Directory
 from steptally.rundir.rewind import FindAbandoned, finish_rewind, rewind
 from steptally.schema import journal
 from steptally.schema.layout import (
+    BUILT_IN_SINKS,
     CHANGES_FILE,
     CONFIG,
     INTERNAL_STREAMS,
@@ -116,10 +117,12 @@ class RunDirectory:
                 directory.distrust_disk()
 
     def check_config(self) -> None:
-        """Refuse another config already before the open, if the run has logged a row."""
-        config, pulse = self._given_config, read_pulse(self.root.path)
-        if config is not None and pulse and pulse.step is not None:
-            self._refuse_changes(describe_conflict(self.root.path, config))
+        """Refuse another config already before the open, if the run plainly has rows."""
+        top, config = self.root.path, self._given_config
+        pulse = read_pulse(top)
+        has_rows = (top / BUILT_IN_SINKS["jsonl"]).size() or (pulse and pulse.step is not None)
+        if config is not None and has_rows:
+            self._refuse_changes(describe_conflict(top, config))
 
     def record_clean_close(self, totals: dict[str, dict[str, float]]) -> None:
         for name, directory in reversed(self.directories.items()):

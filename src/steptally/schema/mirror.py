@@ -12,7 +12,10 @@ STATE_FILE = f"{PRIVATE_DIR}/mirror.json"
 VARIABLE = "STEPTALLY_MIRROR"
 SCHEMES = ("s3", "gs", "az", "file")
 
+# A path below this folder spells its URL, so adapters can pass it on, to another machine too.
+_URL_RUNS = "steptally-by-url"
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_PATH_VARIABLES = ("_FILE", "_PATH", "_APPLICATION_CREDENTIALS", "_SERVICE_ACCOUNT")
 
 
 @dataclass
@@ -59,8 +62,11 @@ def check_url(url: object, what: str) -> str:
 
 def local_directory(url: str) -> Path:
     """Return where a run is kept whose `output_dir` is this URL."""
+    import platformdirs
+
+    cache = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
     scheme, _, rest = url.partition("://")
-    return _url_runs() / scheme / rest.lstrip("/")
+    return Path(os.path.expanduser(cache), _URL_RUNS, scheme, rest.lstrip("/")).absolute()
 
 
 def implied_url(directory: Path) -> str | None:
@@ -69,8 +75,8 @@ def implied_url(directory: Path) -> str | None:
     The whole path follows the variable's prefix, since any part of it may be what tells runs apart.
     """
     path = Path(os.path.abspath(directory))
-    if "mirrored" in path.parts and path.is_relative_to(_url_runs()):
-        scheme, _, rest = path.relative_to(_url_runs()).as_posix().partition("/")
+    if below := path.as_posix().partition(f"/{_URL_RUNS}/")[2]:
+        scheme, _, rest = below.partition("/")
         return check_url(f"{scheme}://{'/' * (scheme == 'file')}{rest}", "output_dir")
     if prefix := os.environ.get(VARIABLE):
         return check_url(f"{prefix}/{'/'.join(path.parts[1:])}", VARIABLE)
@@ -79,11 +85,9 @@ def implied_url(directory: Path) -> str | None:
 
 def cloud_environment() -> dict[str, str]:
     """Return the variables from which obstore takes its endpoints and credentials."""
-    return {name: value for name, value in os.environ.items() if name.startswith(_CLOUD_VARIABLES)}
-
-
-def _url_runs() -> Path:
-    import platformdirs
-
-    cache = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
-    return Path(os.path.abspath(os.path.expanduser(cache)), "mirrored")
+    return {
+        # The writer has another working directory.
+        name: os.path.abspath(value) if value and name.endswith(_PATH_VARIABLES) else value
+        for name, value in os.environ.items()
+        if name.startswith(_CLOUD_VARIABLES)
+    }

@@ -110,12 +110,7 @@ class HostedRun:
             output.release_allowance()
         self._note_ending(None if self._is_complete else self._task.failure or "the disk stalled")
         await self._status.wait_for_git()
-        closing = asyncio.ensure_future(in_thread(self._close))
-        await self._while_it_progresses(closing)
-        if self.mirroring and closing.done():
-            if refusal is None:
-                refusal, request = await self.mirroring.finish(), self._close_request
-            await self._while_it_progresses(asyncio.ensure_future(in_thread(self._release)))
+        await self._while_it_progresses(asyncio.ensure_future(self._end(is_open=refusal is None)))
         self._task.close()
         if refusal is not None:
             self._refuse(request, refusal)
@@ -187,13 +182,24 @@ class HostedRun:
         failed = {"status": "failed", "error": error} if lacks_rows else {}
         self._status.note_ending({"error": None} | self._ending | failed)
 
+    async def _end(self, *, is_open: bool) -> None:
+        """Close the files, and keep the directory until any mirror has them as they are then."""
+        await in_thread(self._close)
+        if self.mirroring:
+            try:
+                problem = await self.mirroring.finish() if is_open else None
+            finally:
+                await in_thread(self._release)
+            if problem:
+                self._refuse(self._close_request, problem)
+
     def _close(self) -> None:
         for output in self._task.streams.all_outputs:
             output.close(is_complete=self._is_complete)
         self._status.finish()
         if self._totals is not None:
             self._directory.record_clean_close(self._totals)
-        if not self.mirroring:  # Or the last upload comes first.
+        if not self.mirroring:
             self._release()
 
     def _release(self) -> None:

@@ -49,7 +49,8 @@ class Mirroring:
         self._is_lost = self._is_closing = False
         self._warned: set[str] = set()
         self._wanted, self._changed = asyncio.Event(), asyncio.Event()
-        use_environment(options.mirror_environment)
+        if options.mirror_environment is not None:
+            use_environment(options.mirror_environment)
 
     @property
     def lag_s(self) -> float:

@@ -202,8 +202,10 @@ class Link:
     def _introduce(self, writer: Writer, number: int, run: _Run, request: int) -> None:
         options = run.client.options
         run.known_to, run.written_at_start = writer, run.client.progress()[0]
+        if self._on_thread:
+            options = replace(options, workers=0, mirror_environment=None)
         arguments = {
-            "options": asdict(replace(options, workers=0) if self._on_thread else options),
+            "options": asdict(options),
             "earlier_id": run.client.claim.run_id if run.is_open else None,
             "distrust_sinks": (
                 run.fruitless_restarts >= _DISTRUST_AFTER_RESTARTS and not self._on_thread

@@ -232,7 +232,7 @@ def connect(
         working_directory=_working_directory() if settings.provenance else None,
         mirror=mirror,
         mirror_period_s=settings.mirror_period,
-        mirror_environment=cloud_environment() if mirror else {},
+        mirror_environment=cloud_environment() if mirror else None,
     )
     held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
     try:
