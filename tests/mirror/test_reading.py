@@ -41,6 +41,7 @@ def mirrored(run, url):
     return url
 
 
+@pytest.mark.slow
 def test_every_command_answers_for_a_url_as_for_its_pull(tmp_path, any_url):
     for name, shard in (("a", None), ("b", 0), ("b", 1)):
         options = {"mirror": f"{any_url}/runs/{name}", "shard": shard, "config": {"lr": name}}
@@ -81,6 +82,20 @@ def test_a_second_look_reads_the_index_and_not_the_bucket(run, s3, script, monke
     assert out == "99999\n"
     # Of the five pieces of the log, none; but the manifest.
     assert sum("/data/" in path for _, path, _ in s3.requests) <= 2
+
+
+def test_a_live_run_is_followed_through_a_rewind(run, url, monkeypatch):
+    monkeypatch.setattr("steptally.mirror.source.FRESH_S", 0)
+    with EventStorage(run, mirror=url) as storage:
+        storage.log({"n": 0})
+        mark = storage.checkpoint_sync()
+        found = open_run(url)
+        storage.log({"n": -1})
+        storage.checkpoint_sync()
+        assert found.series("n")[1] == [0, -1]
+    with EventStorage(run, mirror=url, resume=mark) as storage:
+        storage.log_batch({"n": [1, 2]})
+    assert found.series("n")[1] == [0, 1, 2]
 
 
 def test_an_open_file_outlives_the_joining_of_its_packs(run, url, bucket):

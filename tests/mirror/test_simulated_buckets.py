@@ -5,13 +5,24 @@ from collections import Counter
 import pytest
 
 from steptally.mirror import commits, snapshot, upload
+from steptally.util.disk import HeldPath
 
 from simulation.mirrors import WEIGHTS, simulate
 
 
+@pytest.mark.slow
 def test_every_checkpoint_resumes_through_a_thousand_faults():
     done = sum(map(simulate, range(40)), Counter())
     assert done.keys() == {*WEIGHTS, "promises checked"}
+
+
+def does_not_sync_what_it_restores(monkeypatch):
+    original = HeldPath.sync
+
+    def sync(path, **options):
+        return None if "restoring/" in path.relative else original(path, **options)
+
+    monkeypatch.setattr(HeldPath, "sync", sync)
 
 
 def takes_any_head_for_its_own(monkeypatch):
@@ -40,6 +51,7 @@ def uploads_unconfirmed_bytes(monkeypatch):
 @pytest.mark.parametrize(
     "bug",
     [
+        does_not_sync_what_it_restores,
         takes_any_head_for_its_own,
         takes_a_lost_reply_for_a_takeover,
         deletes_claims,

@@ -102,8 +102,10 @@ class Store:
         if fault in ("reply lost", "repeated"):
             with suppress(OSError, AlreadyExistsError):
                 land()
-        if fault == "late":
+        if fault in ("late", "writer restarted"):
             self.late.append(land)
+        if fault == "writer restarted":
+            raise Killed
         if fault in ("failed", "reply lost", "late"):
             raise GenericError(fault)
         return land()
@@ -327,7 +329,9 @@ class World:
             if fault == "power loss":
                 self.system.lose_power()
             raise Killed
-        if fault == "writer restarted" and machine.step is not None:
+        if fault == "writer restarted":
+            if machine.step is None:  # In the open, which is then begun again.
+                self._kill(machine)
             machine.restart_writer()
         return fault
 
@@ -345,7 +349,7 @@ class World:
                 self._take_turn()
         if self.system.process in self.system.dead:
             raise Killed
-        return {"writer restarted": "late"}.get(fault, fault)
+        return fault
 
     # Checks.
 

@@ -23,7 +23,7 @@ PACK_BYTES = 4 << 20  # It must fit obstore's 30 s for a request, on a slow line
 SMALL_PACK_BYTES = 2 << 20
 # So many small packs are joined at once. Fewer would upload the same bytes more often.
 JOINED_AT_ONCE = 16
-MAX_HEAD_PIECES = 96
+MAX_HEAD_PIECES = 48  # More go to a table, since every commit repeats what its head holds.
 
 
 class LostMirrorError(MirrorError):

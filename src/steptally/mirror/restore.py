@@ -185,10 +185,13 @@ def _fetch(
                 file.seek(offset)
                 progress(file.write(snapshot.read_piece(found.bucket, piece, pack)), total)
 
+    def sync(path: HeldPath) -> None:
+        path.sync()  # Or a power loss could leave zeros, which the source would take for its own.
+        progress(0, total)
+
     # The small ones first, before a live writer joins them.
     found.bucket.each(fetch, sorted(places, key=found.used_bytes.__getitem__))
-    # A medium that a power loss has cut is noticed by its size.
-    found.bucket.each(HeldPath.sync, [path for n, path in staged.items() if not is_medium(n)])
+    found.bucket.each(sync, staged.values())
     return staged
 
 

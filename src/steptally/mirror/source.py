@@ -39,6 +39,13 @@ class UrlPath(_Path):
     def __fspath__(self) -> str:
         return super().__str__()
 
+    # Newer Pythons compare paths as they are shown, and this must equal its plain `Path`.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Path) and self.parts == other.parts
+
+    def __hash__(self) -> int:
+        return hash(Path(os.fspath(self)))
+
     def __str__(self) -> str:
         text = super().__str__()
         if found := re.fullmatch(r"/(\w+):/(.*)", text.replace(os.sep, "/"), re.DOTALL):
