@@ -96,7 +96,8 @@ async def run(bench: Bench) -> None:
         for ours, theirs, uploads in ((SHORT, PEER_SHORT, 30), (LONG, PEER_LONG, 300)):
             count = bench.scaled(uploads)
             bench.results.add(UPLOADS, ours, _upload(server, top / ours, count))
-            bench.results.add(UPLOADS, theirs, _upload_with_tensorboardx(bench, server, count))
+            if bench.scale == 1 or ours == LONG:  # Once is enough to see that it runs.
+                bench.results.add(UPLOADS, theirs, _upload_with_tensorboardx(bench, server, count))
         await _idle(bench, server, top / "idle")
         await _compare_checkpoints(bench, top)
         await _compare_restores(bench, top)

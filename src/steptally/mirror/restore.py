@@ -30,7 +30,7 @@ from steptally.schema.layout import (
     PULSE,
 )
 from steptally.schema.manifest import read_manifest
-from steptally.schema.mirror import STATE_FILE, MirrorState
+from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.util import disk
 from steptally.util.disk import Anchor, HeldPath, bytes_between, read_range
 

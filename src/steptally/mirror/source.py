@@ -20,7 +20,7 @@ from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
 from steptally.mirror.snapshot import FOLDER, Piece, Snapshot
 from steptally.schema.layout import PULSE
-from steptally.schema.mirror import STATE_FILE, MirrorState
+from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.util import source
 from steptally.util.source import Listing, Stat
 

@@ -28,7 +28,7 @@ from steptally.mirror.restore import (
 from steptally.mirror.snapshot import Change, Changes, File, Head, Snapshot
 from steptally.rundir.live import FileChangedError, FileEnd
 from steptally.schema.manifest import read_manifest
-from steptally.schema.mirror import MirrorState
+from steptally.schema.mirror_state import MirrorState
 from steptally.schema.pulse import read_pulse
 from steptally.util.disk import HeldPath, bytes_between
 

@@ -14,7 +14,7 @@ from steptally.reading.foreign.wandb_state import read_wandb_ending
 from steptally.schema.attempts import STATUSES, Attempt, new_attempt, read_attempts
 from steptally.schema.layout import EXIT_CODE, MANIFEST, PULSE, STEP, TIME
 from steptally.schema.manifest import read_manifest
-from steptally.schema.mirror import STATE_FILE, MirrorState
+from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.schema.wandb_record import RECORD
 from steptally.util import source

@@ -1,14 +1,9 @@
-"""Which URL a directory is mirrored to, and `.steptally/mirror.json`, which says how that goes."""
+"""Which URL a directory is mirrored to, and which variables give access to it."""
 
 import os
 import re
-from contextlib import suppress
-from dataclasses import dataclass, fields
 from pathlib import Path
 
-from steptally.schema.layout import PRIVATE_DIR
-
-STATE_FILE = f"{PRIVATE_DIR}/mirror.json"
 VARIABLE = "STEPTALLY_MIRROR"
 SCHEMES = ("s3", "gs", "az", "file")
 
@@ -16,26 +11,6 @@ SCHEMES = ("s3", "gs", "az", "file")
 _URL_RUNS = "steptally-by-url"
 _CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 _PATH_VARIABLES = ("_FILE", "_PATH", "_APPLICATION_CREDENTIALS", "_SERVICE_ACCOUNT")
-
-
-@dataclass
-class MirrorState:
-    url: str
-    period: float
-    # The attempts whose uploads this directory has in full. If another came later, it is stale.
-    writers: list[str]
-    uploaded: float  # The bucket has what the files held at this time.
-    trouble: str | None = None
-    heard: float | None = None  # Only as read from a bucket: when its writer last reached it.
-
-    @classmethod
-    def parse(cls, content: bytes) -> "MirrorState | None":
-        from steptally.util.json_text import loads
-
-        with suppress(ValueError, LookupError, TypeError):
-            stored = loads(content)
-            return cls(**{field.name: stored[field.name] for field in fields(cls)})
-        return None
 
 
 def is_url(text: object) -> bool:
