@@ -28,6 +28,7 @@ _COMMANDS = {
     "report": "Write the same page as one file, to send.",
     "compare": "Compare runs: last and best values, and config differences.",
     "export": "Write a run in another format.",
+    "pull": "Download runs from their mirror.",
     "as-wandb": "Run a program that uses wandb, and log to steptally.",
 }
 

@@ -120,7 +120,12 @@ def _cells(line: RunStatus, now: float) -> list[str]:
         "" if rate is None or line.status != "running" else _format_rate(rate),
         *("" if age_s is None else f"{format_age(age_s)} ago" for age_s in ages_s),
         _describe_nonfinite(line.nonfinite),
-        _shorten(line.problem or _describe_error(line.error) or _describe_alerts(line)),
+        _shorten(
+            line.problem
+            or _describe_error(line.error)
+            or _describe_mirror(line)
+            or _describe_alerts(line)
+        ),
     )
     return list(map(printable, cells))
 
@@ -162,6 +167,17 @@ def _describe_error(error: dict[str, str] | None) -> str:
 def _describe_alerts(line: RunStatus) -> str:
     earlier = f" (+{line.alerts - 1:,})" if line.alerts > 1 else ""
     return f"{line.last_alert['title']}{earlier}" if line.last_alert else ""
+
+
+def _describe_mirror(line: RunStatus) -> str:
+    """A live run's mirror is always up to a period behind, which is no news."""
+    if (mirror := line.mirror) is None:
+        return ""
+    usual_s = 2 * mirror["period"] if line.status == "running" and not mirror["trouble"] else 0
+    if mirror["seconds_behind"] <= usual_s:
+        return ""
+    lag = f"mirror {format_age(mirror['seconds_behind'])} behind"
+    return f"{lag}: {mirror['trouble']}" if mirror["trouble"] else lag
 
 
 def _shorten(text: str) -> str:

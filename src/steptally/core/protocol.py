@@ -48,6 +48,10 @@ class RunOptions:
     hung_after_s: float | None = None
     outer_run: bytes | None = None  # The folder of the run that this one is nested in.
     is_first_on_machine: bool = True
+    mirror: str | None = None  # This directory's URL.
+    mirror_period_s: float = 30.0
+    # The caller's credentials for it. A writer on a thread has them already.
+    mirror_environment: dict[str, str] | None = field(default=None, repr=False)
 
 
 def pack_message(kind: str, run: int, request: int, content: Any) -> bytes:

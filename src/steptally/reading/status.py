@@ -21,6 +21,7 @@ from steptally.schema.attempts import (
 )
 from steptally.schema.layout import MANIFEST, PULSE, STEP, TIME
 from steptally.schema.manifest import read_manifest
+from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.schema.pulse import IDLE_BEAT_S, Pulse, read_pulse
 from steptally.schema.wandb_record import RECORD
 from steptally.util import source
@@ -54,6 +55,7 @@ class RunStatus:
     last_alert: dict[str, Any] | None = None  # time, step, level, title and kind.
     notifies: bool = False  # Whether its writer sends the alerts itself.
     silent_since: float | None = None  # The last sign of a writer that left no ending.
+    mirror: dict[str, Any] | None = None  # url, period, seconds_behind and trouble.
 
     @property
     def fault(self) -> str | None:
@@ -90,8 +92,10 @@ def status_of(writers: Writers) -> RunStatus:
     awaited = [line for line in lines if line.hung_after]
     slowest = min(awaited, key=lambda line: (not line.is_hung, line.last_step_time), default=ahead)
     alerts = [line.last_alert for line in lines if line.last_alert]
+    mirrors = [line.mirror for line in lines if line.mirror]
     return replace(
         worst,
+        mirror=max(mirrors, key=lambda found: found["seconds_behind"], default=None),
         step=ahead.step,
         steps_per_second=ahead.steps_per_second,
         last_row_time=max(filter(None, [line.last_row_time for line in lines]), default=None),
@@ -182,6 +186,7 @@ def _line(shard: str | None, location: Location) -> RunStatus:
     )
     return replace(
         line,
+        mirror=_mirror_line(location, pulse),
         step=pulse.step,
         steps_per_second=pulse.rate,
         last_row_time=pulse.last_row_time,
@@ -196,6 +201,27 @@ def _line(shard: str | None, location: Location) -> RunStatus:
         notifies=pulse.notifies,
         silent_since=pulse.time if has_vanished else None,
     )
+
+
+def _mirror_state(directory: Path) -> MirrorState | None:
+    with suppress(OSError):
+        return MirrorState.parse(source.read_bytes(directory / STATE_FILE))
+    return None
+
+
+def _mirror_line(location: Location, pulse: Pulse) -> dict[str, Any] | None:
+    """A mirror is behind by the age of its last upload, unless that is known to have all."""
+    state = _mirror_state(location.path)
+    if state is None or not (state.heard or state.trouble or pulse.attempt in state.writers):
+        return None
+    has_all = pulse.status != "running" and pulse.time <= state.uploaded
+    behind_s = 0.0 if has_all else max(time.time() - state.uploaded, 0.0)
+    return {
+        "url": state.url,
+        "period": state.period,
+        "seconds_behind": behind_s,
+        "trouble": state.trouble,
+    }
 
 
 def _wandb_line(path: Path) -> RunStatus:
@@ -243,6 +269,9 @@ def _if_running(is_running: bool) -> dict[str, str]:
 
 
 def _lives(directory: Path, pulse: Pulse) -> bool:
+    if source.is_mounted(directory) and (state := _mirror_state(directory)) and state.heard:
+        silence_s = time.time() - state.heard
+        return pulse.status == "running" and silence_s < SILENCE_S + 2 * state.period
     is_original = source.stat(directory / PULSE).identity == pulse.inode
     answer = is_alive(pulse.process) if pulse.process and is_original else None
     if answer is None:

@@ -2,7 +2,7 @@
 
 import copy
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -20,6 +20,7 @@ from steptally.rundir.directory import Directory
 from steptally.rundir.rewind import FindAbandoned, finish_rewind, rewind
 from steptally.schema import journal
 from steptally.schema.layout import (
+    BUILT_IN_SINKS,
     CHANGES_FILE,
     CONFIG,
     INTERNAL_STREAMS,
@@ -32,6 +33,7 @@ from steptally.schema.layout import (
 )
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.paths import check_relative_path
+from steptally.schema.pulse import read_pulse
 from steptally.util.disk import Anchor, HeldPath
 from steptally.util.json_text import lines_of
 
@@ -56,6 +58,7 @@ class RunDirectory:
         self.root = Directory(anchor.top, kind, self.context)
         self.directories = {"": self.root}
         self.extents_at_open: Extents = {}
+        self.on_stored: Callable[[str], None] = lambda path: None  # Hears of new files.
         self._given_config = self._config = config
         self._timeout_s = timeout_s
 
@@ -113,13 +116,23 @@ class RunDirectory:
             if directory.is_secure():
                 directory.distrust_disk()
 
-    def close(self, totals: dict[str, dict[str, float]] | None) -> None:
-        """Release the run. The caller's `totals` come with a clean close."""
+    def check_config(self) -> None:
+        """Refuse another config already before the open, if the run plainly has rows."""
+        top, config = self.root.path, self._given_config
+        pulse = read_pulse(top)
+        has_rows = (top / BUILT_IN_SINKS["jsonl"]).size() or (pulse and pulse.step is not None)
+        if config is not None and has_rows:
+            self._refuse_changes(describe_conflict(top, config))
+
+    def record_clean_close(self, totals: dict[str, dict[str, float]]) -> None:
         for name, directory in reversed(self.directories.items()):
-            if totals is not None and directory.is_known:
+            if directory.is_known:
                 with suppress(OSError, SteptallyError):  # It only saves the next open a scan.
                     if directory.is_secure():
                         directory.record_clean_close(totals.get(name, {}))
+
+    def release(self) -> None:
+        for directory in reversed(self.directories.values()):
             directory.release()
 
     def directory(self, name: str) -> Directory:
@@ -185,7 +198,9 @@ class RunDirectory:
         directory = self.secure(name)
         with directory.storing:
             for file_name, content in files.items():
-                directory.unsynced.add(_store(directory.path, file_name, content, self.context))
+                path = _store(directory.path, file_name, content, self.context)
+                directory.unsynced.add(path)
+                self.on_stored(path.relative)
         if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
             directory.unsynced.sync()
 
@@ -198,11 +213,15 @@ class RunDirectory:
         if config is not None and (changes := describe_conflict(self.root.path, config)):
             self._inspect({})
             if self._may_have_rows():
-                raise ResumeError(
-                    f"{self.root.path} has the rows of a run with another config: {changes}. "
-                    "Nothing was changed. To go on at its end, pass resume=True; to go back, pass "
-                    "resume= a mark or a step, where 0 starts over; or use another directory."
-                )
+                self._refuse_changes(changes)
+
+    def _refuse_changes(self, changes: str) -> None:
+        if changes:
+            raise ResumeError(
+                f"{self.root.path} has the rows of a run with another config: {changes}. "
+                "Nothing was changed. To go on at its end, pass resume=True; to go back, pass "
+                "resume= a mark or a step, where 0 starts over; or use another directory."
+            )
 
     def _secure(self) -> None:
         is_new = not (self.root.path / MANIFEST).exists()

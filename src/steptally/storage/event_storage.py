@@ -92,6 +92,8 @@ class EventStorage:
         stall_timeout: float = 60.0,
         notify: str | Iterable[str] | None = None,
         hung_after: float | None = None,
+        mirror: str | None = None,
+        mirror_period: float = 30.0,
     ) -> None:
         checks.check_interpreter()
         host = checks.check_choice(writer, "writer", None, "process", "thread")
@@ -126,6 +128,8 @@ class EventStorage:
             hung_after=(
                 None if hung_after is None else checks.check_seconds(hung_after, "hung_after")
             ),
+            mirror=checks.check_mirror(mirror, output_dir),
+            mirror_period=checks.check_seconds(mirror_period, "mirror_period"),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
 
@@ -627,7 +631,7 @@ class EventStorage:
             await wait(room)
 
     async def checkpoint(self) -> Mark:
-        """Flush durably, and return a JSON-able mark for `resume=`."""
+        """Flush durably, to any mirror too, and return a JSON-able mark for `resume=`."""
         while True:
             make_mark, flushing = self._open_run.start_checkpoint()
             if (places := await wait(flushing)) is not None:

@@ -15,6 +15,7 @@ from steptally.core.memory import ACTIVITY, DROPPED_ROWS, WRITTEN_BYTES, WRITTEN
 from steptally.core.protocol import RunOptions
 from steptally.errors import WriteError
 from steptally.schema.layout import MAX_ROW_BYTES
+from steptally.schema.mirror import cloud_environment
 from steptally.storage import process
 from steptally.storage.attempt import AttemptTracker
 from steptally.storage.client.claim import Claim, Look, claim
@@ -224,6 +225,7 @@ def connect(
     base = sys.modules.get("steptally.formats.sink")
     sink_classes: list[str] = base.imported_classes() if base else []
     has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
+    mirror = settings.mirror_of(directory)
     options = RunOptions(
         path=os.fsencode(directory),
         kind="run" if settings.shard is None else "shard",
@@ -242,6 +244,9 @@ def connect(
         hung_after_s=math.inf if settings.is_helper else settings.hung_after,
         outer_run=os.fsencode(settings.outer_run) if settings.outer_run else None,
         is_first_on_machine=is_first_on_machine(),
+        mirror=mirror,
+        mirror_period_s=settings.mirror_period,
+        mirror_environment=cloud_environment() if mirror else None,
     )
     held, cap = claim(directory, look, settings.stall_timeout), settings.max_pending_bytes
     try:
