@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ import pytest
 from steptally import EventStorage, StorageClosedError, open_run
 from steptally.alerts import keys, waits
 from steptally.reading.status import read_status
-from steptally.storage.client import launch
+from steptally.schema.pulse import read_pulse
+from steptally.storage.client import launch, run_client
 
 from support import TESTS, wait_until
 
@@ -85,6 +87,70 @@ def test_a_healthy_run_raises_none(run, capsys):
             storage.stream("rollouts").log({"unscored": NAN}, step=step // 10)
         raise KeyboardInterrupt
     assert (told(run), read_status(run).fault, capsys.readouterr().err) == ([], None, "")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("with storage: answer_ctrl_c()", "interrupted"),
+        ("with storage: sys.exit(130)", "interrupted"),
+        ("storage.open(); sys.exit(130)", "interrupted"),
+        ("with storage: sys.exit(1)", "failed"),
+    ],
+)
+@pytest.mark.slow
+def test_an_exit_that_answers_ctrl_c_is_no_failure(script, run, ending, status):
+    code = f"""
+        import sys
+        from steptally import EventStorage
+
+        def answer_ctrl_c():
+            try:
+                raise KeyboardInterrupt
+            except KeyboardInterrupt:
+                sys.exit(1)
+
+        storage = EventStorage("run")
+        {ending}
+    """
+    _, err = script(code).finish(None)
+    assert open_run(run).status == status
+    assert bool(told(run)) == bool(err) == (status == "failed")
+
+
+@pytest.mark.parametrize("hung_after", [None, 5000])
+def test_a_notebook_may_idle_unless_it_says_otherwise(run, monkeypatch, hung_after):
+    monkeypatch.setattr(sys, "ps1", "In : ", raising=False)
+    with EventStorage(run, hung_after=hung_after) as storage:
+        storage.log_batch({"loss": [2.0, 1.0]})
+    assert read_pulse(run).hung_after == hung_after
+
+
+def test_a_stderr_that_takes_nothing_holds_no_flush(run, monkeypatch):
+    is_read, lines = threading.Event(), []
+    stuck = SimpleNamespace(write=lambda line: (is_read.wait(), lines.append(line)), flush=int)
+    monkeypatch.setattr(run_client, "_STDERR_WAIT_S", 0.01)
+    monkeypatch.setattr(sys, "stderr", stuck)
+    with EventStorage(run) as storage:
+        storage.alert("Hello")
+        storage.flush_sync()
+    is_read.set()
+    assert "Hello" in wait_until(lambda: lines)[0]
+
+
+def test_a_row_of_the_programs_own_in_the_stream_harms_no_writer(run):
+    with EventStorage(run) as storage:
+        row = {"level": "info", "title": "Mine", "text": "", "kind": ["not", "a", "name"]}
+        storage.stream("_alerts", ["jsonl"]).log(row)
+    assert told(run) == [(0, "Mine")]
+
+
+@pytest.mark.slow
+def test_a_run_that_logs_only_to_streams_hangs(run):
+    with EventStorage(run, hung_after=0.1, flush_period=0.05) as storage:
+        storage.stream("train").log({"loss": 1})
+        wait_until(lambda: read_status(run).is_hung)
+    assert [alert["kind"] for alert in open_run(run).alerts] == ["hung"]
 
 
 def test_one_cause_is_one_alert(run, capsys):

@@ -11,7 +11,7 @@ from steptally.alerts.limits import BURST
 from steptally.cli.guard import CONFIRM_S, Guard
 from steptally.reading.status import read_status
 
-from support import contents, has_ended, kill, wait_until, writer_of
+from support import contents, descendants, has_ended, kill, wait_until, writer_of
 from support.webhook import TOKEN
 
 pytestmark = pytest.mark.slow
@@ -112,6 +112,30 @@ def test_ctrl_c_sends_nothing(script, run, hook):
     assert (hook.requests, open_run(run).alerts) == (0, [])
 
 
+def test_a_pool_that_ends_its_workers_sends_nothing(script, run, hook):
+    code = """
+        import multiprocessing, sys
+        from steptally import EventStorage
+
+        def work():
+            global storage
+            storage = EventStorage("run", shard="worker").open()
+            storage.log_batch({"return": [1, 2]})
+            storage.flush_sync()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+            print("logged", flush=True)
+            sys.stdin.readline()
+    """
+    program = script(code, env={"STEPTALLY_NOTIFY": hook.url})
+    program.read_line()
+    (writer,) = descendants("writer", program.pid)
+    assert program.finish()[1] == ""
+    wait_until(lambda: has_ended(writer))
+    assert (hook.requests, open_run(run).alerts) == (0, [])
+
+
 def test_a_flood_is_held_back_and_counted(run, hook):
     with EventStorage(run, notify=[hook.url]) as storage:
         for number in range(1000):
@@ -150,7 +174,7 @@ def test_a_wrong_url_is_refused_before_anything_changes(run, hook, url):
 
 def test_a_missing_extra_is_an_error_at_the_open(run, hook, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise.logger", None)
-    with pytest.raises(ImportError, match=r"steptally\[notify\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[notify\]"'):
         EventStorage(run, notify=hook.url, writer="thread").open()
 
 

@@ -9,7 +9,7 @@ import pytest
 from steptally.alerts.delivery import Origin
 from steptally.alerts.limits import BURST, Limiter
 from steptally.alerts.sent import MOST_AN_HOUR, Sent
-from steptally.alerts.waits import StepWatch, TroubleWatch
+from steptally.alerts.waits import STREAMS_ONLY_S, AwakeClock, StepWatch, TroubleWatch
 from steptally.schema.alerts import FAILED, HUNG, INTERRUPTED, KILLED, USER, Alert
 from steptally.schema.pulse import Pulse
 from steptally.util.urls import check_notify
@@ -54,6 +54,22 @@ def test_a_hang_is_told_once_and_only_another_step_ends_it():
     assert not watch.is_overdue(100)
     watch.note(0, 0, 0.0, 101)  # A second phase counts from 0.
     assert (watch.is_overdue(105), watch.is_overdue(106)) == (False, True)
+
+
+def test_streams_are_steps_only_while_the_root_has_none():
+    watch = StepWatch(pulse := Pulse("a"), None)
+    for now in range(0, int(STREAMS_ONLY_S), 30):
+        watch.note_stream(1e9 + now, now)
+    assert not watch.is_overdue(1e9)  # A first step may still come.
+    watch.note_stream(1e9, STREAMS_ONLY_S)
+    pulse.step = 0
+    watch.note_stream(1e9, STREAMS_ONLY_S + 500)
+    assert [watch.is_overdue(STREAMS_ONLY_S + s) for s in (599, 600)] == [False, True]
+
+
+def test_no_time_passes_while_the_job_is_suspended():
+    clock = AwakeClock(iter([50, 51, 53, 9000, 9001]).__next__)
+    assert [clock.now() for _ in range(4)] == [1, 3, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from steptally.schema.alerts import FAILED, Alert
 from steptally.util.background import Promise, done, in_background
 
 RETRY_FOR_S = 600.0
-NEEDS_APPRISE = "Notifications need apprise: pip install 'steptally[notify]'"
+NEEDS_APPRISE = (
+    'Notifications need the extra "notify": pip install ".[notify]" in a steptally clone.'
+)
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.5, 30.0
 _ANSWER_WAIT_S = 30.0  # A slow endpoint may have the message already, and would get it again.

@@ -1,20 +1,41 @@
 """The alerts that come from waiting: a step that does not come, and trouble that does not end.
 
-`now` is a monotonic time, so a suspended machine or a clock that is set raises neither.
+`now` is an `AwakeClock`'s, so a suspended job or a clock that is set raises neither.
 """
 
 import math
 import time
+from collections.abc import Callable
 
 from steptally.schema.alerts import HUNG, TROUBLE, Alert
 from steptally.schema.pulse import Pulse
 
 LEAST_HANG_S = 600.0
 LASTING_S = 30.0
+STREAMS_ONLY_S = 3600.0  # Streams that go on for this long are not waiting for a first step.
 
+_FROZEN_S = 10.0
 _LONGEST_STEPS = 10
 _LULL_S = 15.0  # Trouble that pauses for less has not ended.
 _MENDED_S = 600.0  # After an alert, only this long a pause makes it new trouble.
+
+
+class AwakeClock:
+    """Counts the seconds for which this process has run. It must be read every second or so.
+
+    A monotonic clock goes on while a scheduler has the whole job stopped, or a container is paused.
+    """
+
+    def __init__(self, monotonic: Callable[[], float] = time.monotonic) -> None:
+        self._monotonic = monotonic
+        self._read_at = monotonic()
+        self._awake_s = 0.0
+
+    def now(self) -> float:
+        earlier, self._read_at = self._read_at, self._monotonic()
+        if (passed_s := self._read_at - earlier) < _FROZEN_S:
+            self._awake_s += passed_s
+        return self._awake_s
 
 
 class StepWatch:
@@ -28,19 +49,29 @@ class StepWatch:
         self._given_s = hung_after_s
         self._step: int | None = None
         self._stepped_at: float | None = None
+        self._streams_began = math.inf
 
     def note(self, first_step: int, highest_step: int, logged: float, now: float) -> None:
-        if first_step == highest_step == self._step:
-            return
+        if not first_step == highest_step == self._step:
+            knows_pace = self._step is not None or first_step != highest_step  # Not from one row.
+            self._step = highest_step
+            self._advance(logged, now, knows_pace=knows_pace)
+
+    def note_stream(self, logged: float, now: float) -> None:
+        """Until the root has a row, the streams' rows are the only steps that the run has."""
+        if self._pulse.step is None:
+            self._streams_began = min(self._streams_began, now)
+            self._advance(logged, now, knows_pace=now - self._streams_began >= STREAMS_ONLY_S)
+
+    def _advance(self, logged: float, now: float, *, knows_pace: bool) -> None:
         pulse = self._pulse
         if self._stepped_at is not None:
             pulse.longest_step = max(pulse.longest_step, now - self._stepped_at)
         if self._given_s is not None:
             pulse.hung_after = self._given_s if self._given_s < math.inf else None
-        elif self._step is not None or first_step != highest_step:  # One row tells no pace.
+        elif knows_pace:
             pulse.hung_after = max(LEAST_HANG_S, _LONGEST_STEPS * pulse.longest_step)
-        self._step, self._stepped_at = highest_step, now
-        pulse.last_step_time, pulse.is_hung = logged, False
+        self._stepped_at, pulse.last_step_time, pulse.is_hung = now, logged, False
 
     def is_overdue(self, now: float) -> bool:
         if self._pulse.hung_after is None or self._pulse.is_hung:

@@ -36,7 +36,7 @@ _LAST_MESSAGES_S = 3.0
     "urls",
     metavar="URL",
     multiple=True,
-    help="An apprise URL. May be repeated; by default those of STEPTALLY_NOTIFY.",
+    help="An apprise URL. May be repeated; by default those of STEPTALLY_NOTIFY, unseen by ps.",
 )
 @click.option(
     "--period",
@@ -53,7 +53,7 @@ def guard(path: Path, urls: tuple[str, ...], period: float) -> None:
 
     \b
     Examples:
-      steptally guard runs --notify ntfys://my-topic
+      STEPTALLY_NOTIFY=ntfys://my-topic steptally guard runs
     """
     try:
         courier = Courier(urls := check_notify(urls or None), note)

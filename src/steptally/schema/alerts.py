@@ -38,9 +38,9 @@ def alert_in(row: Any) -> Alert | None:
     """Return the alert in a row of `_alerts` or a line of `alerts.jsonl`, if it holds one."""
     match row:
         case {"level": str(level), "title": str(title), "text": str(text)}:
-            time, step = row.get(TIME), row.get(ROOT_STEP)
+            time, step, kind = row.get(TIME), row.get(ROOT_STEP), str(row.get("kind", USER))
             if isinstance(time, float) and isinstance(step, int | None):
-                return Alert(time, step, level_named(level), title, text, row.get("kind", USER))
+                return Alert(time, step, level_named(level), title, text, kind)
     return None
 
 

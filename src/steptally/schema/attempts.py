@@ -7,7 +7,7 @@ nothing that a later one repeats.
 from contextlib import suppress
 from typing import Any
 
-from steptally.schema.layout import ATTEMPTS, EXIT_CODE
+from steptally.schema.layout import ATTEMPTS, CTRL_C_CODE, EXIT_CODE
 from steptally.schema.manifest import Readable
 from steptally.util.json_text import loads
 
@@ -40,7 +40,8 @@ def ending_by_exit_code(directory: Readable, attempt_id: str) -> Attempt | None:
     """Return the ending of an attempt that a `sys.exit` left open, once its code is written."""
     with suppress(FileNotFoundError, ValueError):
         (code,) = (directory / EXIT_CODE.format(attempt_id)).read_bytes()
-        return {"status": "failed", "error": exit_error(code)} if code else {"status": "finished"}
+        status = "interrupted" if code == CTRL_C_CODE else "failed"
+        return {"status": status, "error": exit_error(code)} if code else {"status": "finished"}
     return None
 
 

@@ -13,6 +13,7 @@ REWOUND = f"{PRIVATE_DIR}/rewound"
 ALERTS = f"{PRIVATE_DIR}/alerts.jsonl"
 SENT = f"{PRIVATE_DIR}/sent.json"  # In the folder that a run's shards share.
 EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.
+CTRL_C_CODE = 130  # The exit code by which a program says that it was interrupted.
 CONFIG = "config.json"
 HEALTH_STREAM = "_health"
 TRACE_STREAM = "_trace"

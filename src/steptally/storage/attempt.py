@@ -14,6 +14,7 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
+from steptally.schema.layout import CTRL_C_CODE
 from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background
 
@@ -117,7 +118,11 @@ def _status(error: BaseException | None) -> str:
         return min(map(_status, error.exceptions), key=("failed", "interrupted", "finished").index)
     if isinstance(error, SystemExit):
         is_zero = error.code is None or (isinstance(error.code, int) and not error.code)
-        return "finished" if is_zero else "failed"
+        # Lightning, for one, answers a Ctrl-C with `sys.exit(1)`.
+        is_ctrl_c = isinstance(error.__context__, KeyboardInterrupt) or (
+            isinstance(error.code, int) and error.code == CTRL_C_CODE
+        )
+        return "finished" if is_zero else "interrupted" if is_ctrl_c else "failed"
     if error is None or isinstance(error, GeneratorExit):
         return "finished"
     cancellations = [

@@ -20,6 +20,7 @@ from steptally.storage import settings as checks
 from steptally.storage.aggregates import PLAIN, Options, check_options
 from steptally.storage.aggregates.timer import Timer
 from steptally.storage.opener import Opener
+from steptally.storage.ranks import is_daemon
 from steptally.storage.resume.marks import Mark, check_mark
 from steptally.storage.settings import OnFull, Settings
 from steptally.storage.values import check_key, check_step, recipes
@@ -126,6 +127,7 @@ class EventStorage:
             hung_after=(
                 None if hung_after is None else checks.check_seconds(hung_after, "hung_after")
             ),
+            is_helper=shard is not None and is_daemon(),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
 

@@ -64,6 +64,12 @@ def find_rank() -> Rank | None:
     return inner if has_more_ranks or rank.shard == "rank0" != inner.shard else rank
 
 
+def is_daemon() -> bool:
+    """Say whether its parent ends this process with a signal, as a pool does with its workers."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and module.current_process().daemon)
+
+
 def is_first_on_machine() -> bool:
     """Say whether no launcher has given another process of this machine a lower rank."""
     return next((os.environ[name] for name in _LOCAL_RANKS if _is_set(name)), "0") == "0"

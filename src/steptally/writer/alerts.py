@@ -14,7 +14,7 @@ import anyio
 from steptally.alerts import delivery
 from steptally.alerts.keys import KeyWatch
 from steptally.alerts.limits import Limiter
-from steptally.alerts.waits import StepWatch, TroubleWatch
+from steptally.alerts.waits import AwakeClock, StepWatch, TroubleWatch
 from steptally.core import protocol
 from steptally.core.memory import ACTIVITY, DROPPED_ROWS
 from steptally.core.protocol import RunOptions
@@ -44,7 +44,7 @@ class Alerts:
         self._options = options
         self._status = status
         self._notify = notify
-        self._loop = asyncio.get_running_loop()
+        self._now = AwakeClock().now
         self._keys = KeyWatch(status.pulse)
         self._steps = StepWatch(status.pulse, options.hung_after_s)
         self._troubles = TroubleWatch()
@@ -88,27 +88,29 @@ class Alerts:
             for row in digest.rows:
                 self._note_health(row)
         elif stream not in INTERNAL_STREAMS:
-            if not stream:
-                now = self._loop.time()
-                self._steps.note(digest.first_step, digest.highest_step, digest.latest_time, now)
+            logged, now = digest.latest_time, self._now()
+            if stream:
+                self._steps.note_stream(logged, now)
+            else:
+                self._steps.note(digest.first_step, digest.highest_step, logged, now)
             self._raise(self._keys.note(stream, digest.numbers))
 
     def note_trouble(self, title: str, text: str, age_s: float = 0.0) -> None:
         """Note trouble that is there now. Call it every few seconds for as long as that is so."""
-        step, now = self._status.pulse.step, self._loop.time()
-        self._raise(self._troubles.note(title, text, step, now, age_s))
+        self._raise(self._troubles.note(title, text, self._status.pulse.step, self._now(), age_s))
 
     def note_ending(self, ending: Attempt) -> None:
         """Tell of a bad ending soon, even if the disk keeps the run from closing."""
         self._ending = ending
-        self._timer = self._timer or self._loop.call_later(_DRAIN_WAIT_S, self._tell_ending)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_DRAIN_WAIT_S, self._tell_ending)
 
     async def run(self, task: RunTask) -> None:
-        words, progress, moved_at = task.memory.words, None, self._loop.time()
+        words, progress, moved_at = task.memory.words, None, self._now()
         dropped = words[DROPPED_ROWS]
         while True:
             await anyio.sleep(_LOOK_S)
-            now, has_dropped = self._loop.time(), dropped < (dropped := words[DROPPED_ROWS])
+            now, has_dropped = self._now(), dropped < (dropped := words[DROPPED_ROWS])
             has_moved = progress != (progress := (task.written, words[ACTIVITY]))
             moved_at = now if has_moved or task.written == task.queue.position else moved_at
             if is_stuck := bool(task.failure) or now - moved_at >= _STALL_S:
@@ -142,7 +144,7 @@ class Alerts:
         with anyio.move_on_after(_LOOK_S):
             while task.delivered < accepted:
                 await task.next_change()
-            if self._steps.is_overdue(now := self._loop.time()):
+            if self._steps.is_overdue(now := self._now()):
                 self._raise(self._steps.give_up(now, self._stack))
 
     def _note_health(self, row: Row) -> None:
@@ -156,11 +158,11 @@ class Alerts:
             self._tell(alert)
 
     def _tell(self, alert: Alert) -> None:
-        self._announce(self._limiters[alert.kind].admit(alert, self._loop.time()))
+        self._announce(self._limiters[alert.kind].admit(alert, self._now()))
 
     def _release_held(self, *, is_last: bool = False) -> None:
         for limiter in self._limiters.values():
-            self._announce(limiter.release(self._loop.time(), is_last=is_last))
+            self._announce(limiter.release(self._now(), is_last=is_last))
 
     def _announce(self, alert: Alert | None, since: float = math.inf) -> None:
         if alert:

@@ -136,6 +136,8 @@ class Collector(SharedByCopies):
         }
         actor_class = ray.remote(CollectorActor).options(**{**defaults, **(actor_options or {})})
         options["config"] = self._settings.config  # As plain data, which is sure to pickle.
+        if self._settings.notify:  # The actor has the node's environment, and not the driver's.
+            options["notify"] = self._settings.notify
         self._actor = actor_class.remote(self._identity, self.output_dir, options)
         try:
             self._prepare(None)

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from steptally.util.notices import warn
 
 _WAKE_BYTES = 2 << 20
 _ROOM_POLL_S = 0.001
+_STDERR_WAIT_S = 3.0
 _FAILURE_WARNING_INTERVAL_S = 30.0
 _MAX_UNSYNCED_ARTIFACTS = 10_000
 
@@ -69,6 +71,7 @@ class RunClient:
         self._is_failing = False
         self._next_failure_warning = 0.0
         self._backlog_flush: Promise[Any] = done(None)
+        self._printing = done(None)
         self._written_at_end: tuple[int, int] | None = None
         self._run = link.add(self)
 
@@ -157,9 +160,10 @@ class RunClient:
         if kind == protocol.WARNING:
             warn(content)
         elif kind == protocol.ALERT:
-            with suppress(OSError, ValueError, AttributeError):  # There may be no stderr.
-                sys.stderr.write(content)
-                sys.stderr.flush()
+            # stderr may be a full pipe or on a stalled disk, and this thread hears every answer.
+            wait_s = _STDERR_WAIT_S if self._printing.is_done else 0.0
+            self._printing = in_background(partial(_print, content))
+            self._printing.wait(wait_s)
         elif kind == protocol.LATEST:
             name, values = content
             merged = self.latest.get(name, {}) | values
@@ -211,6 +215,12 @@ class RunClient:
                 self._artifacts.pop(path, None)
 
 
+def _print(line: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # There may be no stderr.
+        sys.stderr.write(line)
+        sys.stderr.flush()
+
+
 def connect(
     settings: Settings,
     directory: Path,
@@ -224,6 +234,7 @@ def connect(
     base = sys.modules.get("steptally.formats.sink")
     sink_classes: list[str] = base.imported_classes() if base else []
     has_own_sinks = any(not name.startswith("steptally.") for name in sink_classes)
+    may_idle = settings.is_helper or hasattr(sys, "ps1")  # A notebook or a prompt sets that.
     options = RunOptions(
         path=os.fsencode(directory),
         kind="run" if settings.shard is None else "shard",
@@ -239,7 +250,7 @@ def connect(
         process=name_this_process(),
         working_directory=_working_directory() if settings.provenance else None,
         notify=settings.notify,
-        hung_after_s=math.inf if settings.is_helper else settings.hung_after,
+        hung_after_s=settings.hung_after or (math.inf if may_idle else None),
         outer_run=os.fsencode(settings.outer_run) if settings.outer_run else None,
         is_first_on_machine=is_first_on_machine(),
     )
