@@ -97,6 +97,29 @@ def test_the_last_words_of_a_failing_program_have_no_secret(script, run, hook, w
     assert err.count(TOKEN) == 1  # In Python's own traceback.
 
 
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "run = wandb.init(dir='run', config=config)",
+        "run = EventStorage('run', notify=[], config=config).open()",
+    ],
+)
+def test_the_variables_url_reaches_no_file(script, run, hook, opening):
+    code = f"""
+        import os
+        from steptally import EventStorage
+        from steptally.integrations import wandb
+
+        url = os.environ["STEPTALLY_NOTIFY"]
+        config = {{"to": url, url: 1}}
+        {opening}
+        run.alert("Sent to", url)
+    """
+    url = hook.url.replace("://", "://me:made-up-password@")
+    _, err = script(code, env={"STEPTALLY_NOTIFY": url}).finish()
+    assert "Sent to: ***" in err and TOKEN not in repr(contents(run))
+
+
 def test_a_sys_exit_is_told_once_its_code_is_known(script, run, hook):
     program = script(WAITS + "    sys.exit(3)", env={"STEPTALLY_NOTIFY": hook.url})
     program.finish(3)

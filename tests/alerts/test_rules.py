@@ -12,6 +12,7 @@ from steptally.alerts.sent import MOST_AN_HOUR, Sent
 from steptally.alerts.waits import STREAMS_ONLY_S, AwakeClock, StepWatch, TroubleWatch
 from steptally.schema.alerts import FAILED, HUNG, INTERRUPTED, KILLED, USER, Alert
 from steptally.schema.pulse import Pulse
+from steptally.util import urls
 from steptally.util.urls import check_notify
 
 
@@ -149,6 +150,7 @@ def test_logged_text_mentions_nobody_and_steers_no_terminal():
 
 
 def test_how_urls_are_given(monkeypatch):
+    monkeypatch.setattr(urls, "_given", set())  # Or later configs would lose such short texts.
     monkeypatch.setenv("STEPTALLY_NOTIFY", " a://x?to=1,2, b://y\nc://z,a://x?to=1,2")
     assert check_notify(None) == ("a://x?to=1,2", "b://y", "c://z")
     assert check_notify([]) == ()

@@ -42,10 +42,11 @@ class AttemptTracker:
 
         from steptally.schema.attempts import new_attempt
         from steptally.util.masking import MASK, mask_argv, remember_secrets, without
+        from steptally.util.urls import known_urls
 
         argv = [str(argument) for argument in getattr(sys, "argv", ())]
-        remember_secrets(argv, masked_argv := mask_argv(without(settings.notify, argv)))
-        remember_secrets(list(settings.notify), [MASK] * len(settings.notify))
+        remember_secrets(urls := known_urls(), [MASK] * len(urls))
+        remember_secrets(argv, masked_argv := mask_argv(without(urls, argv)))
         attempt = new_attempt(self.id, self._started)
         if settings.rank:
             attempt["rank"] = settings.rank._asdict()

@@ -33,7 +33,6 @@ from steptally.util.background import (
     wait,
     wait_shielded,
 )
-from steptally.util.masking import without
 from steptally.util.notices import warn
 from steptally.util.urls import check_notify
 
@@ -99,12 +98,12 @@ class EventStorage:
         host = host or ("thread" if sys.platform == "win32" else "process")
         shard, rank = checks.check_shard(shard)
         is_step = not isinstance(resume, Mapping | bool | None)
-        urls = check_notify(notify)
+        urls = check_notify(notify)  # Before the config, in which they are masked.
         settings = Settings(
             start_iter=None if start_iter is None else check_step(start_iter, "start_iter"),
             flush_period=checks.check_seconds(flush_period, "flush_period"),
             sinks=checks.check_sinks(sinks, host),
-            config=without(urls, check_config(config)) if urls else check_config(config),
+            config=check_config(config),
             mark=check_mark(resume) if isinstance(resume, Mapping) else None,
             resume_step=check_step(resume, "resume") if is_step else None,
             goes_on=resume is True,

@@ -45,7 +45,7 @@ from steptally.storage.settings import DeclaredSink, Settings, check_choice, che
 from steptally.storage.stream import Destination, Stamps, Stream
 from steptally.storage.values import as_text, rows
 from steptally.util.background import Promise, Schedule, done, in_background
-from steptally.util.masking import mask_message, without
+from steptally.util.masking import mask_message
 from steptally.util.notices import warn
 
 _CONFIG_NAME = re.compile(r"config(\.\d+)?\.json")
@@ -216,7 +216,7 @@ class OpenRun:
         return wait_for_arrival(self._arrivals.start(stream, values, step, root_step))
 
     def update_config(self, values: Row) -> None:
-        self._change(CONFIG_STREAM, {"set": without(self.settings.notify, values)})
+        self._change(CONFIG_STREAM, {"set": values})
 
     def alert(self, title: str, text: str, level: str, step: int | None = None) -> None:
         if not (isinstance(title, str) and isinstance(text, str)):

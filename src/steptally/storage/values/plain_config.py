@@ -22,7 +22,8 @@ from steptally.storage.values import (
     items_now,
 )
 from steptally.storage.values.tolerant import Tolerant, outline
-from steptally.util.masking import mask_config, mask_text, remember_secrets
+from steptally.util.masking import mask_config, mask_text, remember_secrets, without
+from steptally.util.urls import known_urls
 
 _MAX_BYTES = 1 << 30  # Past any list of files. A container repeated in itself is soon there.
 _BYTES_A_VALUE = 16  # Each is counted with its whole path too, as TensorBoard's table has it.
@@ -46,9 +47,15 @@ def check_config(config: Any) -> dict[str, Any] | None:
             f"config is past the limit of {_MAX_BYTES:,} bytes at {error.key[:100]!r}, counting a "
             "shared value each time. Leave that entry out, or save it with put_artifact()."
         ) from None
+    if urls := known_urls():  # First: with its password masked, a URL would no longer be found.
+        plain = without(urls, plain)
     masked: dict[str, Any] = mask_config(plain)
     remember_secrets(plain, masked)
     return masked
+
+
+def _masked(text: str) -> str:
+    return mask_text(without(known_urls(), text) if "://" in text else text)
 
 
 def fields_of(config: Any) -> Fields:
@@ -110,11 +117,11 @@ class _Config(Tolerant):
         text = re.sub(r" at 0x[0-9a-fA-F]+", "", as_text(value))
         if len(text) <= self.max_characters:
             return text
-        text = mask_text(text)  # First: a secret that is cut may no longer be recognised.
+        text = _masked(text)  # First: a secret that is cut may no longer be recognised.
         return f"{text[: self.max_characters]}... (checksum {zlib.crc32(text.encode()):08x})"
 
     def name(self, key: Any) -> str:
-        return mask_text(self.describe(key))
+        return _masked(self.describe(key))
 
     def _is_ordinary(self, value: Any) -> bool:
         """Say whether only its attributes can tell it from another of its class."""
