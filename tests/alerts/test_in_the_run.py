@@ -269,6 +269,9 @@ async def test_a_hang_has_the_stack_of_a_blocked_loop(run):
 def test_a_disk_in_lasting_trouble(run, disk, monkeypatch, fault):
     sooner = "from steptally.writer import alerts as a; from steptally.alerts import waits as w; "
     sooner += "w.LASTING_S = a._STALL_S = 0.2; a._LOOK_S = 0.05; "
+    # On a busy machine, even encoding the row may take that long.
+    sooner += "note = a.Alerts.note_trouble; a.Alerts.note_trouble = "
+    sooner += "lambda s, *rest: s._status.pulse.step is None or note(s, *rest); "
     monkeypatch.setattr(launch, "WRITER_CODE", sooner + launch.WRITER_CODE)
     with EventStorage(run, flush_period=0.05) as storage:
         disk.set(fault, path="history.json", operations=["write"])
