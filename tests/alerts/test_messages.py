@@ -11,7 +11,7 @@ from steptally.alerts.limits import BURST
 from steptally.cli.guard import CONFIRM_S, Guard
 from steptally.reading.status import read_status
 
-from support import contents, has_ended, kill, wait_until, writer_of
+from support import contents, descendants, has_ended, kill, wait_until, writer_of
 from support.webhook import TOKEN
 
 pytestmark = pytest.mark.slow
@@ -97,6 +97,29 @@ def test_the_last_words_of_a_failing_program_have_no_secret(script, run, hook, w
     assert err.count(TOKEN) == 1  # In Python's own traceback.
 
 
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "run = wandb.init(dir='run', config=config)",
+        "run = EventStorage('run', notify=[], config=config).open()",
+    ],
+)
+def test_the_variables_url_reaches_no_file(script, run, hook, opening):
+    code = f"""
+        import os
+        from steptally import EventStorage
+        from steptally.integrations import wandb
+
+        url = os.environ["STEPTALLY_NOTIFY"]
+        config = {{"to": url, url: 1}}
+        {opening}
+        run.alert("Sent to", url)
+    """
+    url = hook.url.replace("://", "://me:made-up-password@")
+    _, err = script(code, env={"STEPTALLY_NOTIFY": url}).finish()
+    assert "Sent to: ***" in err and TOKEN not in repr(contents(run))
+
+
 def test_a_sys_exit_is_told_once_its_code_is_known(script, run, hook):
     program = script(WAITS + "    sys.exit(3)", env={"STEPTALLY_NOTIFY": hook.url})
     program.finish(3)
@@ -108,6 +131,30 @@ def test_ctrl_c_sends_nothing(script, run, hook):
     program, writer = waiting(script, "rank0", STEPTALLY_NOTIFY=hook.url)
     program.process.send_signal(signal.SIGINT)
     assert "steptally: " not in program.finish(None)[1]
+    wait_until(lambda: has_ended(writer))
+    assert (hook.requests, open_run(run).alerts) == (0, [])
+
+
+def test_a_pool_that_ends_its_workers_sends_nothing(script, run, hook):
+    code = """
+        import multiprocessing, sys
+        from steptally import EventStorage
+
+        def work():
+            global storage
+            storage = EventStorage("run", shard="worker").open()
+            storage.log_batch({"return": [1, 2]})
+            storage.flush_sync()
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(work)
+            print("logged", flush=True)
+            sys.stdin.readline()
+    """
+    program = script(code, env={"STEPTALLY_NOTIFY": hook.url})
+    program.read_line()
+    (writer,) = descendants("writer", program.pid)
+    assert program.finish()[1] == ""
     wait_until(lambda: has_ended(writer))
     assert (hook.requests, open_run(run).alerts) == (0, [])
 
@@ -150,7 +197,7 @@ def test_a_wrong_url_is_refused_before_anything_changes(run, hook, url):
 
 def test_a_missing_extra_is_an_error_at_the_open(run, hook, monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise.logger", None)
-    with pytest.raises(ImportError, match=r"steptally\[notify\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[notify\]"'):
         EventStorage(run, notify=hook.url, writer="thread").open()
 
 

@@ -14,6 +14,7 @@ from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
 
+from steptally.schema.layout import CTRL_C_CODE
 from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background
 
@@ -41,10 +42,11 @@ class AttemptTracker:
 
         from steptally.schema.attempts import new_attempt
         from steptally.util.masking import MASK, mask_argv, remember_secrets, without
+        from steptally.util.urls import known_urls
 
         argv = [str(argument) for argument in getattr(sys, "argv", ())]
-        remember_secrets(argv, masked_argv := mask_argv(without(settings.notify, argv)))
-        remember_secrets(list(settings.notify), [MASK] * len(settings.notify))
+        remember_secrets(urls := known_urls(), [MASK] * len(urls))
+        remember_secrets(argv, masked_argv := mask_argv(without(urls, argv)))
         attempt = new_attempt(self.id, self._started)
         if settings.rank:
             attempt["rank"] = settings.rank._asdict()
@@ -117,7 +119,11 @@ def _status(error: BaseException | None) -> str:
         return min(map(_status, error.exceptions), key=("failed", "interrupted", "finished").index)
     if isinstance(error, SystemExit):
         is_zero = error.code is None or (isinstance(error.code, int) and not error.code)
-        return "finished" if is_zero else "failed"
+        # Lightning, for one, answers a Ctrl-C with `sys.exit(1)`.
+        is_ctrl_c = isinstance(error.__context__, KeyboardInterrupt) or (
+            isinstance(error.code, int) and error.code == CTRL_C_CODE
+        )
+        return "finished" if is_zero else "interrupted" if is_ctrl_c else "failed"
     if error is None or isinstance(error, GeneratorExit):
         return "finished"
     cancellations = [

@@ -20,6 +20,7 @@ from steptally.storage import settings as checks
 from steptally.storage.aggregates import PLAIN, Options, check_options
 from steptally.storage.aggregates.timer import Timer
 from steptally.storage.opener import Opener
+from steptally.storage.ranks import is_daemon
 from steptally.storage.resume.marks import Mark, check_mark
 from steptally.storage.settings import OnFull, Settings
 from steptally.storage.values import check_key, check_step, recipes
@@ -32,7 +33,6 @@ from steptally.util.background import (
     wait,
     wait_shielded,
 )
-from steptally.util.masking import without
 from steptally.util.notices import warn
 from steptally.util.urls import check_notify
 
@@ -100,12 +100,12 @@ class EventStorage:
         host = host or ("thread" if sys.platform == "win32" else "process")
         shard, rank = checks.check_shard(shard)
         is_step = not isinstance(resume, Mapping | bool | None)
-        urls = check_notify(notify)
+        urls = check_notify(notify)  # Before the config, in which they are masked.
         settings = Settings(
             start_iter=None if start_iter is None else check_step(start_iter, "start_iter"),
             flush_period=checks.check_seconds(flush_period, "flush_period"),
             sinks=checks.check_sinks(sinks, host),
-            config=without(urls, check_config(config)) if urls else check_config(config),
+            config=check_config(config),
             mark=check_mark(resume) if isinstance(resume, Mapping) else None,
             resume_step=check_step(resume, "resume") if is_step else None,
             goes_on=resume is True,
@@ -130,6 +130,7 @@ class EventStorage:
             ),
             mirror=checks.check_mirror(mirror, output_dir),
             mirror_period=checks.check_seconds(mirror_period, "mirror_period"),
+            is_helper=shard is not None and is_daemon(),
         )
         self._set_up(settings, checks.check_output_dir(output_dir))
 
