@@ -20,6 +20,13 @@ def sweep(tmp_path_factory):
 
 
 @pytest.fixture
+def stalled(sweep):
+    """The name of a run whose slow save was caught. On a busy machine, the monitor may miss one."""
+    logs = sorted(sweep.glob("*/_health/history.json"))
+    return next(log.parts[-3] for log in logs if "in save_checkpoint" in log.read_text())
+
+
+@pytest.fixture
 def serve():
     """Starts `steptally view`, and returns its address. `serve.last` is its process."""
     started = []

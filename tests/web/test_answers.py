@@ -249,9 +249,9 @@ def test_media_and_histograms_by_step(asker, run):
     assert np.sum(found["shares"], axis=0) == pytest.approx([1, 1], abs=1e-3)
 
 
-def test_the_timeline_has_every_span_and_the_stall(asker, sweep):
-    found = asker(sweep)("timeline", run="lr1e-06-seed1", step=44, count=2)
-    trace = open_run(sweep / "lr1e-06-seed1").stream("_trace")
+def test_the_timeline_has_every_span_and_the_stall(asker, sweep, stalled):
+    found = asker(sweep)("timeline", run=stalled, step=44, count=2)
+    trace = open_run(sweep / stalled).stream("_trace")
     keys = sorted(span["key"] for lane in found["lanes"] for span in lane["spans"])
     assert keys == sorted(row["key"] for row in trace.rows() if row["_root_iter"] in (44, 45))
     assert any(stall["stack"].endswith("in save_checkpoint") for stall in found["stalls"])

@@ -54,7 +54,10 @@ def test_from_a_dip_in_reward_to_the_rollouts_behind_it(page, serve, sweep):
     expect(page.locator(".listing")).to_contain_text("16 rows at step 35")
     page.keyboard.press("/")
     page.keyboard.type("error 503")
-    expect(page).to_have_url(re.compile("search=error"))
+    expect(page).to_have_url(re.compile(r"search=error\+503"))
+    rows = open_run(sweep / RUNS[2]).stream("rollouts").rows()
+    failed = sum(row["used_tool"] for row in rows if row["_root_iter"] == 35)
+    expect(page.locator(".listing")).to_contain_text(f"{failed} rows at step 35")
     expect(page.locator('.turn[data-role="tool"]')).to_contain_text("Error 503")
     expect(page.locator('.turn[data-role="function"]')).to_contain_text("expression")
     expect(page.locator(".tokens")).to_contain_text("The calculator says Error 503")
@@ -111,7 +114,7 @@ def test_the_first_screen_a_zoom_and_groups(page, serve, sweep):
     assert page.locator("main").evaluate("main => main.scrollWidth <= main.clientWidth")
 
 
-def test_the_table_the_media_and_the_timeline(page, serve, sweep):
+def test_the_table_the_media_and_the_timeline(page, serve, sweep, stalled):
     page.goto(f"{serve(sweep)}#screen=runs")
     expect(page.locator("tbody .badge")).to_have_text([*["finished"] * 4, "1 alert"])
     last = {run: open_run(sweep / run).series("loss")[1][-1] for run in RUNS[:3]}
@@ -135,40 +138,41 @@ def test_the_table_the_media_and_the_timeline(page, serve, sweep):
     expect(page.locator("figcaption .faint")).to_have_text(["step 40"] * 2 + ["step 44"] * 2)
     page.get_by_role("link", name="timeline").click()
     expect(page.locator(".span")).to_have_count(48)
+    page.get_by_label("Run", exact=True).select_option(stalled)
     page.get_by_label("Next step").click()
     expect(page.locator(".card summary", has_text="in save_checkpoint")).to_be_visible()
 
 
 def test_a_live_run_from_an_empty_folder_to_a_stopped_server(page, serve, tmp_path):
-    page.goto(serve(tmp_path))
+    (top := tmp_path / "runs").mkdir()
+    page.goto(serve(top))
     expect(page.locator("main")).to_contain_text("There is no run in this folder")
     values = np.random.default_rng(0).random(700)
-    with EventStorage(tmp_path / "live") as storage:
+    with EventStorage(top / "live") as storage:
         storage.log_batch({"loss": values[:600]})
         storage.flush_sync()
         wait_for_chart(page, "loss", "lines[0]?.x.length === 600")
         expect(page.locator("aside .badge")).to_have_text("running")
-        replies = []
-        page.on("response", lambda reply: "api/curves" in reply.url and replies.append(reply))
-        storage.log_batch({"loss": values[600:]})
-        storage.flush_sync()
+        with page.expect_response(re.compile("api/curves")) as reply:
+            storage.log_batch({"loss": values[600:]})
+            storage.flush_sync()
         assert wait_for_chart(page, "loss", "lines[0].x.length === 700")[0][1] == values.tolist()
-        assert max(len(r.json()["answer"]["loss"]["lines"][0]["y"]) for r in replies) < 200
-    with EventStorage(tmp_path / "live", resume=300) as storage:
+        assert len(reply.value.json()["answer"]["loss"]["lines"][0]["y"]) < 200
+    with EventStorage(top / "live", resume=300) as storage:
         storage.log({"loss": 5})
     assert wait_for_chart(page, "loss", "lines[0].y.at(-1) === 5")[0][1] == [*values[:300], 5]
     for name in ("broken", "doomed"):
-        shutil.copytree(tmp_path / "live", tmp_path / f".{name}")
-    (tmp_path / ".broken/.steptally/run.json").write_text('{"format": 99}')
+        shutil.copytree(top / "live", tmp_path / name)
+    (tmp_path / "broken/.steptally/run.json").write_text('{"format": 99}')
     for name in ("broken", "doomed"):
-        (tmp_path / f".{name}").rename(tmp_path / name)
+        (tmp_path / name).rename(top / name)
     expect(page.get_by_role("alert")).to_contain_text("broken")
     wait_for_chart(page, "loss", "lines.length === 2")
     page.evaluate("location.hash = 'screen=rollouts&focus=broken'")
     expect(page.locator(".list")).to_contain_text("format version 99")
     wait_until_calm(page)
     page.go_back()
-    shutil.rmtree(tmp_path / "doomed")
+    shutil.rmtree(top / "doomed")
     expect(page.get_by_role("alert")).to_contain_text("doomed is no longer there.")
     wait_for_chart(page, "loss", "lines.length === 1")
     serve.last.kill()

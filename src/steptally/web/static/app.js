@@ -149,6 +149,11 @@ function drawSoon() {
   if (isDue) return;
   isDue = true;
   const drawNow = () => {
+    // A click is lost if its element is replaced between the press and the release.
+    if (document.querySelector(":is(a, button, [type=checkbox]):active")) {
+      setTimeout(drawNow, 20);
+      return;
+    }
     const begun = performance.now();
     isDue = false;
     drawing(draw);

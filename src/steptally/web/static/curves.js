@@ -217,7 +217,8 @@ export function createCurves() {
 
   function update() {
     const runs = chosenRuns();
-    const { parts, isComplete } = partsOf(runs, wantsStreams);
+    const hasStreams = wantsStreams;
+    const { parts, isComplete } = partsOf(runs, hasStreams);
     if (
       hasChanged(list, [get("find"), get("x"), ...parts.flatMap((part) => [part.run, part.keys])])
     ) {
@@ -229,14 +230,7 @@ export function createCurves() {
       );
       axes = [...labels].map((label) => [`key:${label}`, label]);
     }
-    if (
-      isComplete &&
-      !wantsStreams &&
-      (!sections.length || document.querySelector("main")?.scrollTop)
-    ) {
-      wantsStreams = true;
-      return update();
-    }
+    wantsStreams ||= isComplete && !sections.length;
     const shown = sections.slice(0, sectionLimit);
     const folds = shown.map(([name]) => kept(shownSections, name, () => createSection(name)));
     arrange(
@@ -261,6 +255,7 @@ export function createCurves() {
       },
     );
     updateControls(parts);
+    if (wantsStreams !== hasStreams) update();
   }
 
   /** @param {Parts} parts */
