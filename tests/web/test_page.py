@@ -246,6 +246,7 @@ def test_markup_stays_text(page, serve, tmp_path, kind):
         report = tmp_path / "report.html"
         subprocess.run([sys.executable, "-m", "steptally", "report", path.parent, "-o", report])
     url = report.as_uri() if kind == "report" else serve(path.parent)
+    page.set_viewport_size({"width": 1400, "height": 2000})  # Only what is in sight is drawn.
     page.goto(url)
     wait_for_chart(page, MARKUP, "lines.length === 2")
     wait_for_chart(page, "__proto__", "lines.length === 2")
@@ -257,7 +258,6 @@ def test_markup_stays_text(page, serve, tmp_path, kind):
         assert page.locator("img[src=x], i, b:text-is('bold')").count() == 0
     expect(page.frame_locator("iframe >> nth=0").locator("body:not(#ran) p")).to_have_text("Hi")
     page.wait_for_function("() => document.querySelector('.file img')?.naturalWidth === 9")
-    page.locator("summary", has_text="tone").evaluate("title => title.scrollIntoView()")
     page.wait_for_function("() => document.querySelector('audio')?.duration === 0.5")
     assert page.evaluate("() => window.ran") is None
 
