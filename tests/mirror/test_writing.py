@@ -195,7 +195,7 @@ def test_a_missing_extra_is_named_at_the_open(script, url):
         except WriteError as error:
             print(error)
     """).finish()
-    assert "pip install 'steptally[mirror]'" in out
+    assert 'pip install ".[mirror]"' in out
 
 
 def test_a_directory_that_is_deleted_while_open_does_not_empty_its_mirror(run, url, warned):
@@ -376,3 +376,19 @@ def test_the_example_loses_its_disk_twice_and_ends_with_one_history(tmp_path):
     found = open_run(out.split()[-1])
     assert [row["iter"] for row in found.rows()] == list(range(30))
     assert (found.status, len(found.attempts)) == ("finished", 3)
+
+
+@pytest.mark.parametrize("status", ["409 Conflict", "412 Precondition Failed"])
+def test_either_of_azures_refusals_means_that_the_object_exists(s3, monkeypatch, status):
+    from obstore.store import AzureStore
+
+    store = AzureStore(
+        "container",
+        endpoint=s3.environment["AWS_ENDPOINT_URL"],
+        account_name="dummy",
+        account_key="ZHVtbXk=",
+        client_options={"allow_http": True},
+    )
+    monkeypatch.setattr("steptally.mirror.bucket._connect", lambda *_: store)
+    s3.refusal = status, "BlobAlreadyExists"
+    assert not Bucket("az://container/a").create("head", b"x")

@@ -33,7 +33,7 @@ class Entry:
     def poll(self) -> tuple[RunStatus, dict[str, str]]:
         """Return its status, and for each stream a text that changes whenever the rows do."""
         self._status = self._status or WatchedStatus(self.reader.path)
-        if (stats := list(map(source.stat, self._paths))) != self._stats:
+        if (stats := list(map(source.stat, self._paths))) != self._stats or self._problem:
             self._stats, self._problem = stats, None
             try:
                 self._list()
@@ -52,23 +52,26 @@ class Entry:
 
 class Catalog:
     def __init__(self, paths: Sequence[Path], step_key: str | None) -> None:
-        self.paths = [Path(os.path.abspath(path)) for path in paths]
+        self.paths = [p if source.is_mounted(p) else Path(os.path.abspath(p)) for p in paths]
         self._folders = list(map(WatchedRuns, self.paths))
         self._step_key = step_key
         self._lock = threading.Lock()
         self._found: list[Path] = []
         self._entries: dict[str, Entry] = {}
         self._numbers: dict[str, int] = {}
-        self.top = Path(os.path.commonpath(self.paths))  # Names are relative to it.
+        first, common = self.paths[0], Path(os.path.commonpath(self.paths))
+        # Names are relative to it. Unlike `common`, it is shown as a URL if it is one.
+        self.top = next(up for up in (first, *first.parents) if up.parts == common.parts)
 
     def entries(self) -> dict[str, Entry]:
         """Look for new runs where a folder has changed."""
         with self._lock:
             found = [path for folder in self._folders for path in folder.paths()]
             if found != self._found:
-                self.top = self.top.parent if self.top in found else self.top
-                names = {path.relative_to(self.top).as_posix(): path for path in found}
-                self._found, self._entries = found, {n: self._entry(n, p) for n, p in names.items()}
+                top = self.top.parent if self.top in found else self.top
+                names = {path.relative_to(top).as_posix(): path for path in found}
+                self._entries = {name: self._entry(name, path) for name, path in names.items()}
+                self.top, self._found = top, found  # Last, since a bucket may fail at any point.
             return self._entries
 
     def open(self, name: str, stream: str = "") -> RunReader:

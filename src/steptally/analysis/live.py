@@ -67,7 +67,7 @@ class WatchedStatus:
         self._read(time.monotonic())
 
     def current(self, now: float) -> RunStatus:
-        is_due = self._line.status == "running" and now >= self._ask_at
+        is_due = (self._line.status == "running" or self._line.problem) and now >= self._ask_at
         if is_due or self._files.have_changed():
             self._read(now)
         return self._line

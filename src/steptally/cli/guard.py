@@ -144,7 +144,8 @@ class Guard:
         self, run: _Run, line: RunStatus, now: float
     ) -> Iterator[tuple[str | None, Alert]]:
         last_sign = line.silent_since
-        if last_sign is None or last_sign < self._began - _RECENT_S:
+        grace_s = 2 * line.mirror["period"] if line.mirror else 0.0  # Its silence shows that late.
+        if last_sign is None or last_sign + grace_s < self._began - _RECENT_S:
             run.silent_at = None
         elif run.line is None or run.line.silent_since != last_sign:
             run.silent_at = now

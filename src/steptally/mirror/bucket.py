@@ -39,9 +39,10 @@ class Bucket:
 
     def create(self, name: str, content: bytes) -> bool:
         """Put an object whole, unless there is one. Say whether there was none."""
-        from obstore.exceptions import AlreadyExistsError
+        from obstore.exceptions import AlreadyExistsError, PreconditionError
 
-        with self._asking(), suppress(AlreadyExistsError):
+        # Azure may refuse with a 412, which obstore passes on as it is.
+        with self._asking(), suppress(AlreadyExistsError, PreconditionError):
             self._store.put(self._key(name), content, mode="create")
             return True
         return False
@@ -104,7 +105,7 @@ class Bucket:
             yield
         except ImportError as error:
             raise MirrorError(
-                f"{self.url} needs obstore. Install it with: pip install 'steptally[mirror]'"
+                f'{self.url} needs the extra "mirror": pip install ".[mirror]" in a steptally clone'
             ) from error
         except Exception as error:
             if name and isinstance(error, FileNotFoundError):

@@ -61,7 +61,9 @@ class Committer:
                 break
         else:
             raise MirrorError(f"{self._bucket.url} could not be taken from its busy writer")
-        if self._bucket.create(snapshot.head_name(number), snapshot.encode(head)):
+        # Google's store keeps the condition, and throttles a second put to a name within a second.
+        is_known = self._bucket.url.startswith("gs://")
+        if not is_known and self._bucket.create(snapshot.head_name(number), snapshot.encode(head)):
             raise MirrorError(
                 f"{self._bucket.url} ignores the condition of a create-only put, so two writers "
                 "could spoil a run there"
@@ -127,8 +129,10 @@ class Committer:
         self.settle()
         levels = defaultdict(list)
         for pack, used_bytes in self.snapshot.used_bytes.items():
-            if used_bytes < SMALL_PACK_BYTES:
-                levels[int(pack.rpartition("-")[2])].append(pack)
+            level = int(pack.rpartition("-")[2])
+            # Bytes that have gone up three times go up again only if their pack is still tiny.
+            if used_bytes < SMALL_PACK_BYTES // (1 if level < 2 else JOINED_AT_ONCE):
+                levels[level].append(pack)
         for level, packs in sorted(levels.items()):
             if len(packs) >= JOINED_AT_ONCE:
                 self._join(packs[:JOINED_AT_ONCE], level + 1)

@@ -104,7 +104,7 @@ class _Mirrors:
     def __init__(self, top: Path) -> None:
         self._top = top
         self._prefixes: dict[str, _Prefix] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[str, threading.Lock] = {}  # A slow folder holds up no other.
 
     def expire(self) -> None:
         for prefix in list(self._prefixes.values()):
@@ -139,7 +139,7 @@ class _Mirrors:
         """Yield each of the bucket's folders on the way to a path, with the rest of that path."""
         url, parts = str(self._top), path.parts[len(self._top.parts) :]
         while True:
-            with self._lock, _reading():
+            with self._locks.setdefault(url, threading.Lock()), _reading():
                 prefix = self._prefixes.get(url)
                 if prefix is None or time.monotonic() > prefix.expires:
                     prefix = self._prefixes[url] = _Prefix(url, prefix)

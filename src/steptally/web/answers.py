@@ -209,11 +209,8 @@ class Answers:
         return list(dict.fromkeys(map(self._relative, notes)))
 
     def _relative(self, text: str) -> str:
-        return (
-            text.replace(os.path.join(self._catalog.top, ""), "")
-            if self._catalog.top.name
-            else text
-        )
+        top = self._catalog.top
+        return text.replace(f"{top}{os.sep}", "") if top.name else text
 
 
 def as_json(value: Any, rewrite: Callable[[str], str] = str) -> Any:

@@ -35,8 +35,8 @@ def make_report(
     found, privacy = Collection(catalog), Privacy()
     if len(runs := list(catalog.entries())) > MAX_RUNS:
         raise QueryError(f"a report holds up to {MAX_RUNS} runs, and these are {len(runs):,}.")
-    statuses = found.keep("runs", watch=runs)["watched"]
-    if not found.keep("legend", runs=runs, by=group_by):
+    listed = found.keep("runs", watch=runs)
+    if not listed or not found.keep("legend", runs=runs, by=group_by):
         raise QueryError(found.replies[-1][1]["error"])
     parts: Parts = {}
     for run in runs:
@@ -44,7 +44,7 @@ def make_report(
             found.notes.append(f"{run} is left out: {found.replies[-1][1]['error']}")
         found.keep("marks", run=run)
         record = found.keep("run", run=run)
-        for stream in sorted(statuses[run]["parts"].keys() - {"_trace"}):
+        for stream in sorted(listed["watched"][run]["parts"].keys() - {"_trace"}):
             if keys := found.keep("keys", run=run, stream=stream):
                 parts[run, stream] = keys
         if record and not provenance:

@@ -62,7 +62,7 @@ class Viewer:
 
     def serve(self) -> None:
         # The search for runs goes on while the browser loads the page.
-        threading.Thread(target=self._catalog.entries, daemon=True).start()
+        threading.Thread(target=self._answers.ask, args=("runs", {}), daemon=True).start()
         config = uvicorn.Config(
             self,
             interface="asgi3",

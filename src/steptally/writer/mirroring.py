@@ -20,21 +20,24 @@ from steptally.writer.threads import in_thread
 
 _FIRST_RETRY_S, _LAST_RETRY_S = 0.05, 5.0
 _WATCH_S = 0.25
-_WARN_AFTER_S = 10.0
+_LOOK_S = 2.0
+_STUCK_S = 20.0  # Shorter waits are no trouble, however many there are.
 
 
 class Mirroring:
-    """Uploads every period and on request, and tries again for as long as that fails.
-
-    `trouble` is why uploads fail at present, and `trouble_since` the Unix time of the first.
-    """
+    """Uploads every period and on request, and tries again for as long as that fails."""
 
     def __init__(
-        self, options: RunOptions, directory: RunDirectory, outputs: Callable[[], Iterable[Output]]
+        self,
+        options: RunOptions,
+        directory: RunDirectory,
+        outputs: Callable[[], Iterable[Output]],
+        note_trouble: Callable[[str, str, float], None],
     ) -> None:
         assert options.mirror
-        self.trouble: str | None = None
-        self.trouble_since: float | None = None
+        self._trouble: str | None = None  # Why uploads fail at present.
+        self._waits_since: float | None = None  # For the bucket to take anything, if it must.
+        self._note_trouble = note_trouble
         self._options = options
         self._directory = directory
         self._outputs = outputs
@@ -45,17 +48,12 @@ class Mirroring:
             progress=self._note_progress,
         )
         directory.on_stored = self._uploader.new_paths.add
-        self._asked = self._answered = self._packs = 0
+        self._asked = self._answered = 0
         self._is_lost = self._is_closing = False
         self._warned: set[str] = set()
         self._wanted, self._changed = asyncio.Event(), asyncio.Event()
         if options.mirror_environment is not None:
             use_environment(options.mirror_environment)
-
-    @property
-    def lag_s(self) -> float:
-        """The age of the last upload. It stays below about a period while all is well."""
-        return time.time() - self._uploader.state.uploaded
 
     def open(self) -> None:
         """Restore the directory and claim the mirror, before the run is opened. Blocks."""
@@ -72,22 +70,34 @@ class Mirroring:
             ) from None
 
     async def run(self) -> None:
+        self._waits_since = None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_uploading)
+            while True:
+                await anyio.sleep(_LOOK_S)
+                since = self._waits_since
+                if since is not None and (age_s := time.monotonic() - since) >= _STUCK_S:
+                    text = f"{self._cause}. Later rows are only in {self._top}"
+                    self._note_trouble("The mirror takes no rows", text, age_s)
+
+    async def _keep_uploading(self) -> None:
         period_s, delay_s, thorough_at = self._options.mirror_period_s, _FIRST_RETRY_S, -math.inf
         while not self._is_lost:
             self._wanted.clear()
             asked, began, is_last = self._asked, anyio.current_time(), self._is_closing
             is_thorough = asked == self._answered or began - thorough_at >= period_s
+            self._waits_since = self._waits_since or time.monotonic()
             try:
                 await in_thread(self._uploader.upload, is_thorough=is_thorough, is_last=is_last)
             except (SteptallyError, OSError, ValueError) as error:
                 await self._fail(error)
                 wait_s, delay_s = delay_s, min(2 * delay_s, _LAST_RETRY_S)
             else:
-                self.trouble = self.trouble_since = None
-                self._warned.discard("trouble")
+                self._trouble, self._waits_since = None, time.monotonic()
                 if not is_last:
                     self._answer(asked)
                 await self._tidy()
+                self._waits_since = None
                 self._answer(asked)
                 thorough_at = began if is_thorough else thorough_at
                 wait_s, delay_s = thorough_at + period_s - anyio.current_time(), _FIRST_RETRY_S
@@ -98,16 +108,13 @@ class Mirroring:
         """Return once the bucket has what the files hold now. Raise if it stalls, or is lost."""
         self._asked = asked = self._asked + 1
         self._wanted.set()
-        timeout_s, packs, since = self._options.stall_timeout_s, self._packs, anyio.current_time()
+        timeout_s, asked_at = self._options.stall_timeout_s, time.monotonic()
         while self._answered < asked:
-            if packs != self._packs:
-                packs, since = self._packs, anyio.current_time()
             if self._is_lost:
-                raise MirrorError(f"{self.trouble}. Later rows are only in {self._top}.")
-            if anyio.current_time() - since >= timeout_s:
-                cause = self.trouble or f"{self._options.mirror} does not answer"
+                raise MirrorError(f"{self._cause}. Later rows are only in {self._top}.")
+            if time.monotonic() - max(asked_at, self._waits_since or 0.0) >= timeout_s:
                 raise MirrorError(
-                    f"{cause}. The mirror has taken nothing for {timeout_s:g} s (see "
+                    f"{self._cause}. The mirror has taken nothing for {timeout_s:g} s (see "
                     f"stall_timeout=). Every row is in {self._top}, and is uploaded once it works "
                     "again, by this storage or by the next that is opened there."
                 )
@@ -134,6 +141,10 @@ class Mirroring:
     def _top(self) -> object:
         return self._directory.root.path
 
+    @property
+    def _cause(self) -> str:
+        return self._trouble or f"{self._options.mirror} does not answer"
+
     def _answer(self, asked: int) -> None:
         self._answered = asked
         self._changed.set()
@@ -148,14 +159,12 @@ class Mirroring:
 
     async def _fail(self, error: Exception) -> None:
         self._is_lost = isinstance(error, LostMirrorError)
-        self.trouble, self.trouble_since = str(error).rstrip("."), self.trouble_since or time.time()
+        self._trouble = str(error).rstrip(".")
         self._changed.set()
         if self._is_lost:
-            self._warn("lost", f"{self.trouble}. Later rows are only in {self._top}.")
-        elif time.time() - self.trouble_since >= _WARN_AFTER_S:
-            self._warn("trouble", f"{self.trouble}. Logging goes on, and the mirror will catch up.")
+            self._warn("lost", f"{self._trouble}. Later rows are only in {self._top}.")
         if not isinstance(error, FileChangedError):  # A CSV's rewrite passes by itself.
-            await in_thread(self._uploader.note_trouble, self.trouble)
+            await in_thread(self._uploader.note_trouble, self._trouble)
 
     def _warn(self, subject: str, text: str) -> None:
         if subject not in self._warned and not self._is_closing:
@@ -166,5 +175,5 @@ class Mirroring:
         return dict(filter(None, (output.confirmed_end() for output in self._outputs())))
 
     def _note_progress(self) -> None:
-        self._packs += 1
+        self._waits_since = time.monotonic()
         self._context.progress()
