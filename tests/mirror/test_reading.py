@@ -203,3 +203,10 @@ def test_mirror_format_1_opens(bucket, url, run):
     assert [row["n"] for row in logged(run) if "n" in row] == [0, 1, 2, 3]
     assert len(list(Path(run, "frames").iterdir())) == 1
     assert open_run(url).series("n")[1] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("arguments", ["report -o", "plot -k n -o", "export --to csv -o", "pull"])
+def test_a_url_is_refused_as_a_commands_output(mirrored, arguments):
+    name, *options = arguments.split()
+    result = CliRunner().invoke(steptally, [name, mirrored, *options, f"{mirrored}/out.html"])
+    assert result.exit_code == 2 and "not a URL" in result.output

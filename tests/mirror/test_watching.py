@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from steptally import EventStorage, WriteError, open_run
+from steptally import EventStorage, ReadError, WriteError, open_run
 from steptally.analysis.catalog import Catalog
 from steptally.cli import steptally
 from steptally.cli.guard import CONFIRM_S, Guard
 from steptally.reading.addresses import path_to_read
 from steptally.reading.status import read_status
 from steptally.web.answers import Answers, as_json
+from steptally.web.report import make_report
 
 from support import wait_until
 
@@ -180,3 +181,16 @@ def test_a_report_of_a_url_has_its_media_and_not_its_address(tmp_path, url):
     packed = re.search(r'id="answers">(.*?)<', page.read_text())[1]
     answers = gzip.decompress(base64.b64decode(packed)).decode()
     assert "image/png" in answers and '"rewound"' in answers and "bucket" not in answers
+
+
+def test_a_report_says_which_curves_the_bucket_did_not_give(run, url, monkeypatch):
+    with EventStorage(run, mirror=url) as storage:
+        storage.log({"loss": 1.0})
+
+    def refuse(*_):
+        raise ReadError("The bucket is away.")
+
+    monkeypatch.setattr("steptally.analysis.charts.run_charts", refuse)
+    with warnings.catch_warnings():
+        _, notes = make_report(Catalog([path_to_read(url)], None), (), (), 0, provenance=False)
+    assert "Some curves are left out: The bucket is away." in notes

@@ -392,3 +392,20 @@ def test_either_of_azures_refusals_means_that_the_object_exists(s3, monkeypatch,
     monkeypatch.setattr("steptally.mirror.bucket._connect", lambda *_: store)
     s3.refusal = status, "BlobAlreadyExists"
     assert not Bucket("az://container/a").create("head", b"x")
+
+
+@pytest.mark.parametrize("first", ["step_0", "step_0/old"])
+def test_an_artifact_that_is_made_again_keeps_nothing_of_the_abandoned_one(run, url, first):
+    for name in (first, "step_0/new"):
+
+        def save(path, name=name):
+            (file := Path(f"{path}{name.removeprefix('step_0')}")).parent.mkdir(exist_ok=True)
+            file.write_text(name)
+
+        with EventStorage(run, mirror=url, resume=0) as storage:
+            storage.checkpoint_sync()  # The open's own upload is over.
+            storage.put_artifact("model", "", save)
+        shutil.rmtree(run)
+    EventStorage(run, mirror=url).open().close()
+    assert files(run / "model") == {"step_0/new": b"step_0/new"}
+    assert list(files(run / ".steptally/replaced").values()) == [first.encode()]

@@ -61,7 +61,7 @@ class Catalog:
         self._numbers: dict[str, int] = {}
         first, common = self.paths[0], Path(os.path.commonpath(self.paths))
         # Names are relative to it. Unlike `common`, it is shown as a URL if it is one.
-        self.top = next(up for up in (first, *first.parents) if up.parts == common.parts)
+        self.top = next((up for up in (first, *first.parents) if up.parts == common.parts), common)
 
     def entries(self) -> dict[str, Entry]:
         """Look for new runs where a folder has changed."""

@@ -57,7 +57,9 @@ class WatchedRuns:
     def _search(self) -> None:
         above = {up for run in self._paths for up in run.parents if up.is_relative_to(self._path)}
         self._folders, start = ChangeDetector({self._path, *above}), time.thread_time()
-        self._paths = list(find_runs(self._path))
+        found = list(find_runs(self._path))
+        source.stat(self._path)  # A bucket that failed meanwhile raises, and is taken for no run.
+        self._paths = found
         self._search_at = time.monotonic() + (time.thread_time() - start) / _SEARCH_SHARE
 
 

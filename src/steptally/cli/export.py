@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 from steptally.analysis.selection import open_stream, parts_of, parts_with_steps
 from steptally.cli.exporters import EVENT_SINKS, FILE_WRITERS, ReadRows, write_events
-from steptally.cli.options import PATH, step_key_option, stream_option
+from steptally.cli.options import OUTPUT, PATH, step_key_option, stream_option
 from steptally.cli.output import note, print_notes
 from steptally.cli.trace import open_trace, write_trace
 from steptally.formats.events.parser import is_event_file_name, is_mindspore_name
@@ -32,7 +32,7 @@ _TRACE = "trace"
 @click.option(
     "--output",
     "-o",
-    type=PATH,
+    type=OUTPUT,
     metavar="OUT",
     required=True,
     help="A file; for tensorboard and mindspore, a directory.",

@@ -8,6 +8,7 @@ from click.core import ParameterSource
 
 from steptally.analysis.groups import METHODS
 from steptally.reading.addresses import path_to_read
+from steptally.schema.mirror import is_url
 from steptally.util import source
 
 
@@ -17,7 +18,15 @@ class _UserPath(click.Path):
         return path if source.is_mounted(path) else super().convert(path, param, ctx)
 
 
+class _Output(_UserPath):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if is_url(value):
+            self.fail("it must be a local path, not a URL.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 PATH = _UserPath(path_type=Path)
+OUTPUT = _Output(path_type=Path)
 
 step_key_option = click.option(
     "--step-key", metavar="KEY", help="The column to use as the step, if not the one found."

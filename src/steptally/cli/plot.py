@@ -15,7 +15,7 @@ from steptally.cli.output import print_notes, print_text
 @options.key_option
 @options.stream_option
 @click.option(
-    "--output", "-o", type=options.PATH, metavar="FILE", help="Write a .png, .svg or .pdf file."
+    "--output", "-o", type=options.OUTPUT, metavar="FILE", help="Write a .png, .svg or .pdf file."
 )
 @options.smooth_option
 @options.log_option

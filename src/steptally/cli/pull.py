@@ -6,16 +6,16 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
+from steptally.cli.options import OUTPUT
 from steptally.cli.output import note, printable
 from steptally.mirror import restore
 from steptally.schema.mirror import check_url
-from steptally.schema.paths import user_path
 
 
 @click.command()
 @click.argument("url")
-@click.argument("directory", metavar="DIR")
-def pull(url: str, directory: str) -> None:
+@click.argument("top", metavar="DIR", type=OUTPUT)
+def pull(url: str, top: Path) -> None:
     """Download the run at URL, or all the runs below it, as ordinary run directories.
 
     The bucket is not changed, and the runs may be live. A second pull fetches the files that have
@@ -26,7 +26,7 @@ def pull(url: str, directory: str) -> None:
       steptally pull s3://bucket/runs/a runs/a
       steptally pull gs://bucket/sweep sweep
     """
-    console, top, count = Console(stderr=True), user_path(directory), 0
+    console, count = Console(stderr=True), 0
     name = TextColumn("{task.description}", markup=False)
     columns = name, BarColumn(), DownloadColumn(), TransferSpeedColumn()
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:

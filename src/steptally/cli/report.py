@@ -13,7 +13,7 @@ from steptally.web import plotly_script
 
 @click.command()
 @click.argument("paths", metavar="PATH...", type=options.PATH, nargs=-1, required=True)
-@click.option("--output", "-o", type=options.PATH, metavar="FILE.html", required=True)
+@click.option("--output", "-o", type=options.OUTPUT, metavar="FILE.html", required=True)
 @options.key_option
 @options.group_option
 @options.smooth_option

@@ -150,7 +150,7 @@ class Uploader:
         if is_whole:
             others.update(local.media(), local.below(last.files))
 
-        is_first = last.head.writer != self._attempt  # Only an open rewinds and removes files.
+        is_first = last.head.writer != self._attempt  # Only an open rewinds.
         changes: Changes = {}
         for name in sorted({*others, *stats}):
             path, old = self._top / name, last.files.get(name)
@@ -162,6 +162,10 @@ class Uploader:
                 changes[name] = change
         if is_first:
             changes |= dict.fromkeys(last.files.keys() - others - stats.keys())
+        # An artifact that is made again may lack files that the abandoned one had.
+        if made := tuple(f"{n}/" for n in taken if not is_medium(n) and (self._top / n).exists()):
+            inside = (name for name in last.files if f"{name}/".startswith(made))
+            changes |= {name: None for name in inside if name not in local.below([name])}
         pulse = read_pulse(self._top)
         committer.commit(
             changes,

@@ -95,14 +95,22 @@ def _add_curves(found: Collection, parts: Parts, grouping: Fields, smooth: float
                 x = keys["axes"].get(key, keys["axis"])
                 fields = view | {"stream": stream, "keys": [key], "x": x}
                 if grouping and key in keys["numbers"] and key not in shared:
-                    shared |= found.ask("groups", **grouping, **fields)[1].get("answer", {})
+                    shared |= _charts(found, "groups", grouping | fields)
                 if not grouping or key in score:
-                    own |= found.ask("curves", run=run, **fields)[1].get("answer", {})
+                    own |= _charts(found, "curves", {"run": run} | fields)
         found.room = _CURVES_BYTES if slices > _FEWEST_SLICES else math.inf
         replies = [([*name, None, None], {"answer": own}) for name, own in charts.items()]
         if found.keep_if_room(replies):
             return found.notes.append("Curves keep every spike, but a zoom adds no detail.")
         slices //= 2
+
+
+def _charts(found: Collection, name: str, fields: Fields) -> Fields:
+    _, reply = found.ask(name, **fields)
+    if "error" in reply:
+        note = f"Some curves are left out: {reply['error']}"
+        found.notes += [note] * (note not in found.notes)
+    return dict(reply.get("answer", {}))
 
 
 def _page(content: Fields) -> str:
