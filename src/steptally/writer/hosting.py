@@ -75,8 +75,10 @@ class HostedRun:
             from steptally.writer import mirroring  # It loads zstd, and soon obstore.
 
             self.mirroring = mirroring.Mirroring(
-                *(options, self._directory, lambda: self._task.streams.all_outputs),
-                note_trouble=self.alerts.note_trouble,
+                options,
+                self._directory,
+                lambda: self._task.streams.all_outputs,
+                self.alerts.note_trouble,
             )
 
     async def live(
