@@ -57,7 +57,9 @@ class WatchedRuns:
     def _search(self) -> None:
         above = {up for run in self._paths for up in run.parents if up.is_relative_to(self._path)}
         self._folders, start = ChangeDetector({self._path, *above}), time.thread_time()
-        self._paths = list(find_runs(self._path))
+        found = list(find_runs(self._path))
+        source.stat(self._path)  # A bucket that failed meanwhile raises, and is taken for no run.
+        self._paths = found
         self._search_at = time.monotonic() + (time.thread_time() - start) / _SEARCH_SHARE
 
 
@@ -67,7 +69,7 @@ class WatchedStatus:
         self._read(time.monotonic())
 
     def current(self, now: float) -> RunStatus:
-        is_due = self._line.status == "running" and now >= self._ask_at
+        is_due = (self._line.status == "running" or self._line.problem) and now >= self._ask_at
         if is_due or self._files.have_changed():
             self._read(now)
         return self._line

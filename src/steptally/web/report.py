@@ -35,8 +35,8 @@ def make_report(
     found, privacy = Collection(catalog), Privacy()
     if len(runs := list(catalog.entries())) > MAX_RUNS:
         raise QueryError(f"a report holds up to {MAX_RUNS} runs, and these are {len(runs):,}.")
-    statuses = found.keep("runs", watch=runs)["watched"]
-    if not found.keep("legend", runs=runs, by=group_by):
+    listed = found.keep("runs", watch=runs)
+    if not listed or not found.keep("legend", runs=runs, by=group_by):
         raise QueryError(found.replies[-1][1]["error"])
     parts: Parts = {}
     for run in runs:
@@ -44,7 +44,7 @@ def make_report(
             found.notes.append(f"{run} is left out: {found.replies[-1][1]['error']}")
         found.keep("marks", run=run)
         record = found.keep("run", run=run)
-        for stream in sorted(statuses[run]["parts"].keys() - {"_trace"}):
+        for stream in sorted(listed["watched"][run]["parts"].keys() - {"_trace"}):
             if keys := found.keep("keys", run=run, stream=stream):
                 parts[run, stream] = keys
         if record and not provenance:
@@ -95,14 +95,22 @@ def _add_curves(found: Collection, parts: Parts, grouping: Fields, smooth: float
                 x = keys["axes"].get(key, keys["axis"])
                 fields = view | {"stream": stream, "keys": [key], "x": x}
                 if grouping and key in keys["numbers"] and key not in shared:
-                    shared |= found.ask("groups", **grouping, **fields)[1].get("answer", {})
+                    shared |= _charts(found, "groups", grouping | fields)
                 if not grouping or key in score:
-                    own |= found.ask("curves", run=run, **fields)[1].get("answer", {})
+                    own |= _charts(found, "curves", {"run": run} | fields)
         found.room = _CURVES_BYTES if slices > _FEWEST_SLICES else math.inf
         replies = [([*name, None, None], {"answer": own}) for name, own in charts.items()]
         if found.keep_if_room(replies):
             return found.notes.append("Curves keep every spike, but a zoom adds no detail.")
         slices //= 2
+
+
+def _charts(found: Collection, name: str, fields: Fields) -> Fields:
+    _, reply = found.ask(name, **fields)
+    if "error" in reply:
+        note = f"Some curves are left out: {reply['error']}"
+        found.notes += [note] * (note not in found.notes)
+    return dict(reply.get("answer", {}))
 
 
 def _page(content: Fields) -> str:

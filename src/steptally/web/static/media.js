@@ -225,6 +225,7 @@ function createCard(run, stream, item, isHistogram) {
   }
 
   function update() {
+    element.classList.remove("loading");
     if (!isInSight(element)) return undefined;
     const fields = { run, stream, item, step: getNumber("step") };
     const { answer, error } = use(

@@ -103,6 +103,7 @@ export function createPanel(title, axis, onPick) {
   function update(find, wanted) {
     element.classList.toggle("large", get("large") === title);
     if (!isInSight(element)) {
+      element.classList.remove("loading");
       if (hasChanged(chart, [])) erase(chart);
       return;
     }
