@@ -13,6 +13,8 @@ from playwright.sync_api import expect
 
 from steptally import EventStorage, open_run
 
+from support import wait_until
+
 pytestmark = pytest.mark.slow
 
 RUNS = ["lr1e-06-seed0", "lr1e-06-seed1", "lr3e-06-seed0", "lr3e-06-seed1"]
@@ -178,6 +180,21 @@ def test_a_live_run_from_an_empty_folder_to_a_stopped_server(page, serve, tmp_pa
     serve.last.kill()
     expect(page.get_by_role("alert")).to_contain_text("The server has stopped")
     wait_for_chart(page, "loss", "lines.length === 1")
+
+
+def test_curves_appear_before_every_run_has_been_read(page, serve, tmp_path):
+    for number in range(9):
+        (tmp_path / str(number)).mkdir()
+        (tmp_path / f"{number}/metrics.csv").write_text("step,loss\n0,2\n1,1\n")
+    held = []  # These questions stand for long indexing.
+    page.route(re.compile("api/keys"), lambda route: held.append(route))
+    page.goto(serve(tmp_path))
+    for shown in (".panel.loading", ".js-line"):
+        wait_until(lambda: page.wait_for_timeout(10) or held)
+        held.pop(0).continue_()
+        expect(page.locator(shown).first).to_be_attached()
+    expect(page.get_by_role("status").first).to_contain_text("Reading")
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_live_runs_rollouts_stay_while_they_are_read(page, serve, run):

@@ -125,7 +125,9 @@ function fetchMore() {
     entry.wanted !== entry.version && !entry.request && entry.restsUntil <= now;
   while (!(report || catalog.isCut) && requests.size < PARALLEL) {
     const due = [...used].filter(isDue);
-    const first = due.find((entry) => entry.version === undefined) ?? due[0];
+    const missing = due.filter((entry) => entry.version === undefined);
+    // A run's curves must not wait until all the other runs have been indexed for their keys.
+    const first = missing.find((entry) => entry.name === "curves") ?? missing[0] ?? due[0];
     if (!first) return;
     fetchTogether(first, due.filter((each) => each.question === first.question).slice(0, MAX_KEYS));
   }
