@@ -190,5 +190,5 @@ def test_the_outputs_of_one_stream_may_store_the_same_media_at_once(tmp_path):
         directory.open([], None)
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(directory.store, [""] * 8, [files] * 8))
-        directory.close(None)
+        directory.release()
     assert {f"image/{path.name}": path.read_bytes() for path in tmp_path.glob("image/*")} == files
