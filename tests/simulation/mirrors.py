@@ -27,6 +27,7 @@ from steptally.util import disk
 from steptally.writer.encoding import load_encoder
 
 from simulation.system import Killed, System
+from simulation.world import live_through
 
 URL = "s3://simulated/run"
 STRANGERS = {"run/model.pt": b"mine", f"run/{snapshot.DATA}/1-1-0.bak": b"mine too"}
@@ -394,11 +395,4 @@ class World:
 
 
 def simulate(seed, fault_count=25):
-    """Return how often each fault was injected. A failure names its seed, and tells its story."""
-    world = World(seed, fault_count)
-    try:
-        world.live()
-    except (Exception, Killed) as error:
-        story = "\n".join(line[:200] for line in world.story[-60:])
-        raise AssertionError(f"{story}\nSeed {seed} failed: {error!r:.500}") from error
-    return world.done
+    return live_through(World(seed, fault_count), seed, story_lines=60, story_width=200)

@@ -443,12 +443,15 @@ class World:
         self.done["promises checked"] += 1
 
 
-def simulate(seed, fault_count=25):
+def live_through(world, seed, *, story_lines, story_width):
     """Return how often each fault was injected. A failure names its seed, and tells its story."""
-    world = World(seed, fault_count)
     try:
         world.live()
     except (Exception, Killed) as error:
-        story = "\n".join(line[:300] for line in world.story[-25:])
+        story = "\n".join(line[:story_width] for line in world.story[-story_lines:])
         raise AssertionError(f"{story}\nSeed {seed} failed: {error!r:.500}") from error
     return world.done
+
+
+def simulate(seed, fault_count=25):
+    return live_through(World(seed, fault_count), seed, story_lines=25, story_width=300)

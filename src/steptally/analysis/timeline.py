@@ -70,7 +70,8 @@ def _stalls(health: RunReader) -> list[Fields]:
                 continue
             if _STACK in row:
                 stall = {"start": row[TIME] - row[_LAG], "seconds": row[_LAG], "shard": shard}
-                stalls.append(stall := stall | {"step": row[ROOT_STEP], "stack": row[_STACK]})
+                stall |= {"step": row[ROOT_STEP], "stack": row[_STACK]}
+                stalls.append(stall)
             elif stall and previous <= stall["start"] + stall["seconds"] + _SLACK_S:
                 stall["seconds"] = max(stall["seconds"], row[_LAG])
             previous = row[TIME]

@@ -37,13 +37,6 @@ def check_name(name: str) -> str:
     return name
 
 
-def rewinds_in(top: HeldPath) -> int:
-    """Count the rewinds of a run, with one that was interrupted."""
-    names = rewound.names() if (rewound := top / f"{PRIVATE_DIR}/rewound").is_dir() else []
-    last = max((int(name) for name in names if name.isdecimal()), default=0)
-    return last + (top / f"{PRIVATE_DIR}/rewinding/plan.json").exists()
-
-
 class Contents:
     """Finds a run's files, by their paths in it. It is made anew for each look."""
 

@@ -18,9 +18,10 @@ from fastcrc import crc32
 from steptally.errors import MirrorError, StorageBusyError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
-from steptally.mirror.contents import Contents, check_name, rewinds_in
+from steptally.mirror.contents import Contents, check_name
 from steptally.mirror.snapshot import DATA, FOLDER, File, Head, Piece, Snapshot
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
+from steptally.rundir.rewind import rewinds_in
 from steptally.schema.layout import (
     BUILT_IN_SINKS,
     EXIT_CODE,
@@ -28,6 +29,7 @@ from steptally.schema.layout import (
     MEDIA_FILE_NAME,
     PRIVATE_DIR,
     PULSE,
+    REWINDING,
 )
 from steptally.schema.manifest import read_manifest
 from steptally.schema.mirror_state import STATE_FILE, MirrorState
@@ -143,7 +145,7 @@ def _restore(top: HeldPath, found: Snapshot, progress: Progress) -> HeldPath | N
         for name in [*local.media(), *local.below(local.noted(0)[0]), *local.logs, *records]:
             if name not in files and not (top / name).is_behind_a_link():
                 (top / name).move(aside / name)
-        (top / f"{PRIVATE_DIR}/rewinding").remove_tree()
+        (top / REWINDING).remove_tree()
     for name, path in staged.items():
         is_record = name in local.records and PRIVATE_DIR in name.split("/")
         if name in sizes and not is_record and not _begins_with(path, top / name):

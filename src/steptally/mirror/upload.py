@@ -16,7 +16,7 @@ from steptally.errors import MirrorError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket
 from steptally.mirror.commits import Committer, LostMirrorError, fenced
-from steptally.mirror.contents import Contents, rewinds_in
+from steptally.mirror.contents import Contents
 from steptally.mirror.restore import (
     is_medium,
     matching_pieces,
@@ -27,6 +27,7 @@ from steptally.mirror.restore import (
 )
 from steptally.mirror.snapshot import Change, Changes, File, Head, Snapshot
 from steptally.rundir.live import FileChangedError, FileEnd
+from steptally.rundir.rewind import rewinds_in
 from steptally.schema.manifest import read_manifest
 from steptally.schema.mirror_state import MirrorState
 from steptally.schema.pulse import read_pulse

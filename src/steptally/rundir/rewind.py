@@ -17,16 +17,26 @@ from steptally.formats.file import SinkFile
 from steptally.formats.survey import Ranges
 from steptally.rundir.directory import Directory, media_files
 from steptally.schema import journal
-from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, PRIVATE_DIR, REWOUND
+from steptally.schema.layout import JOURNAL_STREAM, MANIFEST, REWINDING, REWOUND
 from steptally.schema.manifest import read_manifest
 from steptally.util.disk import HeldPath, bytes_between
 from steptally.util.json_text import lines_of
 
-_STAGING = f"{PRIVATE_DIR}/rewinding"
+_PLAN_FILE = f"{REWINDING}/plan.json"
 _PROOF_BYTES = 256
 
 Plan = dict[str, Any]
 FindAbandoned = Callable[[SinkFile[Any]], Ranges]
+
+
+def rewinds_in(root: HeldPath) -> int:
+    """Count the rewinds of a run, with one that was interrupted."""
+    return _last_finished(root) + (root / _PLAN_FILE).exists()
+
+
+def _last_finished(root: HeldPath) -> int:
+    names = (root / REWOUND).names() if (root / REWOUND).is_dir() else []
+    return max((int(name) for name in names if name.isdecimal()), default=0)
 
 
 def rewind(directories: Mapping[str, Directory], find_abandoned: FindAbandoned) -> list[Directory]:
@@ -48,10 +58,8 @@ def rewind(directories: Mapping[str, Directory], find_abandoned: FindAbandoned) 
     if not (abandoned or strays):
         return []
 
-    earlier = (root / REWOUND).names() if (root / REWOUND).is_dir() else []
-    number = 1 + max([int(name) for name in earlier if name.isdecimal()], default=0)
     plan: Plan = {
-        "aside": f"{REWOUND}/{number:04d}",
+        "aside": f"{REWOUND}/{_last_finished(root) + 1:04d}",
         "rewinds": {stream: old.manifest.rewinds + 1 for stream, old in changed.items()},
         "cuts": {},
         "endings": {},  # Of each file that is cut within a record: that record's kept rows.
@@ -66,20 +74,20 @@ def rewind(directories: Mapping[str, Directory], find_abandoned: FindAbandoned) 
         if media:
             media_names |= log.media_named_in(aside)
     for path in [*strays, *(path for path in media if path.name.encode() in media_names)]:
-        plan["moves"][path.relative] = f"{_STAGING}/aside/{path.relative}"
-    (root / f"{_STAGING}/aside").mkdir()
-    (root / f"{_STAGING}/plan.json").write_whole([orjson.dumps(plan)])
+        plan["moves"][path.relative] = f"{REWINDING}/aside/{path.relative}"
+    (root / f"{REWINDING}/aside").mkdir()
+    (root / _PLAN_FILE).write_whole([orjson.dumps(plan)])
     finish_rewind(root)
     return list(changed.values())
 
 
 def finish_rewind(root: HeldPath) -> bool:
     """Carry out a committed plan, or drop a staging that has none. Say whether there was one."""
-    staging = root / _STAGING
-    if is_committed := (staging / "plan.json").exists():
+    staging = root / REWINDING
+    if is_committed := (root / _PLAN_FILE).exists():
         staging.sync()  # Or half of it could outlast a power loss that the plan does not.
-        _carry_out(root, orjson.loads((staging / "plan.json").read_bytes()))
-        (staging / "plan.json").unlink()
+        _carry_out(root, orjson.loads((root / _PLAN_FILE).read_bytes()))
+        (root / _PLAN_FILE).unlink()
     if staging.exists():
         staging.sync()  # Or the plan could return after a power loss, and cut new rows.
         staging.remove_tree()
@@ -116,7 +124,7 @@ def _carry_out(root: HeldPath, plan: Plan) -> None:
         if is_as_planned(target) or not _inside(root, target).exists():
             _inside(root, source).move(root / target)
         (root / target).parent.sync()
-    (root / f"{_STAGING}/aside").move(_inside(root, plan["aside"]))
+    (root / f"{REWINDING}/aside").move(_inside(root, plan["aside"]))
     (root / plan["aside"]).parent.sync()
     for stream, count in plan["rewinds"].items():
         if manifest := read_manifest(_inside(root, stream)):
@@ -126,7 +134,7 @@ def _carry_out(root: HeldPath, plan: Plan) -> None:
 
 def _inside(root: HeldPath, name: str) -> HeldPath:
     if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-        raise ValueError(f"{root / _STAGING} names {name!r}, outside the run. Delete it to go on.")
+        raise ValueError(f"{root / REWINDING} names {name!r}, outside the run. Delete it to go on.")
     return root / name
 
 
@@ -142,7 +150,7 @@ def _plan_noted_files(root: HeldPath, abandoned_notes: HeldPath, plan: Plan) -> 
         sizes = journal.files_noted(lines_of(file))
     for name, size in sizes.items():
         if size is None:
-            plan["moves"][name] = f"{_STAGING}/aside/{name}"
+            plan["moves"][name] = f"{REWINDING}/aside/{name}"
         elif (root / name).exists():
             plan["cuts"][name] = size
 
@@ -154,7 +162,7 @@ def _stage(root: HeldPath, log: SinkFile[Any], ranges: Ranges, plan: Plan) -> He
         size, mode = file.stat().st_size, stat.S_IMODE(file.stat().st_mode)
     path.sync()  # Or a power loss would leave a file that the proof does not fit.
 
-    aside = root / f"{_STAGING}/aside/{posixpath.dirname(name)}/{log.name_when_aside}"
+    aside = root / f"{REWINDING}/aside/{posixpath.dirname(name)}/{log.name_when_aside}"
     aside.parent.mkdir()
     aside.write_whole(log.content([(0, log.header_size() << bits), *ranges]), mode=mode)
 
@@ -162,11 +170,11 @@ def _stage(root: HeldPath, log: SinkFile[Any], ranges: Ranges, plan: Plan) -> He
     if ranges == [(first := ranges[0][0], size << bits)]:
         cut = plan["cuts"][name] = first >> bits
         if cut << bits < first:
-            ending = plan["endings"][name] = f"{_STAGING}/ending{len(plan['endings'])}"
+            ending = plan["endings"][name] = f"{REWINDING}/ending{len(plan['endings'])}"
             (root / ending).write_whole(log.content([(cut << bits, first)]), mode=mode)
     else:
         edges = [0, *(edge for pair in ranges for edge in pair), size << bits]
-        kept = f"{_STAGING}/kept{len(plan['moves'])}"
+        kept = f"{REWINDING}/kept{len(plan['moves'])}"
         between = [*zip(edges[::2], edges[1::2], strict=True)]
         (root / kept).write_whole(log.content(between), mode=mode)
         plan["moves"][kept] = name

@@ -10,6 +10,7 @@ MANIFEST = f"{PRIVATE_DIR}/run.json"
 ATTEMPTS = f"{PRIVATE_DIR}/attempts.jsonl"
 PULSE = f"{PRIVATE_DIR}/pulse"
 REWOUND = f"{PRIVATE_DIR}/rewound"
+REWINDING = f"{PRIVATE_DIR}/rewinding"
 ALERTS = f"{PRIVATE_DIR}/alerts.jsonl"
 SENT = f"{PRIVATE_DIR}/sent.json"  # In the folder that a run's shards share.
 EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.

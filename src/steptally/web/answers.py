@@ -158,8 +158,9 @@ class Answers:
         ]
         marks = [dict(each) for each in {tuple(mark.items()): None for mark in marks}][-_MAX_MARKS:]
         axis = marks and x != charts.RUN_STEP and charts.read_axis(reader, reader, x)
+        points = points_of(axis) if axis else None
         for mark in marks:
-            mark["x"] = np.interp(mark["step"], *points_of(axis)) if axis else mark["step"]
+            mark["x"] = np.interp(mark["step"], *points) if points else mark["step"]
         dropped = sum(attempt.get("dropped", 0) for attempt in Run(reader).attempts)
         if health := reader.streams().get(HEALTH_STREAM):  # A live or killed attempt has no count.
             counts = (own.get("dropped") for own in health.outlines().values())
