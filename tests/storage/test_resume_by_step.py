@@ -1,5 +1,6 @@
 """What the writer makes of `resume=<step>`: one reading, a refusal, or steps that are missing."""
 
+import io
 import json
 import random
 import shutil
@@ -284,6 +285,23 @@ def test_a_mark_is_good_if_the_file_was_deleted_before_it(run, warned, deleted, 
         mark = storage.checkpoint_sync()
     EventStorage(run, resume=mark).open().close()
     assert len(json_rows(run)) == 1 + is_written
+
+
+@pytest.mark.parametrize("older", [[], [0]], ids=["the only one", "the newest"])
+def test_a_deleted_event_file_of_a_faster_clock_shields_no_later_one(run, warned, older):
+    log_at(run, older)
+    for path in [] if older else run.glob("*tfevents*"):
+        path.unlink()
+    log_at(run, [1])
+    ahead = max(run.glob("*tfevents*")).rename(run / "events.out.tfevents.9000000000.steptally")
+    with EventStorage(run, sinks=["jsonl"]) as storage:
+        ahead.unlink()
+        mark = storage.checkpoint_sync()
+    log_at(run, [2])
+    EventStorage(run, resume=mark).open().close()
+    files = [path.read_bytes() for path in run.glob("*tfevents*")]
+    steps = [span.step for data in files for span in TensorBoard.scan(io.BytesIO(data))]
+    assert [step for step in steps if step is not None] == older
 
 
 def test_a_mark_is_good_if_the_deleted_file_had_no_rows(run):

@@ -146,12 +146,19 @@ class RunDirectory:
         return {name: d.highest_step for name, d in self.directories.items() if d.is_inspected}
 
     def marked_files(self, extents: Extents) -> dict[str, list[int]]:
-        """Return a mark's files. Those that this attempt has not written may have been deleted."""
+        """Return a mark's files. Those that this attempt has not written may have been deleted.
+
+        A mark names no deleted file: a rewind keeps the event files that sort before the marked
+        one, and only a name that is there makes later files sort after it.
+        """
         files = {}
-        for key, (name, extent) in extents.items():
-            is_unwritten = extents[key] is self.extents_at_open.get(key)
-            is_gone = is_unwritten and not (self.root.path / name).exists()
-            files[name] = [0, 0, 0] if is_gone else list(extent)
+        for (directory, family), marked in extents.items():
+            name, extent = marked
+            is_unwritten = marked is self.extents_at_open.get((directory, family))
+            if not is_unwritten or (self.root.path / name).exists():
+                files[name] = list(extent)
+            elif log := self._newest_before(name, self.directories[directory], family):
+                files[log.path.relative] = list(log.measure(log.path.size()))
         return files
 
     def secure(self, name: str) -> Directory:
@@ -203,6 +210,12 @@ class RunDirectory:
                 self.on_stored(path.relative)
         if len(directory.unsynced) > _MAX_UNSYNCED_PATHS:
             directory.unsynced.sync()
+
+    def _newest_before(self, name: str, directory: Directory, family: str) -> SinkFile[Any] | None:
+        logs = reversed(directory.logs()) if directory.is_secure() else ()
+        return next(
+            (log for log in logs if log.family == family and log.path.relative < name), None
+        )
 
     def _save_config(self) -> None:
         if self._given_config is not None:
