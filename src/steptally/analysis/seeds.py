@@ -191,6 +191,14 @@ def estimate(values: Floats, stat: str) -> Estimate:
     """Return the centre and 95% interval of each column of `values`, which has a line a run.
 
     It is no bootstrap, which with three runs covers the truth only three times in four.
+
+    The percentage of intervals that held the true value, in 40,000 simulated groups each of
+    3, 5 and 10 runs:
+
+        The runs' values             mean       iqm        median
+        Normal                       95 95 95   95 98 94   95 96 98
+        Log-normal, sigma 0.75       89 88 89   94 98 94   94 96 98
+        One in five fails outright   75 70 88   96 98 96   96 97 98
     """
     if len(values) == 1:
         return Estimate(values[0], None)

@@ -21,6 +21,8 @@ def as_wandb(command: tuple[str, ...]) -> int:
     In every Python process that COMMAND starts, `import wandb` gives steptally's wandb layer,
     which writes to runs/PROJECT/NAME. Signals and the exit status are the program's own.
 
+    The exit status is 127 if there is no such program, and 126 if it cannot be run.
+
     \b
     Examples:
       steptally as-wandb python train.py --lr 0.1

@@ -57,6 +57,27 @@ def compare(
     Whether the lowest or the highest is best is told from the key's name, or by --min and --max.
     Where the name does not tell, both are shown.
 
+    An aggregate is shown by its mean, and a histogram by its range. Their other keys, and those
+    that Ray Tune adds to each row, need --all or --key. The _trace stream needs --key. With
+    --table, a setting that has a key's name is shown as config/NAME. With --sort, NaN and the runs
+    without the key come last.
+
+    With --group-by, the values 1, 1.0, true and "1" are four groups, and the runs that lack the
+    entry are another. A NaN among a run's last N points makes its group's result NaN.
+
+    In --json, a key whose name does not tell which way is best has is_goal_known: false. Its `best`
+    is the highest value, and it also has `lowest` and `lowest_step`. --group-by adds `groups`, with
+    each run's score. A value that cannot be reduced over the shards is null.
+
+    \b
+    In --json, each key of a sharded run also has:
+      shards         The shards behind `last`; "." is the run's own folder.
+      shard_count    How many shards have rows.
+      ahead          The step, last and shards of the newest point, if some shard
+                     has not reached it. Otherwise null.
+      repeats_steps  Whether some shard wrote a step again, or late.
+      by_shard       Each shard's own fields.
+
     \b
     Examples:
       steptally compare runs/a runs/b

@@ -45,6 +45,15 @@ def export(
 ) -> None:
     """Write a run in another format.
 
+    OUT may not be a run's directory or a file that is being read, even with --force. For
+    tensorboard and mindspore, each stream and shard gets a subdirectory, and rows without a time
+    get the time of the export.
+
+    A trace is built in memory. Each shard is a process in it, and tasks share the fewest lanes that
+    hold them, so 200 rollouts that run 16 at a time need 16 lanes. Times are microseconds from the
+    first span, whose Unix time is in otherData.start_unix_us. Shards on several hosts line up only
+    as well as their clocks do.
+
     \b
     Examples:
       steptally export runs/cartpole --to parquet -o cartpole.parquet

@@ -35,6 +35,10 @@ def ls(path: Path, show_all: bool, step_key: str | None, as_json: bool) -> None:
 
     PATH is a log file, a run, or a folder with runs below it.
 
+    The count is of steps, and the last value is that of the highest step. In a sharded run, the
+    column "last is from" names the shards behind that value. For the further fields of --json
+    there, see `steptally compare --help`.
+
     \b
     Examples:
       steptally ls runs

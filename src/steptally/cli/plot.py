@@ -46,6 +46,16 @@ def plot(
     Each key gets a panel, in which the runs are overlaid. A key is looked for in a run and in its
     streams; 'episodes:return' names one stream's.
 
+    Without --key, it shows six keys whose values change: a loss and a reward first, and times last.
+    A pattern shows up to 48 keys. The _trace stream is shown only if --key names it.
+
+    A long curve is thinned to the first, lowest, highest and last point of each narrow slice, so a
+    spike always shows. A panel counts the points that it cannot draw: NaN, infinities, text, and on
+    a log scale zero or less. Shards that mostly log at different steps get a curve each.
+
+    A key that has a step_metric from wandb's define_metric is drawn against that. Pass --step-key
+    iter to draw it against the step.
+
     \b
     Examples:
       steptally plot runs/cartpole

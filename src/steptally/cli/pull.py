@@ -21,6 +21,10 @@ def pull(url: str, top: Path) -> None:
     The bucket is not changed, and the runs may be live. A second pull fetches the files that have
     changed.
 
+    If DIR has rows of the run that the bucket lacks, they stay if DIR made the last upload.
+    Otherwise their files move to .steptally/superseded/. If an object is damaged or missing, that
+    run's directory gets none of its files.
+
     \b
     Examples:
       steptally pull s3://bucket/runs/a runs/a

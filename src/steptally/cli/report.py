@@ -33,6 +33,16 @@ def report(
     It has the table of runs, curves, and a sample of rollouts and media. It needs no server and no
     network, and says what it leaves out.
 
+    Without --key, the first 24 keys get a curve. --group-by and --smooth are fixed in the file, and
+    a zoom adds no detail. The samples take about 1 MB. They come from the last, first and middle
+    steps. For rollouts they also have the step of the deepest dip in reward, and at each step the
+    three worst and the three best.
+
+    Without --provenance, command lines are left out, an absolute path keeps only its last part, and
+    the hosts that the runs name become [host1] and so on, also in the rollouts' text. If the PATHs
+    share no folder below /home or the like, a run's name starts with [folder1]. Logged files are
+    included as they are.
+
     \b
     Examples:
       steptally report runs -o report.html

@@ -48,6 +48,17 @@ def rows(
 ) -> None:
     """Filter and sort rows, and print their texts and chat messages whole.
 
+    A row's step is `iter`. In a stream, the run's step is `_root_iter`. --key keeps only the keys
+    that it names or that are nested in them, and only the rows that have one. --sort puts numbers
+    first, then text, NaN, and rows without the key, in either direction; ties keep their order.
+
+    A condition's value is only compared, never evaluated. The text after ~ keeps its spaces, and is
+    not looked for in a mapping's names. If a condition can be split in several ways, as acc>0.5=1
+    can, the longest key that the run has wins.
+
+    Conditions on numbers and short texts are answered from the index. One on long texts or lists
+    reads every row that the other conditions leave.
+
     \b
     Examples:
       steptally rows runs/grpo --stream rollouts --where _root_iter=30 --sort reward -n 10

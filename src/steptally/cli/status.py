@@ -71,6 +71,35 @@ def status(path: Path, only: tuple[str, ...], check: bool, as_json: bool) -> Non
 
     PATH is a run, or a folder with runs below it.
 
+    The step is the highest that the last attempt logged outside streams, or else the highest that
+    it found. For "last step", streams count only until the run has a row of its own. The rate
+    becomes 0 once no new step has come for twice the time that it covers. A sharded run has the
+    furthest step of its shards, their newest row, and the last step of the running shard that has
+    waited longest.
+
+    \b
+    The fields of --json:
+      path, status, step, steps_per_second, error
+      shard           The first shard with the worst status, if they differ.
+      fault           What --check holds against the run, or null.
+      problem         Why its record cannot be read. The exit status is then 1.
+      last_step_time, seconds_since_last_step
+      last_row_time, seconds_since_last_row
+                      Health rows, spans, alerts and the summary do not count.
+      is_hung         Whether the next step is overdue.
+      hung_after      The seconds after which it would be.
+      nonfinite       The stream, key, step and time of a key that raised an
+                      alert, or else of the first NaN or infinity. It stays until
+                      a resume rewinds that row.
+      nonfinite_keys  The keys that raised an alert and are still not finite; up
+                      to 20 of each shard.
+      alerts          How many the last attempt raised, apart from its ending.
+      last_alert      The latest of those.
+      notifies        Whether the run sends its own alerts.
+      silent_since    The last sign of life from a writer that left no ending.
+      mirror          The url, period, seconds_behind and trouble of the mirror
+                      that is furthest behind.
+
     \b
     Examples:
       steptally status runs

@@ -45,6 +45,12 @@ def tail(
 ) -> None:
     """Print the last rows of a run.
 
+    It reads only the end of JSON lines, event files and steptally's CSV. It reads all of another
+    tool's table, of a file whose rows have no step, and of a file whose end is damaged.
+
+    The wandb layer writes a line for each call. Without -f, a step's lines are joined; with -f,
+    each is printed as it comes.
+
     \b
     Examples:
       steptally tail runs/cartpole -n 3

@@ -27,6 +27,29 @@ def view(
 
     It prints the page's address. Anyone who has that address, and can reach it, can read the runs.
 
+    The latest 12 runs are chosen at first, and up to 200 can be. With no step chosen, Rollouts
+    follows a live run until you click or scroll in it; empty the Step box to follow again. A
+    stream's curve has a point for each of the run's steps, unless you choose another X axis. Curves
+    show the rows that the last eight resumes abandoned.
+
+    \b
+    Keys:
+      1 to 5       Go to a screen.
+      /            Go to the search box.
+      Left, Right  Move by a step.
+      j, k         Move by a rollout.
+      Esc          Undo a zoom.
+
+    The server answers only GET, checks Host and Origin, and gives out only media that lie inside a
+    run. Logged text is never treated as markup, and logged HTML runs no script and reaches no
+    network.
+
+    Limits: a media file may have 32 MiB, and one answer 48 MiB. Up to 100,000 rollouts can be
+    grouped at once, a timeline has up to 4,000 spans, and Media shows up to 16 rows of a step.
+    Rollouts and Media find no rows at steps beyond 2^53. A text search over all steps reads the
+    whole stream. Images and histograms inside other tools' event files and .wandb files are not
+    shown. The page is tested in Chromium.
+
     \b
     Examples:
       steptally view runs

@@ -28,6 +28,9 @@ def watch(
 
     It shows what `status` shows, and a moving curve for each --key.
 
+    It picks up new runs, and follows rewinds. It reads what the files have gained once a second, or
+    less often if that would take over a fifth of a core.
+
     \b
     Examples:
       steptally watch runs

@@ -167,6 +167,7 @@ def with_one_type(values: list[Any]) -> tuple[list[Any], Kind]:
     """Arrow columns have one type. Only where values have none in common does each become text.
 
     So chat messages stay a list of structs, even if their `content` must become text.
+    Mappings with over 64 names among them become text too.
     """
     types = set(map(type, values)) - {NoneType}
     if types == {list}:

@@ -3,6 +3,10 @@
 Its head has an outline of each key, the list of segments, and the reader as it stood after the
 last whole record. A look checks that the file still begins with the bytes that were read, lets
 the reader go on, and stores what it gained. An unfinished last record is read anew each time.
+
+A log that grew in the last minute has only its last 4 MiB checked, or 512 bytes by `watch`. Once it
+has been quiet, all of it is checked once. The index holds numbers, texts of up to 80 characters, a
+digest of each longer value, and each key's last value. Other long values are read from the log.
 """
 
 import warnings

@@ -138,7 +138,8 @@ class Runs(UserList[Run], frames.Tabular):
     """A sequence of runs. Get one from `open_runs`.
 
     Its table is each run's, one below the other. `run` holds the run's path, and `config/...`
-    each config entry that differs between the runs.
+    each config entry that differs between the runs. An entry whose values have mixed types becomes
+    text, so that 1, 1.0, true and "1" stay apart.
     """
 
     def _table(self, request: frames.Request) -> "Table":
