@@ -3,6 +3,9 @@
 The folder `stand-in` has a `wandb.py` that puts the layer in its own place, and the package
 metadata that frameworks look for. The folder goes first on PYTHONPATH. Nothing runs when Python
 starts, so a process that never imports wandb only has one more folder to search.
+
+A `sitecustomize` of the user's is left alone. A Python that lacks steptally prints one line when it
+imports wandb, and raises an error only if it uses it.
 """
 
 import os

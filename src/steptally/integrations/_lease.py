@@ -9,6 +9,9 @@ is made, and lets go again: the process that will log may be a child, or another
 
 No trainer is stopped for what the directory holds. One that resumes is followed to its step, and
 another experiment gets a new directory beside it.
+
+A `resume=` of the user's rewinds once. A later stage, a copy in another process and a reopening
+after `close` do not rewind again.
 """
 
 import os

@@ -18,7 +18,10 @@ __all__ = ["SteptallyTracker"]
 
 
 class SteptallyTracker(SharedByCopies, GeneralTracker):
-    """Logs from the main process to `<logging_dir>/<run_name>`. `options` go to `EventStorage`."""
+    """Logs from the main process to `<logging_dir>/<run_name>`. `options` go to `EventStorage`.
+
+    Each `log` is a row, at `step` or else at the storage's counter.
+    """
 
     name = "steptally"
     requires_logging_directory = True

@@ -30,7 +30,15 @@ History = tuple[list[int], dict[str, list[float]]]
 
 
 class CSVDumper(SharedByCopies, Dumper, MetricLoader):
-    """Writes `<par_dir>/csv_metrics/<experiment>/<run>/<model>/<source>.csv`."""
+    """Writes `<par_dir>/csv_metrics/<experiment>/<run>/<model>/<source>.csv`.
+
+    `par_dir` defaults to the experiment's. The dialect must double its quotes and have no
+    `escapechar`. Each file's header is Model, Source and Epoch, and then the metrics; a metric with
+    one of those three names gets a trailing `_`. Values go under their own header, in whatever
+    order they come. A name that is unsafe for a file, such as `a/b`, is changed in the path alone.
+
+    A file that drytorch left without a header gets one when it is resumed.
+    """
 
     folder_name = "csv_metrics"
 

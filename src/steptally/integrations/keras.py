@@ -23,7 +23,12 @@ Logs = Mapping[str, Any] | None
 
 
 class SteptallyCallback(SharedByCopies, Callback):
-    """Logs each batch and each epoch, at the count of batches. `options` go to `EventStorage`."""
+    """Logs each batch and each epoch, at the count of batches. `options` go to `EventStorage`.
+
+    With `steps_per_execution`, a group of batches is one row. The rows of `fit` also have `epoch`,
+    which counts from 0. `evaluate` logs at the run's last step. The files are complete when `fit`
+    or `evaluate` returns.
+    """
 
     async_safe = True  # Without it, Keras would run every callback's batch hooks synchronously.
 

@@ -24,7 +24,14 @@ __all__ = ["SteptallyLogger"]
 
 
 class SteptallyLogger(SharedByCopies, Logger):
-    """Logs to `<save_dir>/<name>/version_<n>` from rank 0. `options` go to `EventStorage`."""
+    """Logs to `<save_dir>/<name>/version_<n>` from rank 0. `options` go to `EventStorage`.
+
+    The files are complete when `fit`, `validate` or `test` returns, and later rows are kept too.
+
+    With no `version`, a resumed training is a new version, as with Lightning's own loggers. A `fit`
+    from step 0 in a version that holds a training logs to a sibling, such as `version_0-2`, which
+    `log_dir` then names. Lightning still puts its checkpoints in `version_0`.
+    """
 
     def __init__(
         self,

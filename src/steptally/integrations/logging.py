@@ -15,7 +15,12 @@ _STANDARD_ATTRIBUTES = frozenset({*vars(logging.makeLogRecord({})), "message", "
 
 
 class SteptallyHandler(SharedByCopies, logging.Handler):
-    """Logs each record as a row of a JSON lines stream of `storage`, which must be open."""
+    """Logs each record as a row of a JSON lines stream of `storage`, which must be open.
+
+    A row has `level`, `logger`, the formatter's `message`, and `extra` with unknown objects as
+    text. Secrets are masked in the row only, so other handlers get the record unchanged. Records
+    that come after the storage's close are skipped, with one warning.
+    """
 
     def __init__(
         self, storage: EventStorage, level: int | str = logging.NOTSET, *, stream: str = "logs"

@@ -33,7 +33,17 @@ Exclusions = Mapping[str, tuple[str, ...] | None]
 
 
 class SteptallyOutputFormat(SharedByCopies, KVWriter):
-    """Logs each dump as one row in `folder`. `options` go to `EventStorage`."""
+    """Logs each dump as one row in `folder`. `options` go to `EventStorage`.
+
+    - Numbers, text and arrays are values of the row. TensorBoard gets an array as a histogram.
+    - A value that excludes "tensorboard" is in the row, but not in the event files.
+    - An array or text that excludes "json" and "csv" is a histogram or text in a row of its own.
+    - A value that excludes "steptally", or all of those three formats, is left out.
+    - `Image`, `Figure` and `Video` are media. A video needs Pillow.
+    - `HParam` goes to the run's config and to TensorBoard's hparams table.
+
+    `learn` never closes its logger. Without `close`, rows are written within a tick, and at exit.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], **options: Any) -> None:
         self._lease = Lease(folder, options)

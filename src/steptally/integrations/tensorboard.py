@@ -46,6 +46,13 @@ class SummaryWriter(SharedByCopies):
     """Writes event files and `history.json`. Other keyword `options` go to `EventStorage`.
 
     Arguments that only tune the original writers, such as `max_queue`, are ignored.
+
+    Rows are written within a second, or within `flush_secs` if that is less. `purge_step` rewinds
+    the run when the writer is made, unless another process is writing it just then. The writers of
+    one process can share a directory, and another process gets the shard `process<pid>`.
+
+    A tag that is unfit for a path, such as `/input`, stays as it is, and only its folder gets
+    another name. An array past a row's limit of 128 MiB is binned or encoded in the call.
     """
 
     def __init__(
@@ -228,7 +235,11 @@ class SummaryWriter(SharedByCopies):
         global_step: int | None = None,
         walltime: float | None = None,
     ) -> None:
-        """Log text, which TensorBoard shows as Markdown."""
+        """Log text, which TensorBoard shows as Markdown.
+
+        As in PyTorch, TensorBoard's tag ends in `/text_summary`, unless event files are the only
+        sinks. The key in `history.json` is `tag` itself.
+        """
 
         def add(run: HostedStorage, step: int) -> None:
             recipe = _media.text(run, key := as_key(tag), text_string)
@@ -246,7 +257,11 @@ class SummaryWriter(SharedByCopies):
         *,
         name: str | None = None,
     ) -> None:
-        """Add a line to TensorBoard's hparams table, from a stream named `run_name` or `name`."""
+        """Add a line to TensorBoard's hparams table, from a stream named `run_name` or `name`.
+
+        The name defaults to the time, and "." means the run itself. The hyperparameters are that
+        stream's config, and update the run's. `hparam_domain_discrete` is ignored.
+        """
         if isinstance(hparam_domain_discrete, str):  # tensorboardX's order: name, global_step.
             name = hparam_domain_discrete
             if not isinstance(run_name, str | None):
@@ -272,7 +287,11 @@ class SummaryWriter(SharedByCopies):
         tag: str = "default",
         metadata_header: Any = None,
     ) -> None:
-        """PyTorch's `add_embedding`, which needs PyTorch."""
+        """PyTorch's `add_embedding`, which needs PyTorch.
+
+        The files are written in the call. A rewind takes them, and their entry in the projector's
+        list.
+        """
 
         def add(run: HostedStorage, step: int) -> None:
             put_embedding(run, step, mat, metadata, label_img, step, tag, metadata_header)

@@ -20,6 +20,10 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
     """Logs from the main process, by default to `<args.output_dir>/steptally`.
 
     `options` go to `EventStorage`.
+
+    The key `eval_x` becomes `eval/x`, `test_x` becomes `test/x`, and any other `x` becomes
+    `train/x`. The files are complete when `train` returns, and when a later `evaluate` or `log`
+    does. A `resume=` rewinds when a `Trainer` gets the callback.
     """
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:

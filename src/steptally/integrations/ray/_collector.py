@@ -41,7 +41,12 @@ _senders: dict[Route, Sender] = {}  # A handle's copies in one process share one
 
 
 class CollectorHandle:
-    """Logs to a `Collector` from any process of the cluster. Get one from `Collector.handle()`."""
+    """Logs to a `Collector` from any process of the cluster. Get one from `Collector.handle()`.
+
+    A handle's copies in one process share one queue of `max_pending_bytes`. Its rows are sent once
+    a tick, or sooner at a flush or at 1 MiB. A stream's rows wait for the root's earlier rows,
+    which can add a tick to a flush. Rows with a `root_step` do not wait.
+    """
 
     def __init__(self, actor: Any, route: Route) -> None:
         self._actor = actor
@@ -107,6 +112,13 @@ class Collector(SharedByCopies):
     """Starts a Ray actor on this node that owns the run in `output_dir`, and waits until it does.
 
     `actor_options` go to Ray's `options()`, and other keyword `options` to `EventStorage`.
+
+    `flush_period` is also the handles' tick, up to 10 seconds. The writer's alerts go to the
+    driver's `STEPTALLY_NOTIFY`. A collector that is still open when the driver exits is closed
+    then, unless its actor is detached.
+
+    The collector spends CPU on each delivery, and less on each row, so a longer `flush_period` lets
+    it serve more actors. If its disk stalls, it holds up to 1 MiB for each of them.
     """
 
     def __init__(
@@ -189,7 +201,11 @@ class Collector(SharedByCopies):
         return CollectorHandle(self._actor, route)
 
     def close(self) -> None:
-        """Wait for the rows that any process has logged so far, close the run and end the actor."""
+        """Wait for the rows that any process has logged so far, close the run and end the actor.
+
+        The wait ends once those rows are 10 seconds overdue. An exception that is being handled is
+        recorded as the run's ending.
+        """
         if self._is_closed:
             return
         self._is_closed = True

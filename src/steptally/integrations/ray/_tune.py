@@ -2,6 +2,9 @@
 
 Tune copies each trial's local directory to storage now and then, and once more before
 `on_experiment_end`. Every copy follows a call of `get_state`, which therefore flushes.
+
+The files have Tune's layout, so no `iter` or `_time` is added. One writer process serves all
+trials. The driver waits for it only at those copies, and when a trial starts or ends.
 """
 
 import json
@@ -120,7 +123,10 @@ class _ResultLogger(_TrialLogger):
 
 
 class CSVLoggerCallback(_ResultLogger, theirs.CSVLoggerCallback):
-    """Writes `progress.csv`. A key that comes late gets a column."""
+    """Writes `progress.csv`. A key that comes late gets a column.
+
+    Nested keys are joined by `/`, and `config` is left out. An integer past 64 bits is text.
+    """
 
     _sink = TuneCsv("progress.csv")
 
@@ -148,7 +154,11 @@ class JsonLoggerCallback(_ResultLogger, theirs.JsonLoggerCallback):
 
 
 class TBXLoggerCallback(_TrialLogger, theirs.TBXLoggerCallback):
-    """Writes TensorBoard event files, with tags under `ray/tune/`."""
+    """Writes TensorBoard event files, with tags under `ray/tune/`.
+
+    An array with five axes is a video, as it is for Tune. An iteration that a restored trial
+    repeats is in the files twice, and TensorBoard shows the later one.
+    """
 
     _sink = TensorBoard()
 

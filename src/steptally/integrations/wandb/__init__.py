@@ -114,6 +114,16 @@ def init(
     """Start or resume a run in `<dir or "runs">/<project>/<name or id>`.
 
     `options` are the rest of wandb's, such as `mode`, `resume`, `reinit` and `sync_tensorboard`.
+
+    A name that is unfit for a path is shortened, with a checksum. `sinks=` is not wandb's: it takes
+    names of sinks, and the run keeps them for its other processes, its resumes and its forks.
+    `save_code=True` saves the main script. `mode="disabled"` accepts everything and writes nothing.
+
+    `reinit` says what to do if a run is open:
+
+    - By default, a script gets the open run back, with a warning. A notebook finishes it first.
+    - True or "finish_previous" finishes the open runs first.
+    - "create_new" starts another run, and leaves `wandb.run` as it is.
     """
     options |= {"entity": entity, "project": project, "root_dir": dir, "run_id": id}
     options |= {"run_name": name, "run_notes": notes, "run_tags": tags}
@@ -179,7 +189,11 @@ def teardown(exit_code: int | None = None) -> None:
 
 
 def install() -> None:
-    """Make `import wandb` give this module, for frameworks that import it themselves."""
+    """Make `import wandb` give this module, for frameworks that import it themselves.
+
+    It holds for this process and for those that it starts later. Call it before importing the
+    framework: it raises UsageError if the real wandb is loaded already.
+    """
     alias(sys.modules[__name__])
 
 

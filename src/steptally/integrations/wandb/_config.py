@@ -28,7 +28,11 @@ class ItemsAsAttributes:
 
 
 class Config(ItemsAsAttributes, Mapping[str, Any]):
-    """With a `history`, each change is stored in that run. `earlier` is what the run had."""
+    """With a `history`, each change is stored in that run. `earlier` is what the run had.
+
+    A change inside one of its dicts or lists is stored at the next `log`. If the script kept that
+    dict from before an earlier `log`, the change is stored by the run's end at the latest.
+    """
 
     def __init__(
         self,

@@ -67,7 +67,10 @@ class FileCalls:
         aliases: Iterable[str] | None = None,
         tags: Iterable[str] | None = None,
     ) -> Artifact:
-        """Keep an artifact, or a file or a folder, as the next version of its name."""
+        """Keep an artifact, or a file or a folder, as the next version of its name.
+
+        It belongs to the step of the last `log`, so a rewind to before that step sets it aside.
+        """
         artifact = artifact_or_path
         if not isinstance(artifact, Artifact):
             name = name or f"run-{self.id}-{Path(artifact).name}".replace(":", "_")

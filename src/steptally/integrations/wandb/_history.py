@@ -50,7 +50,16 @@ class History:
         commit: bool | None = None,
         sync: object = None,
     ) -> None:
-        """Add values to the row of `step`, or of the current one. Without `step`, commit it."""
+        """Add values to the row of `step`, or of the current one. Without `step`, commit it.
+
+        Within the open row, a key's last value wins. A step below the current one gets a row of its
+        own, and changes nothing else. So does a fraction: 2.5 is written at 2. Readers may take a
+        late call at the highest step written for one more line of that step's row.
+
+        A tensor with one element becomes a number, and a longer one a list. Numbers and text under
+        known keys are cheapest. A tensor, a nested or reserved key, or a `define_metric` costs
+        more.
+        """
         kinds: Any
         row, kinds = {**data}, self._kinds
         try:

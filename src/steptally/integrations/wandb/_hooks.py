@@ -34,7 +34,10 @@ class WatchCalls:
         idx: int | None = None,
         log_graph: bool = False,
     ) -> None:
-        """Log histograms of the gradients, the parameters or all, at every `log_freq`th pass."""
+        """Log histograms of the gradients, the parameters or all, at every `log_freq`th pass.
+
+        Only backward passes count. The keys are `gradients/<name>` and `parameters/<name>`.
+        """
 
         def put(histograms: dict[str, Any]) -> None:
             _ = self._history.shard.storage  # First: a fork's open may move the step.
@@ -81,7 +84,10 @@ def _add_hooks(
 
 
 def monitor_gym(unfinished: Mapping[Any, History]) -> None:
-    """From now on, log each video that Gymnasium finishes to the newest of these runs."""
+    """From now on, log each video that Gymnasium finishes to the newest of these runs.
+
+    The file is copied, and logged under `videos` at the run's current step.
+    """
     # Before version 1, a recorder writes the file. The old Gym counts only if it is loaded.
     for package in {"gymnasium"} | ({"gym"} & sys.modules.keys()):
         with suppress(ImportError):

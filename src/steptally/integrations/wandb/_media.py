@@ -60,7 +60,16 @@ class Classes(list[Any]):
 
 
 class Image(MediaValue):
-    """A path, a PIL image, a matplotlib figure, a numpy array (HWC) or a tensor (CHW)."""
+    """A path, a PIL image, a matplotlib figure, a numpy array (HWC) or a tensor (CHW).
+
+    Pixels become a PNG, and a file is kept as it is. `boxes` go below `key/boxes`, and each of
+    `masks` to an `.npy` file under `key/masks/<name>`. The range of float pixels is guessed:
+
+    - All from -0.5 to 1.5: black is 0, and white is 1.
+    - None below -0.5, and some above 1.5: black is 0, and white is 255.
+    - Some below -0.5, and all from -1.5 to 1.5: black is -1, and white is 1.
+    - Any others, such as a standardised image: the lowest is black, and the highest white.
+    """
 
     def __init__(
         self, data_or_path: Any, mode: str | None = None, caption: object = None, **options: Any
@@ -75,7 +84,10 @@ class Image(MediaValue):
 
 
 class Video(MediaValue):
-    """A path, a file object, or pixels as TCHW or BTCHW, which become a GIF."""
+    """A path, a file object, or pixels as TCHW or BTCHW, which become a GIF.
+
+    THWC pixels work too. `format` only names the kind of a file object.
+    """
 
     def __init__(
         self,
@@ -109,7 +121,10 @@ class Audio(MediaValue):
 
 
 class Histogram(MediaValue):
-    """Values to bin, or `np_histogram=(counts, edges)`."""
+    """Values to bin, or `np_histogram=(counts, edges)`.
+
+    With `np_histogram`, the sum of the values is estimated from the bins.
+    """
 
     def __init__(self, sequence: Any = None, np_histogram: Any = None, num_bins: int = 64) -> None:
         def make() -> Recipe:

@@ -163,7 +163,15 @@ class Run(SharedByCopies, FileCalls, WatchCalls):
         goal: str | None = None,
         overwrite: bool | None = None,
     ) -> Metric:
-        """Give a key, or those that a trailing `*` matches, an x axis or a kind of summary."""
+        """Give a key, or those that a trailing `*` matches, an x axis or a kind of summary.
+
+        A key's own definition wins over a glob, and a longer glob over a shorter one. The run keeps
+        its definitions, so a resume need not repeat them.
+
+        `summary="best"` is the maximum or the minimum by `goal`, and both without one. The extremes
+        pass over NaN. A row gets the latest value of its axis, once the axis has had one. A late
+        row does not, and a plot takes the value that its step has.
+        """
         metric = self._metrics.define(name, step_metric, step_sync, summary, goal, overwrite)
         self._update_record(**self._metrics.as_record())
         return metric

@@ -1,4 +1,14 @@
-"""This process's part of a run. The first to open the run has its directory; others get a shard."""
+"""This process's part of a run. The first to open the run has its directory; others get a shard.
+
+- A fork or an unpickled copy joins the run when it first logs. It starts at the sender's step, and
+  the sender's next `log` goes on after the processes that have ended.
+- A process that calls `init` joins at once. With `mode="shared"` it also joins a run that has
+  ended, and with `x_primary=False` it always takes a shard. After a resume, it goes on after the
+  run's last step, whichever shard it gets.
+- Of two processes' changes to one key of the config or the summary, the later counts.
+- The run's status is the first process's, unless another is running or has failed. So a pool's
+  killed workers do not count.
+"""
 
 import os
 import re

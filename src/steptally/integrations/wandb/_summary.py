@@ -2,6 +2,10 @@
 
 Assigned values are stored at once. The others follow from the rows, where readers find them too;
 a run that ends well stores them, to spare readers that work.
+
+So a resume reads the run's history once, and `open_run(...).summary` reads all of it for a run that
+is live, was killed or has shards. In a running process, the summary catches up with the other
+processes when one of them starts or ends.
 """
 
 import os

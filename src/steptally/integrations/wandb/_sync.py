@@ -3,6 +3,10 @@
 The classes' methods are wrapped, since a script has imported the class itself by then. Another
 tool's writer also writes its own files, which the run's record lists so that readers do not find
 the run twice. Ours writes none.
+
+A scalar becomes a row at its `global_step`, which is also a key of the row, and `run.step` follows
+it. `add_scalars` gives `main_tag/tag`. Other tools' other kinds go to the run's event file only.
+The sync ends at `finish`: to read what a writer got after that, open its folder by its own path.
 """
 
 import functools

@@ -22,7 +22,10 @@ _STEP_COLUMN = re.compile(r"(.*[_/ ])?(step|epoch|iteration)", re.IGNORECASE)
 
 
 class Table:
-    """Named columns, and rows of any values or media."""
+    """Named columns, and rows of any values or media.
+
+    A medium's cell is stored as the path of its file, and its caption under `column/caption`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Each way in docs/switching.md gives the wandb layer to Ray's workers."""
+"""Each way in docs/guides/switching.md gives the wandb layer to Ray's workers."""
 
 import os
 import subprocess
