@@ -198,7 +198,7 @@ def test_the_manuals_lines_close_a_containers_run_on_sigterm(script, run, traine
     container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*container, "true"]).returncode:
         pytest.skip("a pid namespace is not allowed here")
-    manual = (TESTS.parent / "docs/promises.md").read_text()
+    manual = (TESTS.parent / "docs/reference/guarantees.md").read_text()
     lines = re.search(r"```python\n(import signal\n.*?)```", manual, re.S)[1]
     program = script(lines + TRAINING + textwrap.dedent(TRAINERS[trainer]), prefix=container + init)
     program.read_line()

@@ -1,4 +1,4 @@
-"""What the files must hold, by the table in docs/promises.md. No code of steptally's reads them.
+"""What the files must hold, by docs/reference/guarantees.md. No code of steptally's reads them.
 
 Rows are numbered in the order they are logged, and a row's `_time` is its number.
 """

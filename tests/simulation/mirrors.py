@@ -2,6 +2,9 @@
 
 The directory, its rewinds, the uploader and the restore are the real ones. The disks and the object
 store are in memory. Another machine, or a reader, may act in the middle of any request.
+
+A request may fail, be repeated, land late, or land and lose its reply. Every checkpoint that has
+returned must be in the bucket, and must resume to its own history.
 """
 
 import itertools

@@ -2,6 +2,11 @@
 
 It keeps two states: what programs see, and what a power loss would leave. A file's writes, and a
 directory's changes, pass from the first to the second only by an fsync, or by luck.
+
+A power loss keeps some first part of each file's unsynced writes, and tears the next write or fills
+it with zeros. Holes in the middle of unsynced data are not simulated. Each unsynced directory entry
+is kept or dropped by itself, but never half of a rename. A failed fsync forgets its pages, as on
+Linux.
 """
 
 import errno

@@ -10,7 +10,21 @@ warm block that is free, and notes the number among the HOLDERS. If all are in u
 its own place in the ring. So a writer that keeps up makes the same few pages go round, and only a
 backlog touches the ring, whose pages go back to the system as they are released.
 
-`c/queue.c` does the caller's half of this too.
+The caller's half is written twice, in `c/queue.c` and in `twin.py`, and `tests/core/test_queue.py`
+runs both against a model. A change to either side must keep these rules:
+
+- Each shared word is written by one side only: ACCEPTED and the HOLDERS by the caller, RELEASED by
+  the writer. Otherwise they would need a lock, which a killed process could keep.
+- A block's holder and a record's bytes are stored before ACCEPTED, with a fence where the processor
+  may reorder stores. Otherwise the writer would read old bytes.
+- No Python runs between the check for room and the store to ACCEPTED. Otherwise a finalizer or a
+  signal handler could log into the same place.
+- A warm block is free only once RELEASED has passed its end. Otherwise unwritten rows would be
+  overwritten.
+- The writer notes a release in the ledger before it gives pages back, or its successor would read
+  zeros. It gives back only whole blocks, or a large page would take its neighbours with it.
+- The ring is 8 MiB larger than the cap, and only a close or a mark may use that room. Otherwise a
+  storage with a full queue could not be closed.
 """
 
 from collections.abc import Iterable, Iterator

@@ -16,6 +16,10 @@ The head has the sizes, the stream, the kind, and the stamps: step, time and the
 - RESERVED keeps a place for a row that a device is still computing: see `reserved.py`. The row
   that takes it may leave some bytes over.
 
+A long row's call mostly waits for memory, which is why the C narrows integers, and copies long
+ASCII text only once, straight into the queue. For `get_last`, a stream therefore keeps its last
+row's long strings alive, along with a copy of that row's arrays.
+
 `c/common.h` has the same head, and the kinds that the C knows.
 """
 

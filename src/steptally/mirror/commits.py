@@ -2,6 +2,20 @@
 
 A commit creates the head after the writer's own last one. A later writer's *claim* takes exactly
 that number and is never deleted, so the earlier one can commit nothing more, whenever it wakes.
+
+A change must keep these rules:
+
+- A claim is never deleted. Otherwise a writer that had slept would find its next number free again.
+- A claim counts only if a listing then shows no higher head. It may have taken a number that a live
+  writer has already used and deleted.
+- A failed put of a head is repeated, with the same bytes, before any other commit. Otherwise a lost
+  reply would be mistaken for a takeover, or that commit's packs for garbage.
+- A pack is deleted only after a commit that does not name it, and a reader that misses a pack loads
+  the newer head. Otherwise joining packs would break live readers.
+
+Sixteen small packs of one level are joined into one of the next, and a table is merged with those
+of about its size. So each level has at most 15 small packs, and a byte is uploaded more than three
+times only if the uploads are tiny.
 """
 
 import time

@@ -1,7 +1,18 @@
-"""What a mirror has in its bucket, and loading it. docs/formats.md describes the objects.
+"""The format of a mirror's objects, and loading them. docs/reference/formats.md has an overview.
 
 A file is a list of *pieces*, which lie in *packs*. A *table* says how files have changed. A *head*
 is one commit: it names a few tables, and holds the newest changes itself.
+
+    heads/000000000042    a head. The highest number is the mirror's state
+    data/17-5-0           a pack: the fifth object of claim 17, joined 0 times
+    data/17-6-t           a table
+
+A pack is a series of zstd frames with checksums, one for each piece. A head or a table is JSON in
+one such frame. A head has the fields of `Head`. A table maps each path in the run to null, which
+removes the file, or to a `Change`. `Change` and `Piece` are stored as lists of their fields.
+
+A path that leaves the run, or names a lock or a rewind's plan, makes its object count as damaged.
+No object is named after a file, so a store's limit on names bounds only the URL.
 """
 
 import re
@@ -46,7 +57,7 @@ class Piece(NamedTuple):
     offset: int
     length: int
     size: int  # Unpacked, as is what the checksum covers.
-    checksum: int
+    checksum: int  # CRC-32C.
 
 
 class Change(NamedTuple):
@@ -71,19 +82,21 @@ class File:
 
 @dataclass(frozen=True)
 class Head:
-    format: int = FORMAT
-    number: int = 0
+    """One commit. Its files are the result of each of its `tables` in order, and then `changes`."""
+
+    format: int = FORMAT  # A newer one is refused.
+    number: int = 0  # The same as in the object's name.
     claim: int = 0  # The commit with which the present writer took over.
     claimant: str = ""  # That writer's attempt.
     writer: str = ""  # The attempt whose files these are.
-    run: str | None = None
-    continues: str | None = None
-    rewinds: int = 0
-    is_closed: bool = False
-    period: float = 0.0
-    time: float = 0.0
+    run: str | None = None  # The manifest's `id`. It is None until the first upload.
+    continues: str | None = None  # As in the manifest.
+    rewinds: int = 0  # The highest number in `.steptally/rewound/`.
+    is_closed: bool = False  # Whether this is the upload of a close.
+    period: float = 0.0  # The writer's `mirror_period`.
+    time: float = 0.0  # When it was committed.
     uploaded: float = 0.0  # When the files were looked at.
-    pulse: str = ""
+    pulse: str = ""  # The text of `.steptally/pulse`.
     tables: list[str] = field(default_factory=list)
     changes: Changes = field(default_factory=dict)
 

@@ -1,7 +1,16 @@
 """One attempt's uploads: each compares the run's files with the last commit, and commits the rest.
 
 A log goes up to its confirmed end, which is a record's. The logs' ends are taken before the other
-files are looked for, so no row is in the bucket before the files that it names.
+files are looked for, so no row is in the bucket before the files that it names. For speed, a
+checkpoint looks only at the logs, and at the files that the writer or the journal has named since
+the last upload.
+
+A change must keep these rules:
+
+- An open restores, checks the run and its config, claims, and then restores what came meanwhile.
+  In another order, a mistaken open would fence a live run, or a checkpoint would be lost.
+- Only an attempt's first upload may cut a log or remove a file, since only an open rewinds.
+  Otherwise deleting the directory would empty the bucket.
 """
 
 import os

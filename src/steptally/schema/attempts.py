@@ -1,7 +1,22 @@
 """`.steptally/attempts.jsonl`: what made each open of a run, and how it ended.
 
 It is only appended to. A line has all that was then known of one attempt, so a damaged line costs
-nothing that a later one repeats.
+nothing that a later one repeats. The last sound line of each id counts. Only the ending is fsynced.
+
+A line has the keys of `Run.attempts`, and these:
+
+    id          identifies the attempt
+    config      the CRC-32 of the config that it brought, if any
+    rank        which rank of its job it was, under a launcher
+    step        its last step, once it has ended
+    is_helper   true for a process whose kill is no alert
+
+Two stored statuses are not the last word:
+
+- `running` means killed if a later attempt follows. Otherwise the pulse has the status, for as long
+  as its process lives.
+- `unknown` means that a `sys.exit` left the storage open. The one byte in `exit.<id>` is then the
+  exit code: 0 means finished, 130 interrupted, and any other failed.
 """
 
 from contextlib import suppress

@@ -1,7 +1,7 @@
 """The journal: what a later open must know to go on, and cannot learn from the user's rows.
 
 It is a hidden stream, so a resume rewinds it with the rows, by mark or by step. Each of its rows is
-one note, and an open replays those that are left.
+one note, and an open replays those that are left. The `_note` functions below define every kind.
 """
 
 import base64
@@ -41,11 +41,15 @@ def emptied_note(stream: str, key: str) -> Note:
 
 
 def total_note(stream: str, key: str, total: float) -> Note:
+    """Note a key's running total, for a stream that has no plain `history.json` to hold it."""
     return {"stream": stream, "total": key, "value": total}
 
 
 def unfinished_note(stream: str, step: int | None) -> Note:
-    """Note a step that has only the sums that a close wrote. None takes that back."""
+    """Note a step that has only the sums that a close wrote, so that the next open goes on there.
+
+    A step of None takes that back.
+    """
     return {"stream": stream, "unfinished": step}
 
 

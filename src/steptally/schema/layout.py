@@ -12,7 +12,8 @@ PULSE = f"{PRIVATE_DIR}/pulse"
 REWOUND = f"{PRIVATE_DIR}/rewound"
 REWINDING = f"{PRIVATE_DIR}/rewinding"
 ALERTS = f"{PRIVATE_DIR}/alerts.jsonl"
-SENT = f"{PRIVATE_DIR}/sent.json"  # In the folder that a run's shards share.
+# In the folder that a run's shards share. Deleting it can only cost a second message.
+SENT = f"{PRIVATE_DIR}/sent.json"
 EXIT_CODE = PRIVATE_DIR + "/exit.{}"  # With an attempt's id.
 CTRL_C_CODE = 130  # The exit code by which a program says that it was interrupted.
 CONFIG = "config.json"

@@ -1,7 +1,10 @@
 """`.steptally/pulse`: how far a run has got, so that no row need be read to tell.
 
 The writer overwrites it in place, which works on a full disk too. A reader may meet half of a
-write, so a line of JSON is followed by its checksum.
+write, so a line of JSON is followed by a line with its CRC-32 in hexadecimal. Spaces may follow.
+
+It is written each second while rows come, every ten seconds without them, and at the end. The JSON
+has the fields of `Pulse`. A field that an earlier release did not write gets its default.
 """
 
 import zlib
@@ -20,10 +23,14 @@ _READS = 3
 
 @dataclass
 class Pulse:
-    attempt: str
+    """The state of the run's last attempt. `steptally status` shows most of these fields."""
+
+    attempt: str  # The attempt's id.
     status: str = "running"
-    time: float = 0.0
-    process: list[Any] | None = None  # The trainer's, as `liveness` names it.
+    time: float = 0.0  # When it was written.
+    # The trainer's boot, container, pid and start time, as `liveness` names them. It is there with
+    # `provenance=False` too.
+    process: list[Any] | None = None
     inode: int = 0  # The file's own, which tells a copy from the one that is being written.
     step: int | None = None
     rate: float | None = None  # Steps a second.

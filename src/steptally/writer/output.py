@@ -40,7 +40,8 @@ _TRIES = 5  # A program that changes many files may be caught at it more than on
 class Allowance:
     """What all the outputs of one writer share: memory for encoded rows, and file descriptors.
 
-    The first files stay open. Other files are reopened for each write.
+    The first files stay open, up to a quarter of the process's limit. Other files are reopened for
+    each write, so that limit does not bound the number of streams.
     """
 
     def __init__(self, file_limit: int | None = None) -> None:

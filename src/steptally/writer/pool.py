@@ -1,5 +1,10 @@
 """Where a batch is encoded: on the loop, on a thread, or in a pool of worker processes.
 
+- A small batch is encoded on the loop, since handing it over would cost as much as encoding it.
+- Long rows of text or arrays go to several threads at once, since the C releases the GIL.
+- Work for Python, such as media, goes to one thread, and to the pool once the writer is behind.
+- A huge batch always goes to the pool, since a worker's memory goes back to the system.
+
 The pool is not `anyio.to_process`, which moves data through the event loop 64 KB at a time and
 cannot say whether a worker is ready. Here a thread moves each batch in a few calls, without
 the GIL.

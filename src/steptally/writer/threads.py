@@ -146,7 +146,11 @@ class _Trip:
 
 
 class SharedTrips(Executor):
-    """Runs quick calls. Those of one iteration of the loop share one round trip to a thread."""
+    """Runs quick calls. Those of one iteration of the loop share one round trip to a thread.
+
+    Most of a flush's time goes to waking threads, so the outputs' appends travel together. A trip
+    that is still away after 10 to 20 ms is split up, so that a stalled file holds up no other.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
