@@ -9,7 +9,7 @@ from steptally import EventStorage, StorageBusyError, open_run
 
 from support import contents, series, without_kill_alerts
 
-# The recipe of docs/resuming.md. Every rank is killed after its last step.
+# Resuming by step, as in docs/guides/several-gpus.md. Every rank is killed after its last step.
 RANK = """
     import os, signal, sys
     from steptally import EventStorage

@@ -205,7 +205,10 @@ class EventStorage:
         return await self._open_async(None)
 
     def close(self) -> None:
-        """Write everything, pending values included, and release the directory."""
+        """Write everything, pending values included, and release the directory.
+
+        A second close does nothing. On a stream, it only writes the pending row.
+        """
         self._start_closing().wait()
         self._raise_close_error()
 
@@ -353,7 +356,8 @@ class EventStorage:
         """`log`, to be awaited, for values that a device is still computing.
 
         The call takes the step, the pending values and the row's place in the files. A thread waits
-        for the device. Cancelling ends the wait, and the row is still written.
+        for the device. Cancelling ends the wait, and the row is still written. A flush, a
+        checkpoint and a close each wait up to `stall_timeout` for the rows of earlier calls.
         """
         return self._open_run.alog(self._own_stream, values, step, root_step)
 
@@ -362,7 +366,9 @@ class EventStorage:
     ) -> None:
         """Write the rows that a `log` for each index of the columns would, all or none.
 
-        A column is an array, a tensor or a list. `steps` is one step for each row, or one for all.
+        A column is an array, a tensor, a list or a data frame's column, whose nulls become None.
+        One-dimensional numpy arrays of numbers are cheapest. `steps` is one step for each row, or
+        one for all.
         """
         if root_step is None:
             return self._own_stream.appender.log_batch(columns, steps)
@@ -397,7 +403,10 @@ class EventStorage:
         self._own_stream.appender.step(flush)
 
     def get_last(self) -> dict[str, Any] | None:
-        """Return the last finished row, or None if there is none yet."""
+        """Return the last finished row, or None if there is none yet.
+
+        Its arrays are lists of their exact values. Past 1 MiB, descriptions stand in for them.
+        """
         return self._own_stream.last_row() if self._run_and_stream else None
 
     def full_key(self, key: str) -> str:
@@ -454,7 +463,11 @@ class EventStorage:
 
     @property
     def summary(self) -> MutableMapping[str, Any]:
-        """The run's final results, such as a test score. Its streams have the same mapping."""
+        """The run's final results, such as a test score. Its streams have the same mapping.
+
+        It takes the keys and values that a row takes, and scopes do not apply. Each change is
+        queued like a row: it does no I/O, `on_full` applies, and a resume rewinds it.
+        """
         return self._open_run.summary
 
     def update_config(self, values: Any) -> None:
@@ -528,7 +541,12 @@ class EventStorage:
     def put_image(
         self, key: str, pixels: Any, step: int | None = None, *, layout: str | None = None
     ) -> None:
-        """Log an image, a figure, or a batch as a grid. Pixels are uint8, or float from 0 to 1."""
+        """Log an image, a figure, or a batch as a grid. Pixels are uint8, or float from 0 to 1.
+
+        They have 1, 3 or 4 channels. Other floats are clipped and NaN is black, with one warning
+        for the key. A grid is 8 images wide. A matplotlib figure is drawn during the call, at its
+        own dpi, and stays open.
+        """
         self._put_media(key, recipes.image(self.full_key(key), pixels, layout), step)
 
     def put_video(
@@ -540,7 +558,11 @@ class EventStorage:
         fps: float = 30,
         layout: str | None = None,
     ) -> None:
-        """Log THWC, TCHW or THW pixels as an animated GIF. It needs Pillow."""
+        """Log THWC, TCHW or THW pixels as an animated GIF. It needs Pillow.
+
+        A frame has at most 256 colours and no transparency. Above 50 fps every frame is kept and
+        plays at 50, the most that browsers allow.
+        """
         self._put_media(key, recipes.video(self.full_key(key), frames, fps, layout), step)
 
     def put_audio(
@@ -572,6 +594,8 @@ class EventStorage:
     def put_artifact(self, key: str, ext: str, p: Any = None, save_func: Any = None) -> str | None:  # type: ignore[misc]
         """Call `save_func(path)` now, put the path under `key`, and return it.
 
+        The path is logged only if the file was made, and a failed save leaves no partial file.
+        While an abandoned artifact has the name, `save_func` gets one that begins with `.new-`.
         If the storage is not writable, it calls nothing and returns None.
         """
         artifact = self._open_run.plan_artifact(

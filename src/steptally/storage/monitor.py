@@ -1,4 +1,11 @@
-"""The `_health` stream. A thread measures it, so that reports go on while the loop hangs."""
+"""The `_health` stream. A thread measures it, so that reports go on while the loop hangs.
+
+The loop is probed every 20 ms, so a block of under 0.12 s may get no row of its own. C code that
+holds the GIL stops this thread too: the lag and the stack of such a block are taken as it ends.
+
+`total_rss_bytes` covers all descendants, including steptally's writer. On Linux it is their PSS;
+elsewhere a shared page counts in each process. GPUs are numbered as by `nvidia-smi`.
+"""
 
 import sys
 import threading

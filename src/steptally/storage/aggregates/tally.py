@@ -36,6 +36,7 @@ class Sketch(NamedTuple):
     Past the exact limit, values that share their first 8 significant bits go into one bucket, which
     keeps their count and their true extremes. So a bucket is under 0.8% wide, rewards that take
     only a few values stay exact, and so does a quantile that falls between two buckets.
+    Memory then depends only on the values' range: 3 KB for each doubling that they span.
 
     The buckets are packed, and in order. The `loose` values are in no bucket yet.
     """
