@@ -282,6 +282,19 @@ def test_late_keys_cost_a_bounded_multiple_and_all_get_columns(run, own_writer):
     assert list(csv_rows(run)[0])[3:] == [f"task{task}" for task in range(120)]
 
 
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("size", [0, 5])
+def test_a_csv_with_held_keys_that_loses_its_header_holds_up_no_close(run, monkeypatch, size):
+    monkeypatch.setattr(csv_file, "_FREE_BYTES", -(1 << 30))
+    with EventStorage(run, writer="thread") as storage:
+        for key in "ab":
+            storage.log({key: 1})
+            storage.flush_sync()
+        assert b"_extra" in (run / "progress.csv").read_bytes()
+        os.truncate(run / "progress.csv", size)
+    assert (open_run(run).status, len(json_rows(run))) == ("finished", 2)
+
+
 @pytest.mark.parametrize("dialect", ["excel", "unix", "excel-tab"])
 def test_held_keys_end_as_the_file_that_one_batch_gives(run, monkeypatch, dialect):
     monkeypatch.setattr(csv_file, "_FREE_BYTES", -(1 << 30))

@@ -45,3 +45,8 @@ async def test_a_slow_call_that_ends_as_its_trip_is_split_waits_for_no_later_one
     finally:
         mended.set()
     await asyncio.gather(*later)
+
+
+async def test_a_stop_iteration_on_a_thread_ends_the_wait():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await asyncio.wait_for(threads.in_thread(next, iter(())), 30)

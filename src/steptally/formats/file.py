@@ -26,6 +26,10 @@ _FINGERPRINT_WINDOW = 16 << 10
 _FINGERPRINT_BYTES = 96
 
 
+class FileChangedError(OSError):
+    """The open file is no longer the one at its name, as we left it. Opening it anew mends that."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What the directories and files of one run share."""

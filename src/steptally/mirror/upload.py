@@ -22,6 +22,7 @@ from dataclasses import replace
 from typing import Any
 
 from steptally.errors import MirrorError
+from steptally.formats.file import FileChangedError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket
 from steptally.mirror.commits import Committer, LostMirrorError, fenced
@@ -35,7 +36,7 @@ from steptally.mirror.restore import (
     write_state,
 )
 from steptally.mirror.snapshot import Change, Changes, File, Head, Snapshot
-from steptally.rundir.live import FileChangedError, FileEnd
+from steptally.rundir.live import FileEnd
 from steptally.rundir.rewind import rewinds_in
 from steptally.schema.manifest import read_manifest
 from steptally.schema.mirror_state import MirrorState

@@ -11,16 +11,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from steptally.errors import SteptallyError
-from steptally.formats.file import SinkFile
+from steptally.formats.file import FileChangedError, SinkFile
 from steptally.formats.sink import FileState, Sink
 from steptally.rundir.run import Extents, RunDirectory
 from steptally.util.disk import File, bytes_between
 
 _TAIL_BYTES = 16
-
-
-class FileChangedError(OSError):
-    """The open file is no longer the one at its name, as we left it. Opening it anew mends that."""
 
 
 class FileEnd(NamedTuple):

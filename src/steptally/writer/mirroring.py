@@ -10,10 +10,11 @@ import anyio
 
 from steptally.core.protocol import RunOptions
 from steptally.errors import MirrorError, SteptallyError
+from steptally.formats.file import FileChangedError
 from steptally.mirror.bucket import use_environment
 from steptally.mirror.commits import LostMirrorError
 from steptally.mirror.upload import Uploader
-from steptally.rundir.live import FileChangedError, FileEnd
+from steptally.rundir.live import FileEnd
 from steptally.rundir.run import RunDirectory
 from steptally.writer.output import Output
 from steptally.writer.threads import in_thread

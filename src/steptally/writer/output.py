@@ -20,8 +20,9 @@ from anyio.abc import TaskGroup
 
 from steptally.core.consumer import Batch
 from steptally.core.memory import SharedMemory
+from steptally.formats.file import FileChangedError
 from steptally.formats.sink import Encoder, FileState, is_custom
-from steptally.rundir.live import FileChangedError, FileEnd, LiveFile
+from steptally.rundir.live import FileEnd, LiveFile
 from steptally.rundir.run import Extents, RunDirectory
 from steptally.schema.layout import MAX_SINKS
 from steptally.writer.encoding import Chunk, OutputKey

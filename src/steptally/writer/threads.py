@@ -132,6 +132,10 @@ class _Trip:
             try:
                 if not future.cancelled():
                     self._results.append((future, future.set_result, function()))
+            except StopIteration as error:  # A future refuses it, and would never be done.
+                failure = RuntimeError("a call on a thread raised StopIteration")
+                failure.__cause__ = error
+                self._results.append((future, future.set_exception, failure))
             except BaseException as error:
                 self._results.append((future, future.set_exception, error))
         self.is_back = True

@@ -19,7 +19,7 @@ from typing import BinaryIO, TypeVar
 from steptally import core
 from steptally.formats.csv.sink import Csv
 from steptally.formats.csv.syntax import Header
-from steptally.formats.file import BlockScanner, Context, Extent, SinkFile
+from steptally.formats.file import BlockScanner, Context, Extent, FileChangedError, SinkFile
 from steptally.formats.jsonl.sink import parse_line
 from steptally.schema.layout import EXTRA, MAX_COLUMNS, TIME, Row
 from steptally.util.disk import HeldPath
@@ -115,7 +115,7 @@ class CsvFile(SinkFile[Csv]):
     def _with_columns(self, new_columns: tuple[str, ...]) -> Iterator[bytes]:
         syntax, added = self._syntax, len(new_columns)
         with self.path.reader() as file:
-            names, line_end = _split_line_end(next(syntax.records(file)))
+            names, line_end = _split_line_end(self._header_record(file))
             yield names + syntax.delimiter + syntax.header_cells(new_columns) + line_end
             widen = partial(core.csv_widened, syntax.delimiter, added, None)
             for lines, records in self._blocks(file, widen, added):
@@ -158,7 +158,7 @@ class CsvFile(SinkFile[Csv]):
     def _held_keys(self) -> list[str] | None:
         keys: Row = {}
         with self.path.reader() as file:
-            next(self._syntax.records(file))
+            self._header_record(file)
             find_keys = partial(core.csv_held_keys, self._syntax.delimiter)
             for found, records in self._blocks(file, find_keys):
                 cells = (self._split_record(record)[1] for record in records)
@@ -183,12 +183,18 @@ class CsvFile(SinkFile[Csv]):
             return cells + (syntax.held_cells(values, places) if values else padding) + line_end
 
         with self.path.reader() as file:
-            names, _, line_end = self._split_record(next(syntax.records(file)))
+            names, _, line_end = self._split_record(self._header_record(file))
             new_names = map(syntax.header_cells, zip(new_columns))
             yield syntax.delimiter.join([names, *new_names]) + line_end
             widen = partial(core.csv_widened, syntax.delimiter, added, places)
             for lines, records in self._blocks(file, widen, added):
                 yield from filter(None, (lines, b"".join(map(widened, records))))
+
+    def _header_record(self, file: BinaryIO) -> bytes:
+        """Read the header of a file that had one when it was begun."""
+        if (record := next(self._syntax.records(file), None)) is None:
+            raise FileChangedError("its header was cut off by something else")
+        return record
 
     def _read_header(self, file: BinaryIO) -> tuple[int, Header | None]:
         first = next(self._syntax.records(file), None)
