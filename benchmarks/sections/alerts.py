@@ -20,7 +20,9 @@ KILL, NAN, SECONDS = "kill -9", "a NaN, with a tick of 1 s", "seconds"
 COSTS = Table("With alerts and a URL, ns a row: over the same code without the rules")
 CALL, CPU, NAN_CPU = "the call", "the writer's CPU", "the writer's CPU, with a key that is NaN"
 
-_PAIRS, _SLICE_ROWS = 40, 5000  # In each round.
+# Each process has a speed of its own, which differs by more than the cost that is measured here.
+_PROCESS_PAIRS = 8  # In each round.
+_PAIRS, _SLICE_ROWS = 16, 5000  # Of each of those.
 _PATIENCE_S = 60
 _PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
 _TRAINER = """
@@ -64,7 +66,7 @@ async def run(bench: Bench) -> None:
     with _Webhook() as hook:
         for _ in range(bench.rounds):
             _time_delays(bench, hook)
-        for _ in range(bench.rounds):  # New processes, since each has a speed of its own.
+        for _ in range(bench.scaled(bench.rounds * _PROCESS_PAIRS)):
             await _compare_costs(bench, hook.url)
         hook.shutdown()
 

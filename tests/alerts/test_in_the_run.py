@@ -153,6 +153,32 @@ def test_a_run_that_logs_only_to_streams_hangs(run):
     assert [alert["kind"] for alert in open_run(run).alerts] == ["hung"]
 
 
+@pytest.mark.slow
+def test_a_first_evaluation_is_no_hang_and_a_deadlock_is(script, run):
+    program = script("""
+        import subprocess, sys
+        from steptally import EventStorage
+        from steptally.storage.client import launch
+
+        sooner = "import steptally.writer.alerts as a, steptally.alerts.waits as w; "
+        sooner += "w.LEAST_HANG_S = a._LOOK_S = 0.5; w._LONGEST_STEPS = 0; w._BUSY_CORES = 0.03; "
+        launch.WRITER_CODE = sooner + launch.WRITER_CODE
+        with EventStorage("run", flush_period=0.05) as storage:
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as evaluation:
+                storage.log_batch({"loss": [3, 2]})
+                sys.stdin.readline()
+                evaluation.kill()
+            storage.log({"loss": 1})
+            sys.stdin.readline()
+    """)
+    wait_until(lambda: read_status(run).hung_after == waits.LEAST_BUSY_HANG_S)
+    assert told(run) == []
+    program.tell()
+    wait_until(lambda: read_status(run).is_hung)
+    program.finish()
+    assert [(alert["step"], alert["kind"]) for alert in open_run(run).alerts] == [(2, "hung")]
+
+
 def test_one_cause_is_one_alert(run, capsys):
     with EventStorage(run) as storage:
         storage.log_batch({f"key{n}": [1.0, *[NAN] * 5000] for n in range(100)})
@@ -289,6 +315,7 @@ def test_rows_that_keep_being_dropped(run, monkeypatch, warned):
         return told(run)
 
     monkeypatch.setattr(waits, "LASTING_S", 0)
+    monkeypatch.setattr("steptally.writer.alerts._LOOK_S", 0.5)
     options = {"on_full": "drop", "max_pending_bytes": 1 << 16, "sinks": ()}
     with EventStorage(run, writer="thread", **options) as storage:
         assert wait_until(overload)[0][1] == "Rows are being dropped"

@@ -137,19 +137,20 @@ def test_ctrl_c_sends_nothing(script, run, hook):
 
 def test_a_pool_that_ends_its_workers_sends_nothing(script, run, hook):
     code = """
-        import multiprocessing, sys
+        import multiprocessing, signal, sys
         from steptally import EventStorage
 
         def work():
-            global storage
             storage = EventStorage("run", shard="worker").open()
             storage.log_batch({"return": [1, 2]})
             storage.flush_sync()
+            print("logged", flush=True)
+            signal.pause()
 
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            pool.apply(work)
-            print("logged", flush=True)
+            pool.apply_async(work)
             sys.stdin.readline()
+            EventStorage("run", shard="learner", writer="thread").open().close()
     """
     program = script(code, env={"STEPTALLY_NOTIFY": hook.url})
     program.read_line()
@@ -157,6 +158,8 @@ def test_a_pool_that_ends_its_workers_sends_nothing(script, run, hook):
     assert program.finish()[1] == ""
     wait_until(lambda: has_ended(writer))
     assert (hook.requests, open_run(run).alerts) == (0, [])
+    assert [attempt["status"] for attempt in open_run(run).attempts] == ["killed", "finished"]
+    assert open_run(run).status == "finished"
 
 
 def test_a_flood_is_held_back_and_counted(run, hook):

@@ -60,12 +60,33 @@ def test_a_hang_is_told_once_and_only_another_step_ends_it():
 def test_streams_are_steps_only_while_the_root_has_none():
     watch = StepWatch(pulse := Pulse("a"), None)
     for now in range(0, int(STREAMS_ONLY_S), 30):
-        watch.note_stream(1e9 + now, now)
+        watch.note_stream("train", 1e9 + now, now)
     assert not watch.is_overdue(1e9)  # A first step may still come.
-    watch.note_stream(1e9, STREAMS_ONLY_S)
+    watch.note_stream("eval", 1e9, STREAMS_ONLY_S)
     pulse.step = 0
-    watch.note_stream(1e9, STREAMS_ONLY_S + 500)
+    watch.note_stream("train", 1e9, STREAMS_ONLY_S + 500)
     assert [watch.is_overdue(STREAMS_ONLY_S + s) for s in (599, 600)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("cores", "stream", "hung_after", "overdue_at"),
+    [
+        pytest.param(1.0, None, None, 3602, id="an evaluation"),
+        pytest.param(1.0, "eval", None, 3602, id="an evaluation with a stream of its own"),
+        pytest.param(0.01, None, None, 602, id="a deadlock"),
+        pytest.param(8.0, "actor", None, 602, id="a hung learner among its actors"),
+        pytest.param(1.0, None, 600, 602, id="a limit that was given"),
+    ],
+)
+def test_a_first_long_pause_is_judged_by_what_goes_on(cores, stream, hung_after, overdue_at):
+    watch = StepWatch(Pulse("a", step=0), hung_after)
+    watch.note(0, 0, 1e9, 0)
+    watch.note_stream("actor", 1e9, 1)
+    watch.note(1, 1, 1e9, 2)
+    for now in range(3, 602) if stream else ():
+        watch.note_stream(stream, 1e9, now)
+    watch.note_load(cores, 602)
+    assert (watch.is_overdue(overdue_at - 1), watch.is_overdue(overdue_at)) == (False, True)
 
 
 def test_no_time_passes_while_the_job_is_suspended():

@@ -11,17 +11,19 @@ from steptally.schema.alerts import HUNG, TROUBLE, Alert
 from steptally.schema.pulse import Pulse
 
 LEAST_HANG_S = 600.0
+LEAST_BUSY_HANG_S = 3600.0  # For a pause in which the program computes, as an evaluation does.
 LASTING_S = 30.0
 STREAMS_ONLY_S = 3600.0  # Streams that go on for this long are not waiting for a first step.
 
 _FROZEN_S = 10.0
 _LONGEST_STEPS = 10
+_BUSY_CORES = 0.25
 _LULL_S = 15.0  # Trouble that pauses for less has not ended.
 _MENDED_S = 600.0  # After an alert, only this long a pause makes it new trouble.
 
 
 class AwakeClock:
-    """Counts the seconds for which this process has run. It must be read every second or so.
+    """Counts the seconds for which this process has run. It must be read every few seconds.
 
     A monotonic clock goes on while a scheduler has the whole job stopped, or a container is paused.
     """
@@ -49,7 +51,8 @@ class StepWatch:
         self._given_s = hung_after_s
         self._step: int | None = None
         self._stepped_at: float | None = None
-        self._streams_began = math.inf
+        self._streams_began: dict[str, float] = {}
+        self._usual_stream_logged_at = -math.inf
 
     def note(self, first_step: int, highest_step: int, logged: float, now: float) -> None:
         if not first_step == highest_step == self._step:
@@ -57,11 +60,25 @@ class StepWatch:
             self._step = highest_step
             self._advance(logged, now, knows_pace=knows_pace)
 
-    def note_stream(self, logged: float, now: float) -> None:
+    def note_stream(self, name: str, logged: float, now: float) -> None:
         """Until the root has a row, the streams' rows are the only steps that the run has."""
+        began = self._streams_began.setdefault(name, now)
         if self._pulse.step is None:
-            self._streams_began = min(self._streams_began, now)
-            self._advance(logged, now, knows_pace=now - self._streams_began >= STREAMS_ONLY_S)
+            first_began = next(iter(self._streams_began.values()))
+            self._advance(logged, now, knows_pace=now - first_began >= STREAMS_ONLY_S)
+        elif self._stepped_at is not None and began <= self._stepped_at:
+            self._usual_stream_logged_at = now
+
+    def note_load(self, cores: float, now: float) -> None:
+        """Allow a longer pause if it looks like a first evaluation, which no step foretells.
+
+        An evaluation computes, and leaves the usual streams quiet. A deadlock does not compute, and
+        the actors of a hung learner go on logging.
+        """
+        if self._given_s is None and (limit_s := self._pulse.hung_after) and self.is_overdue(now):
+            are_streams_quiet = now - self._usual_stream_logged_at >= limit_s / 2
+            if cores >= _BUSY_CORES and are_streams_quiet:
+                self._pulse.hung_after = max(limit_s, LEAST_BUSY_HANG_S)
 
     def _advance(self, logged: float, now: float, *, knows_pace: bool) -> None:
         pulse = self._pulse

@@ -46,6 +46,7 @@ class RunStatus:
     nonfinite: dict[str, Any] | None = None  # stream, key, step and time.
     error: dict[str, str] | None = None
     shard: str | None = None  # The one that `status` and `error` are of.
+    is_helper: bool = False  # Whether that shard's process is a pool's worker, or the like.
     problem: str | None = None  # Why the record could not be read.
     last_step_time: float | None = None
     hung_after: float | None = None  # The seconds within which the next step is expected.
@@ -80,9 +81,10 @@ def status_of(writers: Writers) -> RunStatus:
     lines = [_line(shard, location) for shard, location in _recorders(writers).items()]
     if not lines:
         return RunStatus(Path())
-    deciding = lines
+    # A pool ends its workers by killing them.
+    deciding = [line for line in lines if not (line.is_helper and line.status == "killed")] or lines
     if lines[1:] and lines[0].shard is None and source.stat(lines[0].path / RECORD).is_file:
-        # The wandb layer's shards include a pool's workers, which are killed as a matter of course.
+        # The wandb layer's later processes may end in any way, and need not close their shards.
         deciding = [lines[0], *(line for line in lines if line.status in ("running", "failed"))]
     worst = min(deciding, key=lambda line: STATUSES.index(line.status))
     ahead = max(lines, key=lambda line: (line.step is not None, line.step or 0))
@@ -174,7 +176,10 @@ def _line(shard: str | None, location: Location) -> RunStatus:
     attempts, pulse = read_record(location)
     line = RunStatus(location.path, shard=shard)
     if attempts:
-        line = replace(line, status=attempts[-1]["status"], error=attempts[-1]["error"])
+        last = attempts[-1]
+        line = replace(
+            line, status=last["status"], error=last["error"], is_helper="is_helper" in last
+        )
     if pulse is None:
         return line
     # A harmless NaN, such as a key's first value, must not hide one that raised an alert.

@@ -30,6 +30,20 @@ def is_alive(process: list[Any]) -> bool | None:
     return None
 
 
+def cpu_seconds_by_process(pid: int) -> dict[int, float]:
+    """Return the CPU time of that process and of each descendant. Blocks; call it on a thread."""
+    import psutil  # Most programs never ask.
+
+    seconds = {}
+    with suppress(psutil.Error, OSError):
+        top = psutil.Process(pid)
+        for process in (top, *top.children(recursive=True)):
+            with suppress(psutil.Error):  # It may have ended.
+                times = process.cpu_times()
+                seconds[process.pid] = times.user + times.system
+    return seconds
+
+
 @cache
 def _machine(own_pid: int) -> str:
     """Name the set of processes that our pids stand for: one boot of one container."""

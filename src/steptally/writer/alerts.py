@@ -22,14 +22,16 @@ from steptally.schema.alerts import HUNG, INTERRUPTED, Alert, alert_in, ending_a
 from steptally.schema.attempts import Attempt, ending_by_exit_code
 from steptally.schema.layout import ALERTS_STREAM, HEALTH_STREAM, INTERNAL_STREAMS, Row
 from steptally.util.background import wait
-from steptally.util.liveness import is_alive
+from steptally.util.liveness import cpu_seconds_by_process, is_alive
 from steptally.writer.decoding import RowsDigest
 from steptally.writer.status import Status
 from steptally.writer.task import Notify, RunTask
+from steptally.writer.threads import in_thread
 
 CLOSE_WAIT_S = 3.0
 
-_LOOK_S = 1.0
+_LOOK_S = 5.0
+_TICK_WAIT_S = 1.0
 _STALL_S = 10.0
 _DRAIN_WAIT_S = 2.0  # How long the news of an ending waits for the last rows, and so the last step.
 _BLOCKED_S = 0.1
@@ -90,7 +92,7 @@ class Alerts:
         elif stream not in INTERNAL_STREAMS:
             logged, now = digest.latest_time, self._now()
             if stream:
-                self._steps.note_stream(logged, now)
+                self._steps.note_stream(stream, logged, now)
             else:
                 self._steps.note(digest.first_step, digest.highest_step, logged, now)
             self._raise(self._keys.note(stream, digest.numbers))
@@ -108,8 +110,9 @@ class Alerts:
     async def run(self, task: RunTask) -> None:
         words, progress, moved_at = task.memory.words, None, self._now()
         dropped = words[DROPPED_ROWS]
+        look_s = min(_LOOK_S, max((self._options.hung_after_s or math.inf) / 10, _TICK_WAIT_S))
         while True:
-            await anyio.sleep(_LOOK_S)
+            await anyio.sleep(look_s)
             now, has_dropped = self._now(), dropped < (dropped := words[DROPPED_ROWS])
             has_moved = progress != (progress := (task.written, words[ACTIVITY]))
             moved_at = now if has_moved or task.written == task.queue.position else moved_at
@@ -139,13 +142,25 @@ class Alerts:
             self._notifier.courier.warn_of_unanswered()
 
     async def _check_for_a_hang(self, task: RunTask) -> None:
+        if self._options.hung_after_s is None:
+            self._steps.note_load(await self._callers_load(), self._now())
         accepted = task.queue.accepted()  # A new step may still be waiting for the next tick.
         task.wake()
-        with anyio.move_on_after(_LOOK_S):
+        with anyio.move_on_after(_TICK_WAIT_S):
             while task.delivered < accepted:
                 await task.next_change()
-            if self._steps.is_overdue(now := self._now()):
+            if not self._ending and self._steps.is_overdue(now := self._now()):
                 self._raise(self._steps.give_up(now, self._stack))
+
+    async def _callers_load(self) -> float:
+        """Return how many cores the caller and its children keep busy for the next few seconds."""
+        if not self._options.process:
+            return 0.0
+        _, pid, _ = self._options.process
+        before = await in_thread(cpu_seconds_by_process, pid)
+        await anyio.sleep(_LOOK_S)
+        after = await in_thread(cpu_seconds_by_process, pid)
+        return sum(seconds - before.get(each, 0.0) for each, seconds in after.items()) / _LOOK_S
 
     def _note_health(self, row: Row) -> None:
         lag_s, stack = row.get("loop_lag_s"), row.get("blocked_at", self._stack)
