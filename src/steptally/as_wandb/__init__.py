@@ -17,8 +17,8 @@ STAND_IN = Path(__file__).with_name("stand-in")
 # takes its service's address from WANDB_SERVICE, and `init` raises with the text if it is none.
 _REFUSAL = (
     "This is the real wandb, but steptally was to take its place. Keep the inherited PYTHONPATH "
-    "first, or start this process with `steptally as-wandb`. To use the real wandb here, unset "
-    "WANDB_SERVICE."
+    "first, or start this process with `steptally as-wandb`, and give Python neither -I nor -E. "
+    "To use the real wandb here, unset WANDB_SERVICE."
 )
 
 
