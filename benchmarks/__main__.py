@@ -88,7 +88,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, help=f"how often to repeat each trial (default {_ROUNDS})")
     add("--output", type=Path, default=Path("runs/bench"), help="default %(default)s")
     add("--simulate-stall", action="store_true", help="mount and freeze nothing, even as root")
-    add("--publish", action="store_true", help="run every section, and update docs/benchmarks.md")
+    add("--publish", action="store_true", help="run every section, and update docs/development/benchmarks.md")
     options = parser.parse_args()
     if options.rounds is None:
         options.rounds = 1 if options.smoke else _ROUNDS
@@ -142,9 +142,9 @@ def main() -> None:
     if options.publish:
         docs = ROOT / "docs"
         shutil.copyfile(picture, docs / "images" / picture.name)
-        link = f"![steptally beside its peers](images/{picture.name})"
-        report.publish(docs / "benchmarks.md", "\n\n".join([preamble, link, summary]))
-        print("Published in docs/benchmarks.md.")
+        link = f"![steptally beside its peers](../images/{picture.name})"
+        report.publish(docs / "development" / "benchmarks.md", "\n\n".join([preamble, link, summary]))
+        print("Published in docs/development/benchmarks.md.")
 
 
 if __name__ == "__main__":

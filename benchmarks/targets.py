@@ -45,7 +45,7 @@ Measure = Callable[[Results, Table], Figure]
 _ABOUT_TEN = 12
 _FLAT = 1.1
 _SAME_TIME = 1.5  # For a few fsyncs, whose times vary that much.
-_WRITER_BOUND_MB = 50  # The 48 MiB of docs/promises.md, with nothing for the batches in hand.
+_WRITER_BOUND_MB = 50  # The 48 MiB of docs/reference/guarantees.md, with nothing for the batches in hand.
 
 
 @dataclass(frozen=True)
