@@ -1,1 +1,1 @@
-"""steptally beside other ways to log. Run `python -m benchmarks`; see docs/development/benchmarks.md."""
+"""steptally beside other ways to log. docs/development/benchmarks.md has the method."""

@@ -12,6 +12,8 @@ from pathlib import Path
 import steptally
 from benchmarks import chart, report
 from benchmarks.harness import ROOT, Bench
+from benchmarks.losses import render_losses
+from benchmarks.page import render_page
 from benchmarks.results import Results
 from benchmarks.sections import (
     actors,
@@ -42,7 +44,7 @@ from benchmarks.sections import (
     wandb_layer,
     watch,
 )
-from benchmarks.summary import summarize
+from benchmarks.targets import render_targets
 
 SECTIONS = {
     "calls": calls.run,
@@ -75,6 +77,7 @@ SECTIONS = {
     "memory": memory.run,
 }
 _SLOW = "memory"
+_PAGE = "docs/development/benchmarks.md"
 _ROUNDS = 3
 _SMOKE_SCALE = 0.03
 
@@ -88,7 +91,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, help=f"how often to repeat each trial (default {_ROUNDS})")
     add("--output", type=Path, default=Path("runs/bench"), help="default %(default)s")
     add("--simulate-stall", action="store_true", help="mount and freeze nothing, even as root")
-    add("--publish", action="store_true", help="run every section, and update docs/development/benchmarks.md")
+    add("--publish", action="store_true", help=f"run every section, and update {_PAGE}")
     options = parser.parse_args()
     if options.rounds is None:
         options.rounds = 1 if options.smoke else _ROUNDS
@@ -131,7 +134,8 @@ def main() -> None:
     smoke_warning = "**A smoke run: these figures mean nothing.** " if options.smoke else ""
     preamble = f"{smoke_warning}{machine} Rounds: {options.rounds}."
     (output / "samples.json").write_text(results.to_json())
-    summary, all_tables = summarize(results), report.render_tables(results)
+    verdicts = [render_targets(results), render_losses(results), *results.omissions]
+    summary, all_tables = "\n\n".join(filter(None, verdicts)), report.render_tables(results)
     parts = [preamble, summary, "## All tables", all_tables]
     (output / "results.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     print(all_tables, summary, preamble, f"Saved in {output}.", sep="\n\n")
@@ -139,12 +143,16 @@ def main() -> None:
     picture.unlink(missing_ok=True)
     chart.draw(results, picture)
 
-    if options.publish:
-        docs = ROOT / "docs"
-        shutil.copyfile(picture, docs / "images" / picture.name)
+    # Any complete run makes the page, so that a smoke run shows if that is broken.
+    if set(options.sections) == set(SECTIONS) and not results.omissions and steptally.COMPILED:
         link = f"![steptally beside its peers](../images/{picture.name})"
-        report.publish(docs / "development" / "benchmarks.md", "\n\n".join([preamble, link, summary]))
-        print("Published in docs/development/benchmarks.md.")
+        page = "\n\n".join([preamble, render_page(results), link])
+        if options.publish:
+            shutil.copyfile(picture, ROOT / "docs/images" / picture.name)
+            report.publish(ROOT / _PAGE, page)
+            print(f"Published in {_PAGE}.")
+    elif options.publish:
+        sys.exit(f"{_PAGE} was not changed, since some figures are missing.")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from benchmarks.contenders import Nothing, Steptally
 from benchmarks.results import RATIO, TWIN_RATIO, Results, Table, format_number
 from benchmarks.sections import calls, loop, rivals, rollouts, throughput
-from benchmarks.targets import TARGETS
 
 _TITLES = {
     calls.CALLS: "The call: times cheaper than buffered orjson",
@@ -23,9 +22,8 @@ _RANKED_BY = {loop.BUSY: loop.CALL_P99, loop.STALLED: loop.WORST_LAG}
 _OUR_COLOUR, _PEER_COLOUR = "#0b6bcb", "#8a939e"
 _OUR_TEXT = {"color": _OUR_COLOUR, "fontweight": "bold"}
 _CORE = {"label": "steptally, with quartiles", "marker": "o", "color": _OUR_COLOUR}
-_TWIN = {"label": "its plain Python twin", "marker": "o", "color": _PEER_COLOUR, "mfc": "none"}
-_TARGET = {"label": "target", "marker": "|", "color": "#c2410c", "markersize": 11, "mew": 2}
-_LEGEND = {"loc": "outside upper right", "ncols": 3, "frameon": False, "fontsize": 9}
+_TWIN = {"label": "without the C extension", "marker": "o", "color": _PEER_COLOUR, "mfc": "none"}
+_LEGEND = {"loc": "outside upper right", "ncols": 2, "frameon": False, "fontsize": 9}
 
 
 def draw(results: Results, path: Path) -> None:
@@ -57,11 +55,10 @@ def draw(results: Results, path: Path) -> None:
 def _draw_ratios(axes: Axes, results: Results, table: Table) -> None:
     ratios, twins = results.column(table, RATIO), results.column(table, TWIN_RATIO)
     rows = list(ratios)
-    bounds = {row: one.bound for one in TARGETS if one.table is table for row in one.cases}
     axes.set_yticks(range(len(rows)), [row.replace("`", "") for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.axvline(1, color="#333333", linewidth=0.8)
-    for figures, style in ((ratios, _CORE), (twins, _TWIN), (bounds, _TARGET)):
+    for figures, style in ((ratios, _CORE), (twins, _TWIN)):
         if figures:
             places = [rows.index(row) for row in figures]
             axes.plot(list(figures.values()), places, linestyle="", **style)
@@ -71,7 +68,7 @@ def _draw_ratios(axes: Axes, results: Results, table: Table) -> None:
         # In the margin, where no mark can hide it.
         margin = {"xy": (1.01, place), "xycoords": ("axes fraction", "data"), "va": "center"}
         axes.annotate(f"{format_number(ratios[row])}x", **margin, **_OUR_TEXT)
-    shown = [1, *ratios.values(), *twins.values(), *bounds.values()]
+    shown = [1, *ratios.values(), *twins.values()]
     axes.set_xlim(min(shown) / 2, max(shown) * 2)
 
 

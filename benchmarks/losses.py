@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks.contenders import Steptally
 from benchmarks.peers import PEERS
-from benchmarks.results import RATIO, Figure, Results, Table
+from benchmarks.results import RATIO, Figure, Results, Table, format_number
 from benchmarks.sections import (
     aggregates,
     calls,
@@ -16,6 +16,7 @@ from benchmarks.sections import (
     queries,
     rivals,
     rollouts,
+    tables,
     throughput,
     wandb_layer,
 )
@@ -23,37 +24,47 @@ from benchmarks.sections import (
 Losses = dict[str, Figure]  # How many times worse steptally is, in each case.
 
 _PAIRED = {
-    calls.CALLS: "The call",
-    rivals.CALLS: "The call, beside",
-    aggregates.NUMBERS: "`observe`",
-    aggregates.STEPS: "`observe` and its row",
-    aggregates.ARRAYS: "`observe` of 4,096, beside numpy's sum, min and max",
-    throughput.CLOSED: "Time through the close",
-    wandb_layer.CALLS: "`wandb.log`",
-    media.SCALARS: "`add_scalar`",
-    throughput.RATES: "Time to the files",
-    rivals.RATES: "Time to the files, beside",
-    throughput.CPU: "CPU",
-    rollouts.CALLS: "A rollout's call",
-    rollouts.RATES: "A rollout's time to the file",
-    rollouts.CPU: "A rollout's CPU",
-    compressed.RATES: "A compressed rollout's time to the file",
-    compressed.CPU: "A compressed rollout's CPU",
-    flush.FLUSH: "A row and a flush, beside",
-    flush.SHORT_RUN: "Open, 100 rows and close",
-    index.INDEXED: "Indexed reading, CPU beside polars",
-    queries.SEARCH: "A search, CPU beside DuckDB",
-    index.FIRST: "The first look, CPU beside polars",
+    calls.CALLS: "Time in `log`",
+    rivals.CALLS: "Time in `log`, beside another logger",
+    aggregates.NUMBERS: "Time in `observe`",
+    aggregates.STEPS: "Time in `observe` and `step`",
+    aggregates.ARRAYS: "`observe` of 4,096 values, beside numpy's sum, min and max",
+    throughput.CLOSED: "Time to the end of the close",
+    wandb_layer.CALLS: "Time in the wandb layer's `log`",
+    media.SCALARS: "Time in `add_scalar`",
+    throughput.RATES: "Time until rows are in the files",
+    rivals.RATES: "Time until rows are in the files, beside another logger",
+    throughput.CPU: "CPU for a row",
+    rollouts.CALLS: "Time in `log` for a rollout",
+    rollouts.RATES: "Time until rollouts are in the file",
+    rollouts.CPU: "CPU for a rollout",
+    compressed.RATES: "Time until compressed rollouts are in the file",
+    compressed.CPU: "CPU for a compressed rollout",
+    flush.FLUSH: "A row and a flush, beside each peer",
+    flush.SHORT_RUN: "Opening a run, logging 100 rows and closing it",
+    tables.TABLES: "Reading a million rows as a table, beside polars",
+    index.INDEXED: "CPU of indexed reading, beside polars",
+    queries.SEARCH: "CPU of a search, beside DuckDB",
+    index.FIRST: "CPU of the first read, which builds the index, beside polars",
 }
 _UNPAIRED = {
-    (loop.QUIET, loop.CALL_P50): "The median call in a quiet loop, beside",
-    (loop.BUSY, loop.CALL_P99): "p99 with a busy thread, beside",
-    (loop.STALLED, loop.WORST_LAG): "Loop lag in a disk stall, beside",
+    (loop.QUIET, loop.CALL_P50): "The median call in a quiet loop, beside another logger",
+    (loop.BUSY, loop.CALL_P99): "p99 of a call with a busy thread, beside another logger",
+    (loop.STALLED, loop.WORST_LAG): "The loop's lag in a disk stall, beside another logger",
 }
 _DRIFT = 2  # How much the machine's speed may differ between two trials that are not paired.
 
 
-def find_losses(results: Results) -> Iterator[tuple[str, Losses]]:
+def render_losses(results: Results) -> str:
+    lines = []
+    for what, losses in _find_losses(results):
+        cases = [f"{name} ({format_number(figure.value)})" for name, figure in losses.items()]
+        lines.append(f"- {what}: {'; '.join(cases)}.")
+    lead = "These cases cost steptally more than the peer, by the factor in brackets."
+    return "\n\n".join(["## Losses", lead, "\n".join(lines)]) if lines else ""
+
+
+def _find_losses(results: Results) -> Iterator[tuple[str, Losses]]:
     for table, what in _PAIRED.items():
         if results.has(table, RATIO) and (losses := dict(_paired(results, table))):
             yield what, losses

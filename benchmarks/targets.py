@@ -1,4 +1,4 @@
-"""The targets, one to a published line. A line is left out if its section did not run."""
+"""The bounds that a change must keep. A line is left out if its section did not run."""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +8,8 @@ from functools import partial
 from benchmarks.contenders import Nothing, Steptally
 from benchmarks.pairs import Case
 from benchmarks.peers import OrjsonPerRow
-from benchmarks.results import RATIO, TWIN, TWIN_RATIO, Figure, Results, Table
+from benchmarks.report import markdown_table
+from benchmarks.results import RATIO, TWIN, TWIN_RATIO, Figure, Results, Table, format_number
 from benchmarks.sections import (
     actors,
     aggregates,
@@ -45,7 +46,7 @@ Measure = Callable[[Results, Table], Figure]
 _ABOUT_TEN = 12
 _FLAT = 1.1
 _SAME_TIME = 1.5  # For a few fsyncs, whose times vary that much.
-_WRITER_BOUND_MB = 50  # The 48 MiB of docs/reference/guarantees.md, with nothing for the batches in hand.
+_WRITER_BOUND_MB = 50  # The manual's 48 MiB, with nothing for the batches in hand.
 
 
 @dataclass(frozen=True)
@@ -359,11 +360,16 @@ TARGETS = (
     *_ALERTS,
 )
 
-# Beyond the targets: the distance is reported, and no verdict.
-AIMS = (
-    _paired("`log()`, times cheaper", calls.CALLS, 20, calls.TEN_FLOATS),
-    _paired("CPU, over orjson's", throughput.CPU, 1 / 3, throughput.THREE_FORMATS),
-    _paired("A real rollout's call, times cheaper", rollouts.CALLS, 20, rollouts.REAL),
-    _paired("Real rollouts a second, over orjson's", rollouts.RATES, 2, rollouts.REAL),
-    _paired("CPU for a real rollout, over orjson's", rollouts.CPU, 1, rollouts.REAL),
-)
+
+def render_targets(results: Results) -> str:
+    rows = [_row(target, results) for target in TARGETS if target.figures(results)]
+    return f"## Targets\n\n{markdown_table(['What', 'Target', 'Measured'], rows)}" if rows else ""
+
+
+def _row(target: Target, results: Results) -> list[str]:
+    figures, cells = target.figures(results), []
+    for name, figure in figures.items():
+        text = f"{name} {figure}" if len(figures) > 1 else str(figure)
+        cells.append(text if target.is_met(figure) else f"**{text}, missed**")
+    sign = "≥" if target.is_floor else "≤"
+    return [target.what, sign + format_number(target.bound), "; ".join(cells)]
