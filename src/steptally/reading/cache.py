@@ -15,11 +15,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import platformdirs
 from fastcrc import crc32
 
 from steptally.errors import SteptallyError
 from steptally.formats.cursor import BLOCK_BYTES, LIVE_SECONDS, age_s
+from steptally.schema.paths import cache_directory
 from steptally.util import source
 
 T = TypeVar("T")
@@ -130,9 +130,8 @@ class Entry:
 
 def entry_for(key: object) -> Entry | None:
     """Return None if there is no private place for a cache."""
-    chosen = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
     user = os.geteuid() if hasattr(os, "geteuid") else None
-    root = Path(os.path.expanduser(chosen), f"index-{user or 0}").absolute()
+    root = cache_directory() / f"index-{user or 0}"
     try:
         if not root.exists():
             root.mkdir(0o700, parents=True, exist_ok=True)

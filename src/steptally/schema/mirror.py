@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from steptally.schema.paths import cache_directory
+
 VARIABLE = "STEPTALLY_MIRROR"
 SCHEMES = ("s3", "gs", "az", "file")
 
@@ -37,11 +39,8 @@ def check_url(url: object, what: str) -> str:
 
 def local_directory(url: str) -> Path:
     """Return where a run is kept whose `output_dir` is this URL."""
-    import platformdirs
-
-    cache = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
     scheme, _, rest = url.partition("://")
-    return Path(os.path.expanduser(cache), _URL_RUNS, scheme, rest.lstrip("/")).absolute()
+    return Path(cache_directory(), _URL_RUNS, scheme, rest.lstrip("/"))
 
 
 def implied_url(directory: Path) -> str | None:

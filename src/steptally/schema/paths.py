@@ -17,6 +17,14 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return literal_path(Path(os.path.expanduser(os.fsdecode(path))))
 
 
+def cache_directory() -> Path:
+    """Return the user's folder for the index, and for runs that are named by a URL."""
+    import platformdirs  # Most programs that only log never ask.
+
+    chosen = os.environ.get("STEPTALLY_CACHE_DIR") or platformdirs.user_cache_dir("steptally")
+    return user_path(chosen).absolute()
+
+
 def literal_path(path: Path) -> Path:
     """Spell a path so that a folder that is really named "~" is never taken for the home."""
     return path.absolute() if str(path).startswith("~") else path
