@@ -180,6 +180,24 @@ def test_a_pull_can_be_repeated_and_continued(run, url, tmp_path):
     assert open_run(url).series("n")[1] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("other", [None, "rank1", "evaluator"])
+def test_shards_are_not_pulled_into_another_run(run, url, tmp_path, other):
+    for shard in range(2):
+        with EventStorage(run, shard=shard, mirror=url, writer="thread") as storage:
+            storage.log({"loss": 10})
+    with EventStorage(target := tmp_path / "other", shard=other, writer="thread") as storage:
+        storage.log({"loss": 1})
+    result = CliRunner().invoke(steptally, ["pull", url, str(target)])
+    assert result.exit_code == 1 and "holds another run" in result.output
+    assert open_run(target).series("loss", reduce="auto") == ([0], [1])
+
+    EventStorage(run, shard="unmirrored", writer="thread").open().close()
+    shutil.rmtree(run / "rank0")
+    command("pull", url, run)
+    assert open_run(run).shards == ["rank0", "rank1", "unmirrored"]
+    command("pull", url, target / "nested")
+
+
 def test_a_fork_is_told_that_it_cannot_read(mirrored, script):
     out, _ = script(f"""
         import os, steptally

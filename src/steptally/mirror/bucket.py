@@ -98,7 +98,7 @@ class Bucket:
         if _processes - {os.getpid()}:
             raise MirrorError(
                 f"{self.url} cannot be reached from a fork of a process that has used a bucket, "
-                'since obstore would hang. Start this process with "spawn".'
+                'since obstore would hang. Start this process with "spawn"'
             )
         _processes.add(os.getpid())
         try:

@@ -43,15 +43,45 @@ _LOCK_POLL_S = 0.2
 
 
 def refuse_another_run(top: HeldPath, url: str, head: Head) -> None:
+    if head.run and _run_in(top) not in (None, head.run):
+        raise _another_run_error(top, url)
+
+
+def refuse_to_join_another_run(url: str, directory: Path, part: str) -> None:
+    """Readers take a folder's shards for one run, so a shard goes only beside its own run's."""
+    if not part or not (folder := (directory / part).parent).is_dir():
+        return
+    if not _is_shard(snapshot.load(Bucket(f"{url}/{part}"))):
+        return
+    url = f"{url}/{part}".rpartition("/")[0]
+    with closing(Anchor.open(folder)) as anchor:
+        runs = {url: own} if (own := _run_in(anchor.top)) is not None else {}
+        for name in anchor.top.names():
+            if (manifest := read_manifest(anchor.top / name)) and manifest.kind == "shard":
+                runs[f"{url}/{name}"] = manifest.id
+    if runs and all(snapshot.load(Bucket(at)).head.run != run for at, run in runs.items()):
+        raise _another_run_error(folder, url)
+
+
+def _run_in(top: HeldPath) -> str | None:
+    """Return the id of the directory's run, which is "" for another tool's."""
     if manifest := read_manifest(top):
-        is_other = manifest.id != head.run
-    else:
-        is_other = any(n in BUILT_IN_SINKS.values() or "tfevents" in n for n in top.names())
-    if head.run and is_other:
-        raise ValueError(
-            f"{top} holds another run than {url} does. Neither was changed; use an empty "
-            "directory to go on with the bucket's run, or another mirror for this one."
-        )
+        return manifest.id
+    has_logs = any(name in BUILT_IN_SINKS.values() or "tfevents" in name for name in top.names())
+    return "" if has_logs else None
+
+
+def _is_shard(found: Snapshot) -> bool:
+    pieces = found.files.get(MANIFEST, File()).pieces
+    manifest = b"".join(snapshot.read_piece(found.bucket, piece) for piece in pieces)
+    return bool(manifest) and orjson.loads(manifest)["kind"] == "shard"
+
+
+def _another_run_error(directory: object, url: str) -> ValueError:
+    return ValueError(
+        f"{directory} holds another run than {url} does. Neither was changed; use an empty "
+        "directory to go on with the bucket's run, or another mirror for this one."
+    )
 
 
 def read_state(top: HeldPath) -> MirrorState | None:
