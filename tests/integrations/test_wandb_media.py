@@ -75,6 +75,17 @@ def test_a_rebuilt_table_adds_only_its_new_rows_also_after_a_resume(tables, stor
     assert len(list(Path(run.sync_dir).rglob("*.png"))) == len(expected)
 
 
+def test_a_resume_goes_on_after_steps_that_logged_only_a_table():
+    with wandb.init(id="a") as run:
+        wandb.log({"loss": 1})
+        for text in "ab":
+            wandb.log({"t": wandb.Table(["text"], [[text]])})
+    with wandb.init(id="a", resume="must") as run:
+        assert run.step == 3
+    with wandb.init(resume_from="a?_step=1") as run:
+        assert run.step == 2
+
+
 def test_an_equal_table_whose_rows_name_their_step_is_a_repeat():
     with wandb.init() as run:
         for step in (1, 2, 2):  # As TRL does at the end of a training.

@@ -20,6 +20,7 @@ SYNCED = "synced"
 JOINED = "joined:"  # With a key that a call has added to a step whose first line was written.
 SINCE = "since:"  # With a key: the time of its last assignment, before which no row counts.
 OPENED = "opened:"  # With the time at which a process opened the shard, which ends any open row.
+TABLE_STEP = "table step"  # The highest step with a table, which may have no row in the root.
 SETTLED = "settled"  # Whether the stored summary has all that the rows give.
 
 Definition = TypeVar("Definition")

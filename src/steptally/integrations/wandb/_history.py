@@ -22,7 +22,7 @@ from steptally.integrations.wandb._metrics import Metrics
 from steptally.integrations.wandb._shard import Shard
 from steptally.integrations.wandb._table import Table
 from steptally.schema.layout import MAX_STEP, Row
-from steptally.schema.wandb_record import JOINED, OPENED
+from steptally.schema.wandb_record import JOINED, OPENED, TABLE_STEP
 from steptally.storage.hosted import HostedStorage, as_text, check_step
 
 
@@ -152,7 +152,9 @@ class History:
         if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame):
             value = Table(dataframe=value)
         if isinstance(value, Table):
-            value.write_to(self.shard.storage, key, step, self.lenient)
+            value.write_to(storage := self.shard.storage, key, step, self.lenient)
+            if step > storage.notes.get(TABLE_STEP, -1):
+                storage.note({TABLE_STEP: step}, step)
             return {}
         if media := as_media(value):
             self.shard.storage.put_media(key, media.recipe(), step)
@@ -163,7 +165,8 @@ class History:
         return None
 
     def _use_storage(self, storage: HostedStorage) -> None:
-        self._append, self._open_row, self.step = storage.log, {}, max(self.step, storage.iter)
+        self._append, self._open_row = storage.log, {}
+        self.step = max(self.step, storage.iter, storage.notes.get(TABLE_STEP, -1) + 1)
         opened = time.time()
         storage.note({f"{OPENED}{opened}": opened}, 0)
 
