@@ -173,9 +173,11 @@ def test_text_that_python_would_take_for_a_number(saved):
     assert (row["id"], row["ip"]) == ("123_000", "192.168.100.200")
 
 
-def test_text_among_numbers_is_reported(saved):
+@pytest.mark.parametrize("number", [0.5, 5])
+def test_text_among_numbers_is_reported(saved, number):
     with pytest.warns(SteptallyWarning, match="line 2: '#DIV/0!' stands among the numbers"):
-        assert saved("step,loss\n1,#DIV/0!\n2,0.5\n").series("loss")[1] == ["#DIV/0!", 0.5]
+        _, values = saved(f"step,loss\n1,#DIV/0!\n2,{number}\n").series("loss")
+    assert values == ["#DIV/0!", number]
 
 
 def test_bare_nan_and_nested_rows(saved):

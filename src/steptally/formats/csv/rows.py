@@ -207,7 +207,7 @@ class RowMaker:
     def _report_text_among_numbers(self, row: Row, number: int) -> None:
         """Such as #DIV/0! or (1.5): it stays text, which a caller who expects numbers must know."""
         for key, value in row.items():
-            if type(value) is float:
+            if type(value) in (float, int):
                 self._numeric_keys.add(key)
             elif type(value) is str:
                 self._text_keys.setdefault(key, (number, value[:40]))
