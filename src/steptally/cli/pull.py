@@ -40,6 +40,7 @@ def pull(url: str, top: Path) -> None:
 
         try:
             for part in restore.mirrors_below(url := check_url(url, "URL")):
+                restore.refuse_to_join_another_run(url, top, part)
                 task = bar.add_task(printable(str(Path(top, part))), total=None)
                 count += restore.pull(url, top, part, advance, note)
                 bar.remove_task(task)
