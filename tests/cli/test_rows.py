@@ -327,3 +327,8 @@ def test_of_many_values_the_commonest_get_curves(cli, run):
     printed = cli("plot", run, "-k", "reward", "--split-by", "prompt")
     assert printed.out.count("[prompt=") == 12 and "[prompt=5]" in printed.out
     assert "has 35 values of prompt" in printed.err
+
+
+def test_conditions_joined_by_a_comma_get_a_hint(cli, run):
+    write(run, [{"task": "math", "reward": 0}])
+    assert "repeat --where" in cli("rows", run, "--where", "task=math, reward<1", status=1).err

@@ -144,3 +144,40 @@ def test_shards_whose_steps_differ_get_a_curve_each_and_no_best(cli, run):
         ("rank1", "10"),
     ]
     assert "0 to 10 by shard" in cli("compare", run).out
+
+
+@pytest.fixture
+def sampled(run):
+    """Each rank logs three rollouts and three minibatches in each of two steps."""
+    for rank in range(2):
+        with EventStorage(run, shard=rank, writer="thread") as storage:
+            for rewards in ([0, 0, rank], [1, rank, 0]):
+                for reward in rewards:
+                    storage.stream("rollouts").log({"reward": reward, "text": f"of {rank}"})
+                    storage.stream("minibatches").log({"loss": reward})
+                storage.log({"lr": 1})
+    return run
+
+
+def test_the_shards_rollouts_are_averaged_by_the_runs_step(cli, sampled):
+    def ends(*options):
+        printed = cli("compare", sampled, "--json", "-k", "reward", "-k", "loss", *options)
+        metrics = json.loads(printed.out)["metrics"]
+        found = [
+            metrics[key]["runs"][str(sampled)] for key in ("rollouts:reward", "minibatches:loss")
+        ]
+        return [(each["last_step"], each["last"]) for each in found], "averaged" in printed.err
+
+    assert ends() == ([(1, 0.5), (5, 0)], True)
+    assert ends("--step-key", "iter") == ([(5, 0), (5, 0)], False)
+    assert re.search(r"rollouts:reward +2 +1 +0.5 ", cli("ls", sampled).out)
+    assert "last 0.5" in cli("plot", sampled, "-k", "reward").out
+    assert cli("plot", sampled, "-k", "lr").err == ""
+
+
+def test_a_curve_is_split_by_shard(cli, sampled):
+    legend = cli("plot", sampled, "-k", "reward", "--split-by", "_shard").out
+    assert re.findall(r"_shard=(\w+)\] +last (\S+)", legend) == [
+        ("rank0", "0.333333"),
+        ("rank1", "0.666667"),
+    ]

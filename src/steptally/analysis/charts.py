@@ -67,7 +67,7 @@ def describe_keys(part: RunReader) -> Fields:
     keys = [key for key in keys if key.rpartition("/")[0] not in binned]
     numbers = sorted((key for key in keys if outlines[key].is_numeric), key=minor.__contains__)
     major = [key for key in numbers if key not in minor]
-    varying = [key for key in major if _varies(outlines[key])]
+    varying = [key for key in major if outlines[key].varies]
     others = [key for key in keys if not outlines[key].is_numeric]
     # The index has only the digest of a long path. A stream's long values are its rollouts.
     long = [(key, outlines[key].last) for key in others if type(outlines[key].last) is bytes]
@@ -253,8 +253,4 @@ def _pieces(xs: Floats, view: View) -> Iterator[tuple[slice, int]]:
 
 def _is_within_a_step(outlines: dict[str, Outline]) -> bool:
     """By the run's steps, such a stream would be a single point."""
-    return ROOT_STEP in outlines and not _varies(outlines[ROOT_STEP])
-
-
-def _varies(outline: Outline) -> bool:
-    return bool(outline.lowest and outline.highest and outline.lowest[0] != outline.highest[0])
+    return ROOT_STEP in outlines and not outlines[ROOT_STEP].varies

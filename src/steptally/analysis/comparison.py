@@ -39,10 +39,11 @@ def compare_runs(
     maximise: Sequence[str] = (),
     show_all: bool = False,
     sort: str | None = None,
+    last_run: bool = False,
 ) -> Comparison:
     """With `sort`, the runs are ordered by that key's last value, the best first."""
     sorts = [sort] if sort else []
-    parts, notes = choose_parts(runs, patterns and [*patterns, *sorts], stream)
+    parts, notes = choose_parts(runs, patterns and [*patterns, *sorts], stream, last_run=last_run)
     differences = config_differences({str(run.path): flat_config(run) for run in runs})
     statuses = {str(run.path): status_of(run.writers).status for run in runs}
     result = Comparison(statuses, differences, notes)

@@ -69,6 +69,8 @@ class Condition:
 
     def near_misses(self, rows: Iterable[Row]) -> str:
         """Say which of the key's values come closest."""
+        if readings(self._text.partition(",")[2]):
+            return "For several conditions, repeat --where."
         if self.is_search:
             return "The text is looked for as it was typed, and is no pattern."
         nearest: list[Any] = []

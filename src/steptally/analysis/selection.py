@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from steptally.errors import ReadError, SteptallyError
 from steptally.formats.records import suggest
+from steptally.reading.outlines import Outline
 from steptally.reading.reader import RunReader, open_reader, reader_at
 from steptally.reading.search import find_runs
-from steptally.schema.layout import TRACE_STREAM
+from steptally.schema.layout import INTERNAL_STREAMS, ROOT_STEP, STEP, TRACE_STREAM
 
 
 class QueryError(SteptallyError):
@@ -78,6 +79,44 @@ def parts_of(run: RunReader) -> Iterator[Part]:
             yield Part(name, stream)
 
 
+def with_samples_pooled(part: Part) -> Part:
+    """Put a stream on the run's steps if its rows are several shards' samples, such as rollouts.
+
+    Each shard numbers its own samples, so rows that share a number have nothing in common.
+    Samples are told from measurements by a text or a list in every row.
+    """
+    run = part.run
+    if run.step_key or part.stream in (None, *INTERNAL_STREAMS) or len(run.writers) < 2:
+        return part
+    shards = run.outlines(with_reserved=True).values()
+
+    def has_samples(outlines: dict[str, Outline]) -> bool:
+        rows, steps = outlines[STEP].count, outlines.get(ROOT_STEP, Outline())
+        in_every_row = [each for each in outlines.values() if each.count == rows]
+        has_steps = steps.count == rows and steps.varies
+        return has_steps and not all(each.is_numeric for each in in_every_row)
+
+    if len(shards) < 2 or not all(map(has_samples, shards)):
+        return part
+    return part._replace(run=replace(run, step_key=ROOT_STEP))
+
+
+def pool_samples(
+    parts: Iterable[Part], patterns: Sequence[str] = ()
+) -> tuple[list[Part], list[str]]:
+    """Return the parts with their samples pooled, and notes on those that the patterns fit."""
+    pooled, notes = [], []
+    for part in parts:
+        pooled.append(new := with_samples_pooled(part))
+        keys = () if new is part else part.run.metrics()
+        if any(part.matches(key, pattern) for key in keys for pattern in patterns or ["*"]):
+            notes.append(
+                f"the shards' rows of {part.stream} are averaged by the run's step. "
+                f"--step-key {STEP} shows them by their own numbers."
+            )
+    return pooled, notes
+
+
 def parts_with_steps(run: RunReader, patterns: Sequence[str] = ()) -> tuple[list[Part], list[str]]:
     """Return the parts that have the column of `--step-key`, and notes on those left out."""
     if run.step_key is None:
@@ -101,9 +140,13 @@ def parts_with_steps(run: RunReader, patterns: Sequence[str] = ()) -> tuple[list
 
 
 def choose_parts(
-    runs: Sequence[RunReader], patterns: Sequence[str], stream: str | None
+    runs: Sequence[RunReader],
+    patterns: Sequence[str],
+    stream: str | None,
+    *,
+    last_run: bool = False,
 ) -> tuple[list[tuple[str, Part]], list[str]]:
-    """Return the parts to look in, each with its run's name, and notes on those left out."""
+    """Return the parts to look in, each with its run's name, and notes on them."""
     chosen, notes = [], []
     for run in runs:
         parts, left_out = parts_with_steps(run, [f"{stream}:*"] if stream else patterns)
@@ -112,6 +155,9 @@ def choose_parts(
             parts = [part for part in parts if part.stream == stream]
         elif not patterns:
             parts = [part for part in parts if part.stream != TRACE_STREAM]
+        if not last_run:  # That keeps one value a step, and would drop the other samples.
+            parts, pooling_notes = pool_samples(parts, patterns)
+            notes += pooling_notes
         chosen += [(str(run.path), part) for part in parts]
     if stream and not chosen:
         known = list(dict.fromkeys(name for run in runs for name in run.streams()))

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from steptally.analysis.groups import group_of, label_of, order_of
 from steptally.analysis.series import Reduced, Series, step_notes
+from steptally.formats.records import SHARD
 from steptally.reading.pooling import Shard, is_number, needed_for, related_keys
 from steptally.reading.reader import RunReader
 from steptally.reading.status import starts_of
@@ -28,7 +29,7 @@ def split_series(run: RunReader, key: str, by: str) -> Reduced | None:
     tables = run.tables(needed_for([key]) | {by, ROOT_STEP}, as_rows=True)
     groups: dict[tuple[bool, object], _Lines] = defaultdict(lambda: defaultdict(list))
     for shard, table in tables.items():
-        values = table.column(by).as_list(table.height)
+        values = [shard] * table.height if by == SHARD else table.column(by).as_list(table.height)
         related = np.concatenate([table.column(name).indexes() for name in related_keys(key)])
         for line in np.flatnonzero(np.bincount(related)).tolist():
             groups[group_of(values[line])][shard].append(line)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from steptally.analysis.selection import parts_with_steps
+from steptally.analysis.selection import parts_with_steps, pool_samples
 from steptally.analysis.series import shard_name, step_notes
 from steptally.formats.records import Step
 from steptally.reading import cache
@@ -100,6 +100,8 @@ def summarise(run: RunReader) -> Summary:
 def list_run(run: RunReader) -> tuple[Fields, list[str]]:
     """Return what `ls` shows of a run, and notes."""
     parts, notes = parts_with_steps(run)
+    parts, pooling_notes = pool_samples(parts)
+    notes += pooling_notes
     times = [source.stat(path).modified_ns / 1e9 for part in parts for path in part.run.files()]
     keys = []
     for part in parts:

@@ -98,6 +98,7 @@ def compare(
         maximise=maximise,
         show_all=show_all,
         sort=sort,
+        last_run=last_run,
     )
     notes += result.notes
     metrics = {k: v for k, v in result.metrics.items() if as_json or k not in result.folded}

@@ -79,7 +79,7 @@ def plot(
 
     runs = open_runs(paths, step_key)
     groups, group_notes = group_runs(runs, group_by)
-    parts, notes = choose_parts(runs, patterns, stream)
+    parts, notes = choose_parts(runs, patterns, stream, last_run=last_run)
     names = short_names(runs) if output and not groups else {}
     reader = Plot(parts, groups, names, stat, smooth, log, last_run, by_shard, split_by)
     try:

@@ -28,6 +28,10 @@ class Outline:
     # Some value was too long for the index, which has its digest instead.
     has_digests: bool = False
 
+    @property
+    def varies(self) -> bool:
+        return bool(self.lowest and self.highest and self.lowest[0] != self.highest[0])
+
     def extend(self, later: "Outline") -> None:
         self.count += later.count
         self.last = later.last if later.count else self.last
