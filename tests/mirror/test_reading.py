@@ -228,3 +228,20 @@ def test_a_url_is_refused_as_a_commands_output(mirrored, arguments):
     name, *options = arguments.split()
     result = CliRunner().invoke(steptally, [name, mirrored, *options, f"{mirrored}/out.html"])
     assert result.exit_code == 2 and "not a URL" in result.output
+
+
+@pytest.mark.parametrize("shard", [None, 0])
+def test_a_mirrors_folder_is_not_taken_for_an_empty_run(run, url, bucket, shard):
+    with EventStorage(run, mirror=url, shard=shard, writer="thread") as storage:
+        storage.log({"n": 0})
+    with pytest.raises(ReadError, match=f"Read it as {url}"):
+        open_run(bucket)
+
+
+def test_a_resume_from_an_empty_mirror_names_it(run, url, warned):
+    with EventStorage(run, mirror=url) as storage:
+        storage.log({"n": 0})
+        mark = storage.checkpoint_sync()
+    shutil.rmtree(run)
+    EventStorage(run, mirror=f"{url}-typo", resume=mark).open().close()
+    assert f"The mirror {url}-typo did not have them" in warned[0]

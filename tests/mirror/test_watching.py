@@ -194,3 +194,20 @@ def test_a_report_says_which_curves_the_bucket_did_not_give(run, url, monkeypatc
     with warnings.catch_warnings():
         _, notes = make_report(Catalog([path_to_read(url)], None), (), (), 0, provenance=False)
     assert "Some curves are left out: The bucket is away." in notes
+
+
+def test_a_checkpoint_brings_the_buckets_status_up_to_its_step(run, url):
+    with EventStorage(run, mirror=url, mirror_period=3600) as storage:
+        for step in range(3):
+            storage.log({"n": step})
+            storage.checkpoint_sync()
+            wait_until(lambda step=step: read_status(path_to_read(url)).step == step)
+
+
+def test_the_bucket_of_a_vanished_run_is_not_behind(run, url, monkeypatch):
+    with EventStorage(run, mirror=url, mirror_period=3600) as storage:
+        storage.log({"n": 0})
+        storage.checkpoint_sync()
+        monkeypatch.setattr("steptally.reading.status.SILENCE_S", -1e6)
+        line = read_status(path_to_read(url))
+    assert (line.status, line.mirror["seconds_behind"]) == ("killed", 0)

@@ -13,6 +13,7 @@ import orjson
 from steptally.errors import MirrorError, SteptallyError, StorageBusyError
 from steptally.mirror import restore, snapshot
 from steptally.mirror.bucket import Bucket
+from steptally.schema.mirror import FOLDER
 from steptally.schema.wandb_record import RECORD
 
 _notes: list[str] = []
@@ -49,7 +50,7 @@ def fetch_recorded(url: str, directory: str, wanted: dict[str, Any]) -> None:
 def reserve(url: str) -> bool:
     """Take an unused prefix, as `mkdir` takes a name. Of two machines, only one can."""
     bucket = Bucket(url)
-    return not any(bucket.list()) and bucket.create(f"{snapshot.FOLDER}/reserved", b"")
+    return not any(bucket.list()) and bucket.create(f"{FOLDER}/reserved", b"")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from steptally.errors import MirrorError, StorageBusyError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
 from steptally.mirror.contents import Contents, check_name
-from steptally.mirror.snapshot import DATA, FOLDER, File, Head, Piece, Snapshot
+from steptally.mirror.snapshot import DATA, File, Head, Piece, Snapshot
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
 from steptally.rundir.rewind import rewinds_in
 from steptally.schema.layout import (
@@ -32,6 +32,7 @@ from steptally.schema.layout import (
     REWINDING,
 )
 from steptally.schema.manifest import read_manifest
+from steptally.schema.mirror import FOLDER
 from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.util import disk
 from steptally.util.disk import Anchor, HeldPath, bytes_between, read_range

@@ -29,6 +29,7 @@ from fastcrc import crc32
 from steptally.errors import MirrorError
 from steptally.mirror.bucket import Bucket, MissingError
 from steptally.mirror.contents import check_name
+from steptally.schema.mirror import FOLDER
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -36,7 +37,6 @@ else:
     from backports import zstd
 
 FORMAT = 1
-FOLDER = ".steptally-mirror"
 HEADS, DATA = f"{FOLDER}/heads", f"{FOLDER}/data"
 PIECE_BYTES = 1 << 20
 # The claim that made it, a serial number, and `t` for a table or how often a pack was joined.

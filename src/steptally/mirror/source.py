@@ -18,8 +18,9 @@ import orjson
 from steptally.errors import MirrorError, ReadError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
-from steptally.mirror.snapshot import FOLDER, Piece, Snapshot
+from steptally.mirror.snapshot import Piece, Snapshot
 from steptally.schema.layout import PULSE
+from steptally.schema.mirror import FOLDER
 from steptally.schema.mirror_state import STATE_FILE, MirrorState
 from steptally.util import source
 from steptally.util.source import Listing, Stat

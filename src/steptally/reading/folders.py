@@ -22,6 +22,7 @@ from steptally.formats.wandb import framing
 from steptally.reading.foreign import wandb_folders as wandb
 from steptally.reading.foreign.verl import STEP_FILE_NAME
 from steptally.reading.logfile import LogFile
+from steptally.schema import mirror
 from steptally.schema.layout import PRIVATE_DIR, ROOT_STEP, STEP, TIME
 from steptally.schema.manifest import Manifest, read_manifest
 from steptally.schema.wandb_record import FILES
@@ -452,7 +453,13 @@ def _is_own_run(directory: Path) -> bool:
 def _is_shard(directory: Path) -> bool:
     if manifest := _manifest(directory):
         return manifest.kind == "shard"
-    return bool(_SHARD_NAME.fullmatch(directory.name)) and not _holds_stream_rows(directory)
+    has_its_name = bool(_SHARD_NAME.fullmatch(directory.name))
+    return has_its_name and not (is_mirror_store(directory) or _holds_stream_rows(directory))
+
+
+def is_mirror_store(directory: Path) -> bool:
+    """Say whether it is what a `file://` mirror keeps, which only its URL makes a run."""
+    return source.stat(directory / mirror.FOLDER).is_folder
 
 
 def _holds_stream_rows(directory: Path) -> bool:

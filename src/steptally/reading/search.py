@@ -13,6 +13,7 @@ from steptally.formats.records import first_few
 from steptally.formats.wandb.framing import SUFFIX, is_wandb_file
 from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError
 from steptally.reading.foreign import wandb_folders as wandb
+from steptally.schema import mirror
 from steptally.schema.layout import MANIFEST
 from steptally.schema.paths import literal_path
 from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD, SYNCED, read_record, run_of
@@ -94,6 +95,9 @@ class _Search:
             folder = Folder(path)
         except ReadError:
             yield path  # Opening it tells what is wrong, and the runs beside it are still found.
+            return
+        if path / mirror.FOLDER in folder.hidden and not folder.manifest:
+            self._report(f"{path} is a mirror's storage. Read it as file://{self._top.absolute()}")
             return
         parts: set[Path] = set()
         with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.

@@ -191,7 +191,7 @@ def _line(shard: str | None, location: Location) -> RunStatus:
     )
     return replace(
         line,
-        mirror=_mirror_line(location, pulse),
+        mirror=_mirror_line(location, pulse, is_running=is_running),
         step=pulse.step,
         steps_per_second=pulse.rate,
         last_row_time=pulse.last_row_time,
@@ -214,13 +214,12 @@ def _mirror_state(directory: Path) -> MirrorState | None:
     return None
 
 
-def _mirror_line(location: Location, pulse: Pulse) -> dict[str, Any] | None:
-    """A mirror is behind by the age of its last upload, unless that is known to have all."""
+def _mirror_line(location: Location, pulse: Pulse, *, is_running: bool) -> dict[str, Any] | None:
+    """A mirror is behind by the part of the run's life that came after its last upload."""
     state = _mirror_state(location.path)
     if state is None or not (state.heard or state.trouble or pulse.attempt in state.writers):
         return None
-    has_all = pulse.status != "running" and pulse.time <= state.uploaded
-    behind_s = 0.0 if has_all else max(time.time() - state.uploaded, 0.0)
+    behind_s = max((time.time() if is_running else pulse.time) - state.uploaded, 0.0)
     return {
         "url": state.url,
         "period": state.period,

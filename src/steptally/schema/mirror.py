@@ -7,6 +7,7 @@ from pathlib import Path
 from steptally.schema.paths import cache_directory
 
 VARIABLE = "STEPTALLY_MIRROR"
+FOLDER = ".steptally-mirror"  # Below a run's URL. All its objects are in there.
 SCHEMES = ("s3", "gs", "az", "file")
 
 # A path below this folder spells its URL, so adapters can pass it on, to another machine too.

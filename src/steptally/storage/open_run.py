@@ -112,7 +112,12 @@ class OpenRun:
         for note in starts.notes:
             self.note(*note)
         if starts.warning:
-            warn(f"{directory} {starts.warning}")
+            url = directory and settings.mirror_of(directory.absolute())
+            of_mirror = (
+                f" The mirror {url} did not have them either. If that address is wrong, correct "
+                "it, and resume in an empty directory."
+            )
+            warn(f"{directory} {starts.warning}{of_mirror if url else ''}")
         self.summary = RunSummary(found.get("summary", {}), partial(self._change, SUMMARY_STREAM))
 
         process.runs[self] = None

@@ -279,6 +279,7 @@ class HostedRun:
             if verb != protocol.CLOSE:
                 places = await self._mark_at(position) if verb == protocol.CHECKPOINT else None
                 if places and self.mirroring:
+                    await self._status.write()  # The machine may go before the next upload.
                     await self.mirroring.catch_up()
                 self._answer(number, places)
         except (WriteError, OSError) as error:

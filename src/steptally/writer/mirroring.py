@@ -65,10 +65,9 @@ class Mirroring:
             with self._directory.root.held(self._options.stall_timeout_s):
                 self._uploader.open(mark, check, self._context.warn)
         except MirrorError as error:
-            raise MirrorError(
-                f"{error}. The run was not opened; check the mirror's address, and the credentials "
-                "in the environment."
-            ) from None
+            advice = "; check the mirror's address, and the credentials in the environment"
+            advice *= not isinstance(error.__cause__, ImportError)
+            raise MirrorError(f"{error}. The run was not opened{advice}.") from None
 
     async def run(self) -> None:
         self._waits_since = None

@@ -149,7 +149,10 @@ class Status:
                     await self._has_news.wait()
             self._has_news.clear()
             self._is_urgent.clear()
-            await in_thread(self._files.write, *self._now())
+            await self.write()
+
+    async def write(self) -> None:
+        await in_thread(self._files.write, *self._now())
 
     def note_rows(self, stream: str, digest: RowsDigest) -> None:
         if stream in INTERNAL_STREAMS:
