@@ -44,7 +44,7 @@ def find_one_run(path: Path) -> Path:
         found = _without_synced(found)
     if not found:
         problem = f"{path} holds no run: no JSON lines, CSV, event or .wandb file was found in it."
-        raise ReadError(" ".join([problem, *notes[:3]]))
+        raise ReadError(" ".join([problem, *list(dict.fromkeys(notes))[:3]]))
     if len(found) > 1:
         raise SeveralLogsError(path, found)
     for note in notes:
@@ -97,7 +97,8 @@ class _Search:
             yield path  # Opening it tells what is wrong, and the runs beside it are still found.
             return
         if path / mirror.FOLDER in folder.hidden and not folder.manifest:
-            self._report(f"{path} is a mirror's storage. Read it as file://{self._top.absolute()}")
+            url = f"file://{self._top.absolute()}"
+            self._report(f"{self._top} has a mirror's objects. Read it as {url} to see their runs.")
             return
         parts: set[Path] = set()
         with suppress(ReadError):  # A child cannot be read: it is searched, and found, by itself.
