@@ -11,6 +11,9 @@ HEAVY := .venv-integrations
 MINDINSIGHT := .venv-mindinsight
 OLDEST := .venv-oldest
 NEWEST := .venv-newest
+# Not extras of the package: installing one deletes the extension, which other jobs may be using.
+PACKAGING := .venv-packaging
+ACTIONLINT := .venv-actionlint
 CORE_TESTS := tests/core tests/storage tests/formats tests/cli tests/faults/test_directories.py \
 	tests/faults/test_simulation.py
 TORCH := torch==2.13.0
@@ -32,9 +35,9 @@ COMPILE = $(CC) -std=c11 -shared -fPIC -Wall -Wextra -Wshadow -Wconversion -Werr
 SANITIZED = LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" ASAN_OPTIONS=detect_leaks=0 \
 	PYTHONMALLOC=malloc PYTHONPATH=$(abspath build/sanitized) STEPTALLY_TEST_NEEDS_CORE=1
 
-.PHONY: demo test lint bench fuzz sanitized
+.PHONY: demo test lint lint-workflows bench fuzz sanitized wheel
 .PHONY: test-slow test-twin test-sanitized test-oldest test-newest test-arm
-.PHONY: test-integrations test-crashes
+.PHONY: test-integrations test-crashes test-wheel
 
 demo: $(VENV)/.has-demo
 	$(BIN)/steptally --version
@@ -71,7 +74,15 @@ test-newest: $(VENV)/.has-test $(NEWEST)/.has-test
 test-arm:
 	.ci/arm
 
-lint: $(VENV)/.has-lint node_modules/.has-lint
+wheel: $(PACKAGING)/.has-tools
+	PATH="$(abspath $(PACKAGING))/bin:$$PATH" .ci/wheel
+
+test-wheel: wheel $(VENV)/.has-test
+	$(PACKAGING)/bin/cibuildwheel --print-build-identifiers --platform linux
+	$(PACKAGING)/bin/cibuildwheel --print-build-identifiers --platform macos
+	$(BIN)/pytest -q -rP tests/install
+
+lint: $(VENV)/.has-lint node_modules/.has-lint lint-workflows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -79,6 +90,20 @@ lint: $(VENV)/.has-lint node_modules/.has-lint
 	node_modules/.bin/tsc
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(COMPILE) -O3 -o /dev/null
+
+# The makers of actionlint publish it on neither PyPI nor npm, so it comes from conda-forge.
+lint-workflows: export PATH := $(PATH):$(abspath $(ACTIONLINT))/bin
+lint-workflows:
+	@if ! command -v actionlint > /dev/null && command -v micromamba > /dev/null; then \
+		micromamba create --quiet --yes --prefix $(abspath $(ACTIONLINT)) \
+			--override-channels --channel conda-forge actionlint; \
+	fi
+	@if command -v actionlint; then \
+		actionlint .github/workflows/*.yml; \
+	else \
+		echo "The workflows were not checked: install actionlint or micromamba." >&2; \
+		test -z "$$STEPTALLY_TEST_NEEDS_ACTIONLINT"; \
+	fi
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -132,6 +157,12 @@ $(HEAVY)/.has-tools: $(PACKAGE)
 	$(HEAVY)/bin/python $(LAZY_PIP) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $(TORCH)
 	$(HEAVY)/bin/python $(LAZY_PIP) $(TORCH) --editable ".[test,test-integrations]"
 	$(HEAVY)/bin/python $(LAZY_PIP) $(VERL)
+	touch $@
+
+# .ci/wheel says why the newest Python builds the wheel.
+$(PACKAGING)/.has-tools:
+	"$$($(PYTHON) .ci/newest_python.py)" -m venv $(PACKAGING)
+	$(PACKAGING)/bin/python $(LAZY_PIP) abi3audit "auditwheel>=6.8" build "cibuildwheel==4.*"
 	touch $@
 
 $(MINDINSIGHT)/.has-tools:

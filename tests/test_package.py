@@ -1,21 +1,14 @@
-"""The public surface, the direction of imports, and installing the package."""
+"""The public surface, and the direction of imports."""
 
 import ast
 import graphlib
 import inspect
-import os
 import re
-import shutil
-import subprocess
-import sys
-
-import pytest
 
 import steptally
 from steptally import EventStorage, sinks
 
-from support import TESTS, json_rows
-from support.cores import compiled
+from support import TESTS
 
 ROOT = TESTS.parent
 # Each layer may import those that it names, and whatever they may import.
@@ -82,7 +75,8 @@ def test_the_public_surface():
 
 
 def test_the_reference_names_everything_public():
-    reference = (ROOT / "docs/api.md").read_text()
+    pages = [ROOT / "docs/reference/api.md", ROOT / "docs/reference/reading.md"]
+    reference = "".join(page.read_text() for page in pages)
     names = [*steptally.__all__, *sinks.__all__, *public(EventStorage(None)), *public(sinks.Sink)]
     names += [*public(steptally.Run), *inspect.signature(EventStorage).parameters]
     assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b", reference)] == []
@@ -145,53 +139,3 @@ def test_the_commands_help_loads_no_reader(script):
         print({"rich", "steptally.reading", "steptally.formats"} & set(sys.modules))
     """).finish()
     assert out.endswith("until Ctrl-C.\nset()\n")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("has_compiler", [True, False], ids=["compiler", "no compiler"])
-@pytest.mark.parametrize("source", ["clone", "wheel", "git"])
-def test_installed_outside_the_checkout_it_runs_the_readmes_example(tmp_path, source, has_compiler):
-    def call(*command):
-        done = subprocess.run(
-            command, cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    if has_compiler and compiled is None:
-        pytest.skip("the extension does not build here")
-    environment = os.environ | {"STEPTALLY_PURE_PYTHON": "", "CFLAGS": "-g0"}
-    environment |= {} if has_compiler else {"CC": "no-such-compiler"}
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    offline = ["--no-deps", "--no-build-isolation"]
-    package = tmp_path / "clone"
-    built = shutil.ignore_patterns("*.so", "*.egg-info")
-    shutil.copytree(ROOT / "src", package / "src", ignore=built)
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, package)
-    if source == "wheel":  # By way of a source archive, as an index would have it.
-        build = "import setuptools.build_meta as build; build.build_sdist('..')"
-        call(sys.executable, "-c", f"import os; os.chdir('clone'); {build}")
-        call(*pip, "wheel", *offline, *tmp_path.glob("*.tar.gz"))
-        (package,) = tmp_path.glob("*-cp311-abi3-*.whl")
-    elif source == "git":
-        if not (shutil.which("git") and (ROOT / ".git").exists()):
-            pytest.skip("this is not a git checkout")
-        package = f"git+file://{ROOT}"
-    call(*pip, "install", *offline, "--target=site", str(package))
-
-    environment["PYTHONPATH"] = str(tmp_path / "site")
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    code = f"{example}\nimport steptally; print(steptally.__file__, steptally.COMPILED)"
-    assert (
-        call(sys.executable, "-c", code)
-        == f"{tmp_path}/site/steptally/__init__.py {has_compiler}\n"
-    )
-    core = "(compiled core)" if has_compiler else "(pure Python)"
-    assert core in call(sys.executable, "-m", "steptally", "--version")
-    code = "import importlib.metadata as m, wandb; assert m.version('wandb') == wandb.__version__"
-    call(sys.executable, "-m", "steptally", "as-wandb", sys.executable, "-c", code)
-    assert (tmp_path / "site/steptally/py.typed").exists()
-    if source != "git":  # The last commit may be older than the checkout.
-        call(sys.executable, "-m", "steptally", "report", "runs", "-o", "report.html")
-    assert len(json_rows(tmp_path / "runs/first")) == 1000
