@@ -3,7 +3,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+
+from steptally import EventStorage
 
 from support import PATIENCE_S, TESTS
 
@@ -17,6 +20,24 @@ def sweep(tmp_path_factory):
     )
     assert done.returncode == 0, done.stderr
     return top
+
+
+@pytest.fixture(scope="session")
+def ties(tmp_path_factory):
+    """Two shards' rollouts with rewards of 0 or 1. All lookups fail at steps 22 to 26."""
+    run, random = tmp_path_factory.mktemp("ties") / "job", np.random.default_rng(0)
+    for rank in range(2):
+        with EventStorage(run, shard=f"rank{rank}", sinks=["jsonl"]) as storage:
+            for step in range(40):
+                for prompt in np.repeat(range(rank, 32, 2), 8).tolist():
+                    task = ["math", "code", "logic", "lookup"][prompt // 8]
+                    fails = task == "lookup" and 22 <= step <= 26
+                    row = {"prompt_id": prompt, "task": task, "token_ids": [1, 2]}
+                    row |= {"reward": float(random.random() < 0.6 and not fails)}
+                    storage.stream("rollouts").log(row | {"text": "HTTP 429" if fails else "ok"})
+                storage.step()
+            storage.alert("Slow", "The sandbox is slow.")
+    return run
 
 
 @pytest.fixture
@@ -54,7 +75,10 @@ def browser():
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as driver:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield driver.chromium.launch(executable_path=chromium, args=[offline, "--disable-gpu"])
+        yield driver.chromium.launch(
+            executable_path=chromium,
+            args=[offline, "--disable-gpu", "--disable-background-networking"],
+        )
 
 
 @pytest.fixture

@@ -323,3 +323,11 @@ def test_media_say_how_many_rows_a_step_has_and_when_each_was_logged(asker, run)
     times = open_run(run).stream("samples").series("_time")[1]
     assert (found["total"], [item["time"] for item in found["items"]]) == (20, times[-16:])
     assert ask("rows", run="run", stream="samples")["rows"][0]["gists"] == ["sample 0"]
+
+
+def test_a_filter_prefers_the_rows_own_step_to_the_runs(run, asker):
+    with EventStorage(run) as storage:
+        for turn in range(3):
+            storage.stream("rollouts").log({"step": turn})
+    page = asker(run)("rows", run="run", stream="rollouts", where=["step>0", "row<2"])
+    assert [row["values"]["step"] for row in page["rows"]] == [1]

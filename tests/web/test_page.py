@@ -279,6 +279,52 @@ def test_markup_stays_text(page, serve, tmp_path, kind):
     assert page.evaluate("() => window.ran") is None
 
 
+def test_a_report_names_the_task_at_fault_and_splits_as_asked(page, ties, tmp_path):
+    command = [sys.executable, "-m", "steptally", "report", ties, "-o"]
+    subprocess.run([*command, tmp_path / "plain.html"])
+    page.goto(f"{(tmp_path / 'plain.html').as_uri()}#screen=rollouts&step=24")
+    expect(page.locator(".group").first).to_have_text("task = lookup64 rows, mean reward 0")
+    expect(page.locator(".rollout")).to_contain_text("HTTP 429")
+    wait_for_chart(page, "rollouts:reward", "lines.length === 4")
+    subprocess.run([*command, tmp_path / "split.html", "--split-by", "shard"])
+    page.goto((tmp_path / "split.html").as_uri())
+    wait_for_chart(page, "rollouts:reward", "lines.length === 2")
+    expect(page.locator('[data-key="rollouts:reward"]')).to_contain_text("shard=rank1")
+
+
+def test_finding_the_shard_at_fault(page, serve, ties):
+    page.goto(url := serve(ties))
+    page.get_by_label("Split by").select_option(label="rollouts:shard")
+    wait_for_chart(page, "rollouts:reward", "lines.length === 2")
+    page.goto(f"{url}#screen=runs&about=job")
+    expect(page.locator(".card", has_text="Slow")).to_contain_text(["shard rank1", "shard rank0"])
+    page.goto(f"{url}#screen=rollouts")
+    options = ["None", "task", "text", "shard", "prompt_id", "reward"]
+    expect(page.get_by_label("Group by").locator("option")).to_have_text(options)
+    page.get_by_label("Group by").select_option(label="shard")
+    page.get_by_label("Filter, as").fill("step=24, shard=rank1, task=lookup")
+    page.keyboard.press("Enter")
+    expect(page.locator(".group")).to_have_text("shard = rank132 rows, mean reward 0")
+
+
+@pytest.mark.parametrize("size", [(1500, 950), (920, 600), (400, 700)])
+def test_a_prompts_list_opens_at_its_rollout_with_its_buttons_in_reach(page, serve, ties, size):
+    page.set_viewport_size({"width": size[0], "height": size[1]})
+    page.goto(f"{serve(ties)}#screen=rollouts&step=28")
+    page.get_by_text("This prompt over training").click()
+    expect(page.locator(".listing button:text('Next')")).to_be_attached()
+    expect(page.locator(".listing")).to_contain_text("of 320 rows with this prompt_id")
+    page.locator(".listing").scroll_into_view_if_needed()
+    expect(page.locator(".item.current")).to_be_in_viewport(ratio=0.9)
+    assert page.locator(".listing .toolbar").evaluate("e => e.scrollHeight <= e.clientHeight")
+    page.get_by_text("Back to one step").click()
+    expect(page.locator(".listing")).to_contain_text("rows at step 28")
+    assert page.locator(".toolbar").first.evaluate("e => e.scrollWidth <= e.clientWidth")
+    page.get_by_role("link", name="curves").click()
+    wait_for_chart(page, "rollouts:reward", "lines.length === 1")
+    expect(page.get_by_label("Light or dark")).to_be_in_viewport(ratio=1)
+
+
 def test_a_report_works_with_no_server_and_no_network(page, sweep, tmp_path):
     report, options = tmp_path / "report.html", ["--group-by", "lr", "--smooth", "0.5", "-k", "r*"]
     subprocess.run([sys.executable, "-m", "steptally", "report", sweep, "-o", report, *options])
@@ -291,9 +337,11 @@ def test_a_report_works_with_no_server_and_no_network(page, sweep, tmp_path):
     expect(page.locator('[data-key="loss"]')).to_have_count(0)
     page.goto(f"{report.as_uri()}#screen=rollouts&step=33&focus={RUNS[2]}")
     expect(page.locator(".listing")).to_contain_text(re.compile("of 16 rows at step 3[456]"))
+    expect(page.get_by_role("alert")).to_contain_text("no sample of rollouts at step 33")
     expect(page.locator(".rollout")).to_contain_text("my final answer")
     page.get_by_label("Next step").click()
     expect(page.locator(".listing")).to_contain_text("at step 59")
+    expect(page.get_by_role("alert")).not_to_contain_text("no sample")
     page.keyboard.press("1")
     expect(page.locator("tbody tr")).to_have_count(4)
     page.keyboard.press("4")

@@ -41,9 +41,64 @@ def test_it_has_no_host_command_line_or_absolute_path_unless_asked(tmp_path, mon
     content, said = report(tmp_path / "runs")
     assert [text for text in private if text in content] == []
     assert all(text in content for text in ("math.json", "notes.txt", "/train/loss", "/val/loss"))
-    assert "absolute paths are left out" in said
+    assert "absolute paths are left out. Other hosts and URLs are kept" in said
     content, _ = report(tmp_path / "runs", "--provenance")
     assert [text for text in private if text not in content] == []
+
+
+def answers(content, name):
+    return [reply["answer"] for parts, reply in json.loads(content)["answers"] if parts[0] == name]
+
+
+@pytest.mark.parametrize("options", [[], ["--provenance"]])
+def test_secrets_are_masked_wherever_they_were_logged(run, options):
+    secret = "hf_" + "Zq7" * 11
+    said = f"GET https://search.internal/v1?api_key={secret} failed"
+    tokens = ["I", "Ġused", "Ġhf", "_", *["Zq7"] * 11, "Ġand", "Ġfailed"]
+    row = {"reward": 0, "task": secret, "tokens": tokens, "call": {"password": "Zq7"}}
+    row |= {"chat": [{"role": "tool", "content": said}], "cut": f"{'so ' * 60}{secret}"}
+    with EventStorage(run) as storage:
+        storage.stream("rollouts").log(row | {"steps": [{"token": "kept"}]})
+        storage.put_text("note", said)
+        storage.summary["last"] = said
+    content, notes = report(run, *options)
+    assert "Zq7" not in content and "token ids and logged files are unchanged" in notes
+    (shown,) = (answer["row"] for answer in answers(content, "row"))
+    assert shown["chat"][0]["content"] == "GET https://search.internal/v1?api_key=*** failed"
+    assert "".join(shown["tokens"]) == "I used *** and failed"
+    assert len(shown["tokens"]) == len(tokens) and shown["tokens"][-2:] == [" and", " failed"]
+    assert shown["steps"] == [{"token": "kept"}]
+
+
+def test_among_tied_rewards_the_sample_shows_the_task_at_fault(ties):
+    samples = answers(report(ties, "--step", "25", "--step", "7")[0], "sample")
+    by_step = {sample["place"]["step"]: sample["rows"] for sample in samples}
+    assert {7, 25} <= by_step.keys()
+    rows = [row["values"] for row in by_step[25]]
+    assert [row["text"] for row in rows[:3]] == ["HTTP 429"] * 3
+    assert (by_step[25][0]["group"]["count"], by_step[25][0]["group"]["mean"]) == (64, 0)
+    assert [len({row[key] for row in rows}) for key in ("prompt_id", "task", "reward")] == [6, 4, 2]
+    assert "no rollouts of step 99" in report(ties, "--step", "99")[1]
+
+
+def test_the_sample_has_both_ends_of_distinct_rewards(run):
+    with EventStorage(run) as storage:
+        for number in range(40):
+            row = {"prompt": f"p{number % 10}", "task": f"t{number % 2}", "reward": number}
+            storage.stream("rollouts").log(row)
+    (sample,) = answers(report(run)[0], "sample")
+    assert {0, 39} <= {row["values"]["reward"] for row in sample["rows"]}
+
+
+def test_an_aggregates_lesser_statistics_are_the_first_to_lose_their_curves(run):
+    with EventStorage(run) as storage:
+        for number in range(20):
+            storage.observe(f"task{number}", 1.0)
+        storage.count("tokens", 5)
+        storage.stream("rollouts").log({"length": 3})
+        storage.step()
+    drawn = {key for answer in answers(report(run)[0], "curves") for key in answer}
+    assert {"tokens/total", "length", *(f"task{number}/mean" for number in range(20))} <= drawn
 
 
 def test_runs_far_apart_are_not_named_by_their_absolute_paths():
@@ -99,6 +154,7 @@ def test_twelve_large_runs_stay_under_8_mb_with_their_spikes(tmp_path):
     [
         (["--key", "los"], "no numbers were logged under 'los'"),
         (["--group-by", "x"], "no run's config"),
+        (["--split-by", "task"], "no stream has 'task'"),
     ],
 )
 def test_a_wrong_option_is_named(run, options, cause):

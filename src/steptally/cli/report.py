@@ -16,6 +16,8 @@ from steptally.web import plotly_script
 @click.option("--output", "-o", type=options.OUTPUT, metavar="FILE.html", required=True)
 @options.key_option
 @options.group_option
+@click.option("--split-by", metavar="KEY", help="Split a stream's curves, as by task or shard.")
+@click.option("--step", "steps", metavar="N", type=int, multiple=True, help="Also sample step N.")
 @options.smooth_option
 @click.option("--provenance", is_flag=True, help="Keep hosts, command lines and absolute paths.")
 @options.step_key_option
@@ -24,6 +26,8 @@ def report(
     output: Path,
     patterns: tuple[str, ...],
     group_by: tuple[str, ...],
+    split_by: str | None,
+    steps: tuple[int, ...],
     smooth: float,
     provenance: bool,
     step_key: str | None,
@@ -33,15 +37,15 @@ def report(
     It has the table of runs, curves, and a sample of rollouts and media. It needs no server and no
     network, and says what it leaves out.
 
-    Without --key, the first 24 keys get a curve. --group-by and --smooth are fixed in the file, and
-    a zoom adds no detail. The samples take about 1 MB. They come from the last, first and middle
-    steps. For rollouts they also have the step of the deepest dip in reward, and at each step the
-    three worst and the three best.
+    Without --key, the first 24 keys get a curve. --group-by, --split-by and --smooth are fixed in
+    the file, and a zoom adds no detail. The samples take about 1 MB. They come from each --step,
+    and the last, first and middle steps. Rollouts also come from the deepest dip in reward: six a
+    step, spread over prompts and favouring the task or shard that did worst.
 
-    Without --provenance, command lines are left out, an absolute path keeps only its last part, and
-    the hosts that the runs name become [host1] and so on, also in the rollouts' text. If the PATHs
-    share no folder below /home or the like, a run's name starts with [folder1]. Logged files are
-    included as they are.
+    Secrets in texts are always masked, if their shape or name is known. Without --provenance,
+    command lines are left out, an absolute path keeps only its last part, and the runs' own
+    machines become [host1] and so on. If the PATHs share no folder below /home or the like, a run's
+    name starts with [folder1]. Other hosts, token ids and logged files are included as they are.
 
     \b
     Examples:
@@ -50,6 +54,8 @@ def report(
     """
     if output.suffix.lower() not in (".html", ".htm"):
         raise click.UsageError(f"{output} must end in .html.")
+    if split_by and group_by:
+        raise click.UsageError("--split-by and --group-by exclude each other.")
     plotly_script()
     from steptally.analysis.catalog import Catalog
     from steptally.web.report import make_report
@@ -57,7 +63,9 @@ def report(
     if empty := [path for path in paths if not any(find_runs(path))]:
         open_runs(empty, step_key)  # This says why there is no run.
     catalog = Catalog(paths, step_key)
-    page, notes = make_report(catalog, patterns, group_by, smooth, provenance=provenance)
+    page, notes = make_report(
+        catalog, patterns, group_by, smooth, provenance=provenance, split_by=split_by, steps=steps
+    )
     output.absolute().parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(output, "wb", atomic=True) as file:
         file.write(page.encode())

@@ -3,17 +3,20 @@
 import base64
 import math
 import os
+import re
+import sys
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from steptally.analysis import attempts, charts, media, rollouts
-from steptally.analysis.axes import points_of
+from steptally.analysis.axes import clock_of, points_of
 from steptally.analysis.catalog import Catalog
 from steptally.analysis.charts import View
 from steptally.analysis.comparison import last_and_best
@@ -24,10 +27,12 @@ from steptally.analysis.selection import Part, QueryError, parts_of
 from steptally.analysis.summary import Fields, describe, range_by_shard, summarise
 from steptally.analysis.timeline import timeline
 from steptally.errors import SteptallyError
+from steptally.formats.records import SHARD
 from steptally.reading.run import Run
 from steptally.reading.settings import flat_config, spell
 from steptally.reading.status import RunStatus
-from steptally.schema.layout import HEALTH_STREAM, INTERNAL_STREAMS
+from steptally.schema.layout import HEALTH_STREAM, INTERNAL_STREAMS, STEP
+from steptally.web.spread import sample_of
 
 MAX_RUNS = 200  # In one question.
 
@@ -36,6 +41,10 @@ _MAX_SLICES = 4000
 _MAX_COLUMNS = 12
 _MAX_SETTING_CHARS = 200
 _MAX_MARKS = 200
+_PROMPTS = (
+    r"(prompt|problem|question|example|task|group)_?(id|idx|index)",
+    r"(prompt|question|problem|input|query)s?",
+)
 _notes: ContextVar[list[str]] = ContextVar("notes")
 
 
@@ -121,7 +130,18 @@ class Answers:
         }
 
     def keys(self, run: str, stream: str = "") -> Fields:
-        return charts.describe_keys(self._catalog.open(run, stream))
+        keys = charts.describe_keys(part := self._catalog.open(run, stream))
+        names = [*keys["numbers"], *keys["texts"]]
+        prompts = (name for form in _PROMPTS for name in names if re.fullmatch(form, name))
+        # The index cannot tell an array from a long text, so the first row has to.
+        first = next(part.rows(), {}) if keys["texts"] != keys["labels"] else {}
+        texts = [key for key in keys["texts"] if not _is_array(first.get(key))]
+        shard = [SHARD] * (keys["shards"] > 1)
+        return keys | {
+            "prompt": next(prompts, ""),
+            "labels": [*keys["labels"], *shard],
+            "groupings": [*texts, *shard, *keys["numbers"]],
+        }
 
     def curves(
         self, run: str, keys: list[str], stream: str = "", have: Sequence[str] = (), **view: Any
@@ -146,21 +166,26 @@ class Answers:
     def marks(self, run: str, x: str = charts.RUN_STEP) -> Fields:
         """Give what is marked on a run's curves, and the number of rows that it dropped."""
         reader = self._catalog.open(run)
-        marks: list[Fields] = [
-            {"kind": "ending", "step": each["step"], "title": each["status"]}
+        events = [
+            each
+            | {"kind": "ending", "title": each["status"]}
             | {"text": "{type}: {message}".format(**each["error"]) if each["error"] else ""}
             for each in attempts.endings(reader)
         ]
-        marks += [
-            {name: each[name] for name in ("step", "title", "text")} | {"kind": "alert"}
+        events += [
+            each | {"kind": "alert"}
             for each in reader.alerts
             if each["step"] is not None and each["kind"] not in ("failed", "killed")
         ]
-        marks = [dict(each) for each in {tuple(mark.items()): None for mark in marks}][-_MAX_MARKS:]
+        shards: dict[tuple[Any, ...], set[str]] = {}
+        for each in events:
+            mark = tuple((name, each[name]) for name in ("kind", "step", "title", "text"))
+            shards.setdefault(mark, set()).update(filter(None, [each.get("shard")]))
+        marks: list[Fields] = [dict(k, shards=sorted(v)) for k, v in shards.items()][-_MAX_MARKS:]
         axis = marks and x != charts.RUN_STEP and charts.read_axis(reader, reader, x)
         points = points_of(axis) if axis else None
-        for mark in marks:
-            mark["x"] = np.interp(mark["step"], *points) if points else mark["step"]
+        for each in marks:
+            each["x"] = np.interp(each["step"], *points) if points else each["step"]
         dropped = sum(attempt.get("dropped", 0) for attempt in Run(reader).attempts)
         if health := reader.streams().get(HEALTH_STREAM):  # A live or killed attempt has no count.
             counts = (own.get("dropped") for own in health.outlines().values())
@@ -183,9 +208,26 @@ class Answers:
             raise QueryError(
                 f"{unclear[0]!r} is no condition. Write one as reward<0.5 or task=math."
             )
+        part = self._catalog.open(run, stream)
+        clock, taken = clock_of(part), charts.outlines_of(part)
+        # The page shows these names, so they serve in a filter unless the rows have their own.
+        for name, key in {"step": clock, "row": STEP, "shard": SHARD}.items():
+            if name not in taken:
+                where = [re.sub(rf"^\s*{name}(?=\s*[<>=!~])", key, text) for text in where]
+        if any(readings(text)[-1].key == clock for text in where):
+            page["all_steps"] = True
         conditions = [*where, *[f"{ANY_KEY}~{search}"] * bool(search)]
         query = Query(conditions, (), sort or None, descending, [group] * bool(group))
-        return rollouts.page_of(self._catalog.open(run, stream), query, step, **page)
+        if page.get("same") and step is not None and "start" not in page:
+            # A prompt's list opens a little before the step that it was asked for from.
+            earlier = replace(query, where=[*conditions, f"{clock}<{step}"])
+            count = rollouts.page_of(part, earlier, step, **page, start=sys.maxsize)["total"]
+            page["start"] = max(count - rollouts.PAGE_ROWS // 3, 0)
+        span = {"start": page.get("start", 0), "all_steps": page.get("all_steps", False)}
+        return rollouts.page_of(part, query, step, **page) | span
+
+    def sample(self, run: str, stream: str, **choice: Any) -> Fields:
+        return sample_of(self._catalog.open(run, stream), **choice)
 
     def row(self, run: str, item: str, stream: str = "") -> Fields:
         return rollouts.row_of(self._catalog.open(run, stream), item)
@@ -214,21 +256,24 @@ class Answers:
         return text.replace(f"{top}{os.sep}", "") if top.name else text
 
 
-def as_json(value: Any, rewrite: Callable[[str], str] = str) -> Any:
+def as_json(value: Any) -> Any:
     """Return plain data. A number that a browser would spoil becomes text, and bytes base64."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, dict):
-        return {rewrite(key): as_json(item, rewrite) for key, item in value.items()}
+        return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_json(item, rewrite) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, int):
         return value if abs(value) <= 2**53 else str(value)
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return rewrite(value) if isinstance(value, str) else value
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value
+
+
+def _is_array(value: Any) -> bool:
+    """A chat is a list too, but rows may well share one as their prompt."""
+    return isinstance(value, list) and not any(isinstance(item, dict) for item in value)
 
 
 def _state(status: RunStatus) -> str:

@@ -6,11 +6,16 @@ import json
 import math
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 
 from steptally.analysis.catalog import Catalog
+from steptally.analysis.charts import RUN_STEP
+from steptally.analysis.keys import details
 from steptally.analysis.selection import QueryError, matches, no_such_key
 from steptally.analysis.summary import Fields
+from steptally.formats.records import SHARD, suggest
+from steptally.reading.pooling import sibling
 from steptally.web import PAGE, plotly_script
 from steptally.web.answers import MAX_RUNS, as_json
 from steptally.web.privacy import Privacy
@@ -30,9 +35,11 @@ def make_report(
     smooth: float,
     *,
     provenance: bool,
+    split_by: str | None = None,
+    steps: Sequence[int] = (),
 ) -> tuple[str, list[str]]:
     """Return the page, and the notes on what it leaves out."""
-    found, privacy = Collection(catalog), Privacy()
+    found, privacy = Collection(catalog), Privacy(provenance=provenance)
     if len(runs := list(catalog.entries())) > MAX_RUNS:
         raise QueryError(f"a report holds up to {MAX_RUNS} runs, and these are {len(runs):,}.")
     listed = found.keep("runs", watch=runs)
@@ -47,24 +54,46 @@ def make_report(
         for stream in sorted(listed["watched"][run]["parts"].keys() - {"_trace"}):
             if keys := found.keep("keys", run=run, stream=stream):
                 parts[run, stream] = keys
-        if record and not provenance:
+        if record:
             privacy.strip(record, [keys for (own, _), keys in parts.items() if own == run])
+    splits = _splits(parts, split_by) if split_by else {}
     _choose_keys(parts, patterns, found.notes)
-    _add_curves(found, parts, {"runs": runs, "by": group_by} if group_by else {}, smooth)
-    add_samples(found, runs, parts)
-    if not provenance:
-        privacy.learn_folders(catalog.paths, catalog.top)
-        found.notes.append("Hosts, command lines and the folders of absolute paths are left out.")
-    fixed = {"smooth": [str(smooth)], "by": group_by}
+    add_samples(found, runs, parts, splits, steps)
+    _add_curves(found, parts, {"runs": runs, "by": group_by} if group_by else {}, smooth, splits)
+    privacy.learn_folders(catalog.paths, catalog.top)
+    found.notes += privacy.notes()
+    labels = [f"{stream}:{key}" for stream, key in splits.items()]
+    fixed = {"smooth": [str(smooth)], "by": group_by, "split": labels}
     content = {"answers": found.replies, "notes": found.notes, "fixed": fixed}
-    return _page(as_json(content, str if provenance else privacy.hide)), found.notes
+    return _page(as_json(privacy.clean(content))), found.notes
+
+
+def _splits(parts: Parts, wanted: str) -> dict[str, str]:
+    """Return the key that splits each stream's curves."""
+    found, known = {}, list[str]()
+    for (_, stream), keys in parts.items():
+        names = {key: key for key in keys["groupings"] if stream}
+        if SHARD in names:
+            names.setdefault("shard", SHARD)
+        known += names
+        if key := names.get(wanted.removeprefix(f"{stream}:")):
+            found[stream] = key
+    if not found:
+        raise QueryError(f"no stream has {wanted!r} to split by. {suggest(wanted, known)}")
+    return found
 
 
 def _choose_keys(parts: Parts, patterns: Sequence[str], notes: list[str]) -> None:
     """Leave in each part only the numbers that get a curve."""
     first = [(stream, key) for (_, stream), own in parts.items() for key in own["leading"]]
     others = [(stream, key) for (_, stream), own in parts.items() for key in own["numbers"]]
-    ordered = sorted([*first, *others], key=lambda pair: pair[0].startswith("_"))
+    lesser = {
+        (stream, key)
+        for (_, stream), own in parts.items()
+        for key in details(own["numbers"])
+        if sibling(key, "mean") in own["numbers"]
+    }
+    ordered = sorted([*first, *others], key=lambda pair: (pair in lesser, pair[0].startswith("_")))
     labels = {(stream, key): f"{stream}:{key}" if stream else key for stream, key in ordered}
     wanted = set() if patterns else set(list(labels)[:_DEFAULT_KEYS])
     for pattern in patterns:
@@ -79,27 +108,30 @@ def _choose_keys(parts: Parts, patterns: Sequence[str], notes: list[str]) -> Non
         own["numbers"] = [key for key in own["numbers"] if (stream, key) in wanted]
 
 
-def _add_curves(found: Collection, parts: Parts, grouping: Fields, smooth: float) -> None:
+def _add_curves(
+    found: Collection, parts: Parts, grouping: Fields, smooth: float, splits: dict[str, str]
+) -> None:
     """Give each curve as many points as there is room for. A spike shows with any number."""
     count = sum(len(keys["numbers"]) for keys in parts.values()) * (2 if smooth else 1)
     slices = min(_MOST_SLICES, _SLICES_IN_ALL // max(count, 1))
     while True:
         view = {"smooth": smooth, "slices": max(slices, _FEWEST_SLICES)}
-        charts: dict[tuple[str, str | None, str], Fields] = {}
+        charts: dict[tuple[str, str | None, str, str], Fields] = defaultdict(dict)
         for (run, stream), keys in parts.items():
-            own = charts.setdefault(("curves", run, stream), {})
-            shared = charts.setdefault(("groups", None, stream), {})
+            split = splits.get(stream, "") if keys["axis"] == RUN_STEP else ""
+            wanted = {(bool(grouping), key, split) for key in keys["numbers"]}
             # The Rollouts screen draws its own run's score, whatever else is drawn.
-            score = [keys["score"]] if stream and keys["texts"] and keys["score"] else []
-            for key in dict.fromkeys([*keys["numbers"], *score]):
+            if "category" in keys and keys["score"]:
+                wanted.add((False, keys["score"], keys["category"]))
+            for is_grouped, key, by in sorted(wanted):
+                name = "groups" if is_grouped else "curves"
+                own = charts[name, None if is_grouped else run, stream, by]
                 x = keys["axes"].get(key, keys["axis"])
-                fields = view | {"stream": stream, "keys": [key], "x": x}
-                if grouping and key in keys["numbers"] and key not in shared:
-                    shared |= _charts(found, "groups", grouping | fields)
-                if not grouping or key in score:
-                    own |= _charts(found, "curves", {"run": run} | fields)
+                fields = view | {"stream": stream, "keys": [key], "x": x, "split_by": by}
+                if key not in own:
+                    own |= _charts(found, name, (grouping if is_grouped else {"run": run}) | fields)
         found.room = _CURVES_BYTES if slices > _FEWEST_SLICES else math.inf
-        replies = [([*name, None, None], {"answer": own}) for name, own in charts.items()]
+        replies = [([*name, None], {"answer": own}) for name, own in charts.items()]
         if found.keep_if_room(replies):
             return found.notes.append("Curves keep every spike, but a zoom adds no detail.")
         slices //= 2

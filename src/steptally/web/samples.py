@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,6 @@ Parts = dict[tuple[str, str], Fields]
 Filed = tuple[list[Any], Fields]
 
 _BYTES = {"rollouts": 600_000, "media": 400_000, "timelines": 150_000}  # Compressed.
-_ROWS_AT_EACH_END = 3
 
 
 class Collection:
@@ -45,48 +45,73 @@ class Collection:
         return has_room
 
 
-def add_samples(found: Collection, runs: list[str], parts: Parts) -> None:
+def add_samples(
+    found: Collection, runs: list[str], parts: Parts, splits: dict[str, str], steps: Sequence[int]
+) -> None:
+    """Also give each stream of rollouts its `category`, the key that groups them at every step."""
     kinds: dict[str, list[_Sample]] = {kind: [] for kind in _BYTES}
     for (run, stream), keys in parts.items():
         part = {"run": run, "stream": stream}
         if stream and keys["texts"] and not stream.startswith("_"):
-            kinds["rollouts"].append(_Sample(found, "rows", part | {"sort": keys["score"]}))
+            dip = _dip(found, part, keys["score"]) if keys["score"] else None
+            fields = part | {name: keys[name] for name in ("score", "prompt", "labels")}
+            _, reply = found.ask("sample", **fields, step=[*steps, dip][0], by=splits.get(stream))
+            keys["category"] = by = reply.get("answer", {}).get("by", "")
+            kinds["rollouts"].append(_Sample(found, "sample", fields | {"by": by}, dip))
         for item in (*keys["files"], *keys["histograms"], *(() if stream else keys["texts"])):
             name = "histogram" if item in keys["histograms"] else "media"
             kinds["media"].append(_Sample(found, name, part | {"item": item}))
     kinds["timelines"] = [_Sample(found, "timeline", {"run": run}) for run in runs]
+    rounds: list[str | int] = [*steps, "dip", "last", "first", "middle"]
     for kind, samples in kinds.items():
         found.room = _BYTES[kind]
         # Each round adds a step to every sample, so that all runs lose alike if the room ends.
-        for which in ("last", "dip", "first", "middle"):
+        for which in rounds:
             for sample in samples:
                 sample.add(which)
         if counts := [len(sample.places) for sample in samples if sample.has_steps]:
-            rows = f", with the {_ROWS_AT_EACH_END} worst and best of each" * (kind == "rollouts")
+            rows = ", and a few bad and good rows of each" * (kind == "rollouts")
             left = f" {counts.count(0)} of {len(counts)} had no room." * (0 in counts)
             found.notes.append(f"Of the {kind}, it has up to {max(counts)} steps{rows}.{left}")
+    for step in steps:
+        if lack := sum(not sample.has(step) for sample in kinds["rollouts"]):
+            found.notes.append(f"{lack} stream(s) have no rollouts of step {step}, or had no room.")
+
+
+def _dip(found: Collection, part: Fields, score: str) -> float | None:
+    """Return the step whose score is furthest below the best before it."""
+    _, reply = found.ask("curves", **part, keys=[score])
+    lines = [line for chart in reply.get("answer", {}).values() for line in chart["lines"]]
+    for x, y in ((line["x"], line["y"]) for line in lines if line["kind"] == "value"):
+        return float(x[(np.maximum.accumulate(y) - y).argmax()])
+    return None
 
 
 class _Sample:
     """One question, asked at a few steps."""
 
-    def __init__(self, found: Collection, name: str, fields: Fields) -> None:
-        self._found, self._name, self._fields = found, name, fields
+    def __init__(
+        self, found: Collection, name: str, fields: Fields, dip: float | None = None
+    ) -> None:
+        self._found, self._name, self._fields, self._dip = found, name, fields, dip
         self._part = {key: fields.get(key) for key in ("run", "stream")}
         self.places: list[Fields] = []
         self.has_steps = True
         self._goes_on = True
 
-    def add(self, which: str) -> None:
-        if not self._goes_on or (which == "dip" and not self._fields.get("sort")):
+    def has(self, step: float) -> bool:
+        return any(place["step"] == step for place in self.places)
+
+    def add(self, which: str | int) -> None:
+        if not self._goes_on or (which == "dip" and self._dip is None):
             return
-        fields = self._fields | {"step": self._step(which)}
-        replies = [self._found.ask(self._name, **fields)]
+        replies = [self._found.ask(self._name, **self._fields, step=self._step(which))]
         if not (answer := replies[0][1].get("answer")):
             self._found.replies += replies  # The page shows the error.
             self._goes_on, self.has_steps = False, bool(self.places)
-        elif all(place["step"] != answer["place"]["step"] for place in self.places):
-            replies += self._rows(answer, fields) if self._name == "rows" else []
+        elif not self.has(answer["place"]["step"]):
+            ids = [row["id"] for row in answer.get("rows", ())]
+            replies += [self._found.ask("row", **self._part, item=each) for each in ids]
             holders = [*answer.get("items", ()), *(own.get("answer", {}) for _, own in replies)]
             for each in holders:
                 shard = each.get("row", {}).get("_shard", each.get("shard"))
@@ -96,26 +121,13 @@ class _Sample:
             if self._goes_on:
                 self._link(answer["place"])
 
-    def _step(self, which: str) -> float | None:
-        if which == "last":
-            return None
+    def _step(self, which: str | int) -> float | None:
+        if isinstance(which, int):
+            return which
+        if which in ("dip", "last"):
+            return self._dip if which == "dip" else None
         first, last = self.places[0]["first"], self.places[0]["last"]
-        if which != "dip":
-            return float(first if which == "first" else (first + last) / 2)
-        # The dip is the step whose score is furthest below the best before it.
-        _, reply = self._found.ask("curves", **self._part, keys=[self._fields["sort"]])
-        lines = [line for chart in reply.get("answer", {}).values() for line in chart["lines"]]
-        for x, y in ((line["x"], line["y"]) for line in lines if line["kind"] == "value"):
-            return float(x[(np.maximum.accumulate(y) - y).argmax()])
-        return None
-
-    def _rows(self, answer: Fields, fields: Fields) -> list[Filed]:
-        """Leave only both ends of the order in a page, and return their whole rows."""
-        _, reply = self._found.ask("rows", **fields, descending=True)
-        best = reply.get("answer", answer)["rows"][:_ROWS_AT_EACH_END]
-        rows = {row["id"]: row for row in (*answer["rows"][:_ROWS_AT_EACH_END], *best[::-1])}
-        answer["rows"] = list(rows.values())
-        return [self._found.ask("row", **self._part, item=row_id) for row_id in rows]
+        return float(first if which == "first" else (first + last) / 2)
 
     def _link(self, new: Fields) -> None:
         """The page's arrows must move among the steps that the report has."""

@@ -135,6 +135,9 @@ function* problems(entries) {
     if (reply.error && SHARED_QUESTIONS.includes(name)) yield reply.error;
     if (name === "marks" && reply.answer?.dropped)
       yield `${fields.run} dropped ${counted(reply.answer.dropped, "row")} from a full queue.`;
+    const step = reply.answer?.place?.step ?? fields.step;
+    if (report && fields.step !== undefined && step !== fields.step)
+      yield `This report has no sample of ${fields.item ?? fields.stream ?? name} at step ${fields.step}, so it shows the nearest step.`;
     yield* reply.notes ?? [];
   }
 }

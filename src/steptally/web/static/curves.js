@@ -14,6 +14,7 @@ import {
   hasChanged,
   kept,
   message,
+  plainName,
   swatch,
 } from "./dom.js";
 import { createPanel, zoomOf } from "./panel.js";
@@ -181,10 +182,8 @@ export function createCurves() {
       go({ screen: "rollouts", focus, step, ...own, ...fresh });
     const panel = kept(panels, `${label}\0${axis}`, () => createPanel(label, axis, pick));
     const isGrouped = getAll("by").length > 0;
-    const splitBy =
-      get("split").startsWith(labelOf(stream, "")) && stream && axis === "step"
-        ? get("split").slice(stream.length + 1)
-        : "";
+    const splitLabel = getAll("split").find((each) => stream && each.startsWith(`${stream}:`));
+    const splitBy = axis === "step" && splitLabel ? splitLabel.slice(stream.length + 1) : "";
     const looks = {
       ...zoomOf(axis),
       logX: Boolean(get("logx")),
@@ -269,7 +268,7 @@ export function createCurves() {
     const labels = parts.flatMap(({ stream, keys }) =>
       stream ? keys.labels.map((key) => labelOf(stream, key)) : [],
     );
-    split.update([["", "None"], ...new Set(labels)]);
+    split.update([["", "None"], ...new Map(labels.map((label) => [label, plainName(label)]))]);
     shards.element.hidden = groups.length > 0 || !parts.some((part) => part.keys.shards > 1);
     const smoothed = report && getNumber("smooth") ? `Smoothed by ${get("smooth")}.` : "";
     fill(caption, [groups.length && groups, get("stat"), smoothed, chosenRuns().join()], () => [

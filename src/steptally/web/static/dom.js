@@ -118,6 +118,9 @@ export function spell(value) {
   return rounded.toExponential().replace(/([+-])(\d)$/, "$10$2");
 }
 
+/** @param {string} label A key, with or without its stream. */
+export const plainName = (label) => label.replace(/(^|:)_shard$/, "$1shard");
+
 /** @param {unknown} value A step or a count. */
 export function grouped(value) {
   return Number.isInteger(value) ? Number(value).toLocaleString("en") : spell(value ?? "");

@@ -277,7 +277,8 @@ function describe(drawn, index, at, axis) {
       swatch(color),
       `${series.name}: ${mark.title} at step ${grouped(mark.step)}`,
     );
-    return [head, h("div", {}, mark.text.slice(0, 300))];
+    const shards = mark.shards.join(", ").slice(0, 300);
+    return [head, h("div", "faint", shards), h("div", {}, mark.text.slice(0, 300))];
   }
   const x = line.x[at];
   const others = drawn.filter(

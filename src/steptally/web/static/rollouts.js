@@ -14,6 +14,7 @@ import {
   hasChanged,
   kept,
   message,
+  plainName,
   spell,
 } from "./dom.js";
 import { createPanel, zoomOf } from "./panel.js";
@@ -25,10 +26,6 @@ const PAGE_ROWS = 50;
 const MAX_CHIPS = 4;
 const OWN = "/"; // In the address, these stand for the run's own rows, and for the order of the log.
 const ROLLOUTS = /rollout|completion|generation|sample|trajector|episode/i;
-const PROMPTS = [
-  /^(prompt|problem|question|example|task|group)_?(id|idx|index)$/,
-  /^(prompt|question|problem|input|query)s?$/,
-];
 const ANOTHER_PAGE = { start: null, open: null };
 
 /** @param {string} run */
@@ -67,8 +64,8 @@ export function createRollouts() {
   const panels = new Map();
   /** @type {Map<string, ReturnType<typeof createRollout>>} */
   let rollouts = new Map();
-  /** @type {string[]} */
-  let ids = [];
+  /** @type {Preview[]} */
+  let rows = [];
   /** @type {string[]} */
   let opened = [];
   /** @type {number | undefined} */
@@ -88,6 +85,7 @@ export function createRollouts() {
     const { answer: keys, error: keysError } = keysOf(run, stream);
     const score = keys?.score ?? "";
     const sortKey = get("sort") === OWN ? "" : get("sort") || score;
+    const groupKey = keys?.category ?? get("group");
     const fields = {
       run,
       stream,
@@ -102,45 +100,55 @@ export function createRollouts() {
       descending: Boolean(get("highest")),
       group: get("group"),
       same: getAll("same").length === 2 ? getAll("same") : undefined,
-      start: getNumber("start") ?? 0,
+      start: getNumber("start"),
     };
     const { answer: page, error = keysError } = keys
-      ? use("rows", fields, versionOf(run, stream))
+      ? use(report ? "sample" : "rows", fields, versionOf(run, stream))
       : {};
     updateControls(run, stream, keys, sortKey);
     steps.update(page?.place);
     steps.element.hidden = Boolean(error);
-    const isOneStep = !(fields.all_steps || fields.same);
+    const isOneStep = !(fields.all_steps || fields.same || page?.all_steps);
     showCurve(
       run,
       stream,
       keys?.axis === "step" ? score : "",
+      report || keys?.labels.includes(groupKey) ? groupKey : "",
       isOneStep ? page?.place.step : undefined,
     );
 
     split.classList.toggle("loading", !(page || error));
     if (!(page || error)) return;
     shownStep = page?.place.step;
-    if (hasChanged(split, [JSON.stringify({ ...fields, step: isOneStep && shownStep })]))
-      list.scrollTop = 0;
-    ids = page?.rows.map((row) => row.id) ?? [];
+    rows = page?.rows ?? [];
+    const ids = rows.map((row) => row.id);
     opened = getAll("open").length ? getAll("open").slice(0, 2) : ids.slice(0, 1);
-    fill(head, [page, location.hash], () => page && heading(page, fields.start, isOneStep));
+    fill(head, [page, location.hash], () => page && heading(page, isOneStep));
     fill(list, [page, error, opened.join()], () => {
       if (!page?.rows.length) return message(error ?? "No row fits the search and the filter.");
       return page.rows.flatMap((row, at) => [
-        row.group && row.group.tag !== page.rows[at - 1]?.group?.tag && groupHeading(row, sortKey),
+        row.group &&
+          row.group.tag !== page.rows[at - 1]?.group?.tag &&
+          groupHeading(row, groupKey, sortKey),
         item(row, sortKey, opened, !(isOneStep || fields.same)),
       ]);
     });
-    rollouts = new Map(
-      opened.map((id) => [run + id, rollouts.get(run + id) ?? createRollout(run, stream, id)]),
-    );
+    if (hasChanged(split, [JSON.stringify({ ...fields, step: isOneStep && shownStep })])) {
+      const current = list.querySelector(".current");
+      list.scrollTop =
+        current instanceof HTMLElement ? current.offsetTop - list.clientHeight / 3 : 0;
+    }
+    const create = (/** @type {string} */ id) =>
+      createRollout(run, stream, id, (same) => {
+        const step = rows.find((row) => row.id === id)?.step ?? shownStep;
+        go({ same, step, start: null, open: id });
+      });
+    rollouts = new Map(opened.map((id) => [run + id, rollouts.get(run + id) ?? create(id)]));
     arrange(
       open,
       [...rollouts.values()].map((each) => each.element),
     );
-    for (const each of rollouts.values()) each.update();
+    for (const each of rollouts.values()) each.update(keys?.prompt || groupKey);
   }
 
   /**
@@ -156,16 +164,17 @@ export function createRollouts() {
       stream || OWN,
     );
     sort.update([[OWN, "Order of the log"], ...(keys?.numbers ?? [])], sortKey || OWN);
-    group.update([["", "None"], ...(keys?.texts ?? []), ...(keys?.numbers ?? [])]);
+    group.update([["", "None"], ...new Map(keys?.groupings.map((key) => [key, plainName(key)]))]);
   }
 
   /**
    * @param {string} run
    * @param {string} stream
    * @param {string} key
+   * @param {string} splitBy
    * @param {number | undefined} cursor
    */
-  function showCurve(run, stream, key, cursor) {
+  function showCurve(run, stream, key, splitBy, cursor) {
     const label = labelOf(stream, key);
     const pick = (/** @type {string} */ _, /** @type {number} */ step) =>
       go({ step, ...ANOTHER_PAGE, all: null, same: null });
@@ -173,18 +182,15 @@ export function createRollouts() {
     arrange(strip, panel ? [panel.element] : []);
     const { from, to } = zoomOf("step");
     const topic = { stream, key, label, axis: "step", runs: [run] };
+    const view = { start: from, end: to, slices: 1200, split_by: splitBy };
     if (panel)
-      panel.update(() => seriesOf(topic, { start: from, end: to, slices: 1200 }), {
-        from,
-        to,
-        cursor,
-      });
+      panel.update(() => seriesOf(topic, view), { from, to, cursor, isSplit: Boolean(splitBy) });
   }
 
   /** @param {string} key */
   function onKey(key) {
     steps.onKey(key);
-    const next = ids[ids.indexOf(opened[0]) + (key === "j" ? 1 : -1)];
+    const next = rows[rows.findIndex((row) => row.id === opened[0]) + (key === "j" ? 1 : -1)]?.id;
     if ((key === "j" || key === "k") && next) {
       go({ open: [next, ...opened.slice(1)] }, true);
       stay();
@@ -202,10 +208,9 @@ export function createRollouts() {
 
 /**
  * @param {Answers["rows"]} page
- * @param {number} start
  * @param {boolean} isOneStep
  */
-function heading({ rows, total, place, notes }, start, isOneStep) {
+function heading({ rows, total, place, notes, start = 0 }, isOneStep) {
   const end = start + rows.length;
   const hasMore = total === null || end < total;
   const count = total === null ? "many rows" : counted(total, "row");
@@ -232,15 +237,16 @@ function heading({ rows, total, place, notes }, start, isOneStep) {
 
 /**
  * @param {Preview} row
+ * @param {string} groupKey
  * @param {string} sortKey
  */
-function groupHeading({ group, step, values, gists }, sortKey) {
-  const value = values[get("group")];
+function groupHeading({ group, step, values, gists }, groupKey, sortKey) {
+  const value = values[groupKey];
   const name = get("same")
     ? `Step ${grouped(step)}`
     : value === undefined
       ? gists[0]
-      : `${get("group")} = ${spell(value)}`;
+      : `${plainName(groupKey)} = ${spell(value)}`;
   const mean = group?.mean === null ? "" : `, mean ${sortKey} ${spell(group?.mean)}`;
   return h(
     "div",
@@ -260,7 +266,7 @@ function item({ id, step, values, gists }, sortKey, opened, withStep) {
   const others = Object.entries(values).filter(
     ([key, value]) => key !== sortKey && !gists.includes(String(value)),
   );
-  const chips = [...(withStep ? [["step", step]] : []), ...others.slice(0, MAX_CHIPS)];
+  const chips = [...Object.entries(withStep ? { step } : {}), ...others.slice(0, MAX_CHIPS)];
   const show = (/** @type {string[]} */ open) => () => go({ open });
   return h(
     "div",
@@ -277,7 +283,7 @@ function item({ id, step, values, gists }, sortKey, opened, withStep) {
         "span",
         "chips",
         sortKey in values && h("b", {}, `${sortKey} ${spell(values[sortKey])}`),
-        chips.map(([key, value]) => h("span", "faint", `${key} ${spell(value)}`)),
+        chips.map(([key, value]) => h("span", "faint", `${plainName(key)} ${spell(value)}`)),
       ),
       gists.map((gist, at) => h("span", at || gists.length < 2 ? "name" : "name faint", gist)),
     ),
@@ -295,14 +301,18 @@ function item({ id, step, values, gists }, sortKey, opened, withStep) {
  * @param {string} run
  * @param {string} stream
  * @param {string} id
+ * @param {(same: string[]) => void} onFollow It gets the prompt's key and the tag of its value.
  */
-function createRollout(run, stream, id) {
+function createRollout(run, stream, id, onFollow) {
   const element = h("article", "rollout");
   /** @type {Map<string, ReturnType<typeof createFile>>} */
   const files = new Map();
 
-  /** @param {Answers["row"]} answer */
-  function build({ row, tags, files: paths }) {
+  /**
+   * @param {Answers["row"]} answer
+   * @param {string} prompt
+   */
+  function build({ row, tags, files: paths }, prompt) {
     const names = Object.keys(row).filter((key) => key !== "_time");
     const isFile = (/** @type {unknown} */ value) =>
       typeof value === "string" && Object.hasOwn(paths, value);
@@ -313,10 +323,7 @@ function createRollout(run, stream, id) {
         !colouringsOf(row, row[key]).length &&
         !/\s\S+\s/.test(String(row[key])),
     );
-    const prompt =
-      PROMPTS.map((pattern) => names.find((key) => pattern.test(key))).find(Boolean) ??
-      get("group");
-    const follow = () => go({ same: [prompt, tags[prompt]], start: null, open: id });
+    const follow = () => onFollow([prompt, tags[prompt]]);
     const close = () => go({ open: getAll("open").filter((each) => each !== id) });
     const fileOf = (/** @type {string} */ name) =>
       kept(files, name, () =>
@@ -326,14 +333,18 @@ function createRollout(run, stream, id) {
     const shownAs = new Map([
       ["iter", "_root_iter" in row ? "row" : step],
       ["_root_iter", step],
-      ["_shard", "shard"],
     ]);
     return [
       h(
         "header",
         {},
         short.map((key) =>
-          h("span", "chip", h("span", "faint", shownAs.get(key) ?? key), spell(row[key])),
+          h(
+            "span",
+            "chip",
+            h("span", "faint", shownAs.get(key) ?? plainName(key)),
+            spell(row[key]),
+          ),
         ),
         !report && prompt in tags && !get("same") && button("This prompt over training", follow),
         getAll("open").length > 1 && button("Close", close),
@@ -359,10 +370,11 @@ function createRollout(run, stream, id) {
     ];
   }
 
-  function update() {
+  /** @param {string} prompt */
+  function update(prompt) {
     const reply = use("row", { run, stream, item: id }, "");
-    fill(element, [reply, get("colour"), get("same"), getAll("open").length > 1], () =>
-      reply.answer ? build(reply.answer) : reply.error && message(reply.error),
+    fill(element, [reply, prompt, get("colour"), get("same"), getAll("open").length > 1], () =>
+      reply.answer ? build(reply.answer, prompt) : reply.error && message(reply.error),
     );
     for (const file of files.values()) file.update();
   }

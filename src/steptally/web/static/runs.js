@@ -324,12 +324,18 @@ function recordOf({ config, summary, attempts, alerts, streams, shards }) {
   );
   const warnings = alerts
     .toReversed()
-    .map(({ level, title, text, step, time }) =>
+    .map(({ level, title, text, step, time, shard }) =>
       h(
         "div",
         "card",
         h("div", {}, badge(level), h("b", {}, title)),
-        h("div", "faint", step !== null && `step ${grouped(step)}, `, date(time)),
+        h(
+          "div",
+          "faint",
+          shard && `shard ${shard}, `,
+          step !== null && `step ${grouped(step)}, `,
+          date(time),
+        ),
         text && h("pre", {}, text),
       ),
     );

@@ -248,7 +248,7 @@ const nameInReport = (parts) => JSON.stringify(parts.map((part) => part ?? ""));
  * @param {Fields} fields
  * @returns {Reply<any>}
  */
-function fromReport(name, { run, stream, item, shard, step }) {
+function fromReport(name, { run, stream, split_by, item = split_by, shard, step }) {
   const found = report?.answers.get(nameInReport([name, run, stream, item, shard])) ?? [];
   const wanted = typeof step === "number" ? step : Number.MAX_SAFE_INTEGER;
   const distance = (/** @type {Reply<any>} */ reply) =>

@@ -28,7 +28,7 @@
  * @property {string | null} after The tag of the points that go before these.
  */
 /** @typedef {{ lines: Line[], notes: string[] }} Chart */
-/** @typedef {{ kind: string, step: number, x: number, title: string, text: string }} Mark */
+/** @typedef {{ kind: string, step: number, x: number, title: string, text: string, shards: string[] }} Mark */
 /**
  * @typedef {object} Keys
  * @property {number} shards
@@ -41,7 +41,10 @@
  * @property {string[]} histograms
  * @property {string[]} files
  * @property {string[]} texts
- * @property {string[]} labels Those of the texts that are short.
+ * @property {string[]} labels Those of the texts that are short, and the shard.
+ * @property {string[]} groupings The keys that rows can be grouped by.
+ * @property {string} prompt The key that names a rollout's prompt, if any.
+ * @property {string} [category] The key that a report's sample of rollouts is grouped by.
  */
 /** @typedef {{ first: number, previous?: number | null, step: number, next?: number | null, last: number }} Place */
 /**
@@ -61,7 +64,7 @@
  * @property {number | null} ended
  * @property {{ type: string, message: string, traceback: string } | null} error
  */
-/** @typedef {{ time: number, step: Numeric | null, level: string, title: string, text: string }} Alert */
+/** @typedef {{ time: number, step: Numeric | null, level: string, title: string, text: string, shard: string | null }} Alert */
 /** @typedef {{ tag: string, count: number, mean: Numeric | null }} RowGroup */
 /** @typedef {{ id: string, step: number, values: Fields, gists: string[], group: RowGroup | null }} Preview */
 /** @typedef {{ key: string, start: number, seconds: number, step: number, task: string }} Span */
@@ -77,7 +80,8 @@
  * @property {Chart} curves
  * @property {Chart} groups
  * @property {{ marks: Mark[], dropped: number }} marks
- * @property {{ place: Place, rows: Preview[], total: number | null, notes: string[] }} rows
+ * @property {{ place: Place, rows: Preview[], total: number | null, notes: string[], start?: number, all_steps?: boolean }} rows
+ * @property {Answers["rows"]} sample
  * @property {{ row: Fields, tags: Record<string, string>, files: Record<string, string> }} row
  * @property {{ place: Place, total: number, items: { value: unknown, caption: unknown, time: unknown, shard: string | null, files: Record<string, string> }[] }} media
  * @property {{ place: Place, total: number, items: Bins[], steps: number[], edges: number[], shares: number[][], count: number }} histogram
