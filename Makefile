@@ -159,7 +159,7 @@ $(HEAVY)/.has-tools: $(PACKAGE)
 	$(HEAVY)/bin/python $(LAZY_PIP) $(VERL)
 	touch $@
 
-# .ci/wheel says why the newest Python builds the wheel.
+# The newest Python builds the wheel: with the headers of 3.11, each result costs a further call.
 $(PACKAGING)/.has-tools:
 	"$$($(PYTHON) .ci/newest_python.py)" -m venv $(PACKAGING)
 	$(PACKAGING)/bin/python $(LAZY_PIP) abi3audit "auditwheel>=6.8" build "cibuildwheel==4.*"

@@ -13,6 +13,12 @@
 PyAPI_FUNC(int) PyArg_ParseTuple(PyObject *, const char *, ...);
 PyAPI_FUNC(PyObject *) Py_BuildValue(const char *, ...);
 #endif
+/* The macros of 3.11 count references to None too. Later Pythons never take those away again, and
+ * 3.14 breaks once the count overflows. The functions of these names do it right. */
+#if PY_VERSION_HEX < 0x030C0000
+#undef Py_NewRef
+#undef Py_XNewRef
+#endif
 #include <structmember.h>
 
 #include <stdbool.h>
