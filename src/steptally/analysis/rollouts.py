@@ -64,7 +64,7 @@ def page_of(
         ordered.sort(key=itemgetter(steps.clock))
     groups = _groups(ordered, query) if query.group_by else {}
     rows = [
-        _preview(row) | {"step": row.get(steps.clock), "group": groups.get(_group(row, query))}
+        preview_of(row) | {"step": row.get(steps.clock), "group": groups.get(_group(row, query))}
         for row in all_whole(ordered[start : start + PAGE_ROWS])
     ]
     return {"place": place, "rows": rows, "total": total if is_counted else None, "notes": notes}
@@ -102,7 +102,7 @@ def _groups(ordered: list[Row], query: Query) -> dict[str, Fields]:
     return found
 
 
-def _preview(row: Row) -> Fields:
+def preview_of(row: Row) -> Fields:
     short = [k for k, v in row.items() if k not in RESERVED_KEYS and shortened(v) is v]
     values = {key: row[key] for key in short[:_MAX_VALUES]}
     said = [value for key, value in row.items() if not key.endswith("/caption")]

@@ -24,6 +24,7 @@ from steptally.analysis.groups import METHODS, group_runs, short_names
 from steptally.analysis.keys import by_interest, details, goal_of
 from steptally.analysis.rows import ANY_KEY, Query, readings
 from steptally.analysis.selection import Part, QueryError, parts_of
+from steptally.analysis.spread import sample_of
 from steptally.analysis.summary import Fields, describe, range_by_shard, summarise
 from steptally.analysis.timeline import timeline
 from steptally.errors import SteptallyError
@@ -32,7 +33,6 @@ from steptally.reading.run import Run
 from steptally.reading.settings import flat_config, spell
 from steptally.reading.status import RunStatus
 from steptally.schema.layout import HEALTH_STREAM, INTERNAL_STREAMS, STEP
-from steptally.web.spread import sample_of
 
 MAX_RUNS = 200  # In one question.
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from steptally.analysis.groups import group_of
 from steptally.analysis.media import Steps
-from steptally.analysis.rollouts import _preview
+from steptally.analysis.rollouts import preview_of
 from steptally.analysis.summary import Fields
 from steptally.reading import pooling
 from steptally.reading.lookup import all_whole
@@ -44,7 +44,7 @@ def sample_of(
     previews = []
     for at, row in zip(chosen, all_whole(rows[at] for at in chosen), strict=True):
         group = {"tag": str(own.of[at]), "count": own.counts[own.of[at]], "mean": own.mean_at(at)}
-        preview: Fields = _preview(row) | {"step": place["step"], "group": group if by else None}
+        preview: Fields = preview_of(row) | {"step": place["step"], "group": group if by else None}
         previews.append(preview | {"gists": list(map(_cut, preview["gists"]))})
     return {"place": place, "rows": previews, "total": total, "notes": [], "by": by}
 
