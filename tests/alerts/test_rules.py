@@ -80,6 +80,7 @@ def test_streams_are_steps_only_while_the_root_has_none():
 )
 def test_a_first_long_pause_is_judged_by_what_goes_on(cores, stream, hung_after, overdue_at):
     watch = StepWatch(Pulse("a", step=0), hung_after)
+    watch.note_stream("eval", 1e9, 0)  # Before the training.
     watch.note(0, 0, 1e9, 0)
     watch.note_stream("actor", 1e9, 1)
     watch.note(1, 1, 1e9, 2)

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -153,8 +154,8 @@ def sampled(run):
         with EventStorage(run, shard=rank, writer="thread") as storage:
             for rewards in ([0, 0, rank], [1, rank, 0]):
                 for reward in rewards:
-                    storage.stream("rollouts").log({"reward": reward, "text": f"of {rank}"})
-                    storage.stream("minibatches").log({"loss": reward})
+                    storage.stream("rollouts").log({"reward": reward, "tokens": [rank]})
+                    storage.stream("minibatches").log({"loss": reward, "phase": "train"})
                 storage.log({"lr": 1})
     return run
 
@@ -173,6 +174,22 @@ def test_the_shards_rollouts_are_averaged_by_the_runs_step(cli, sampled):
     assert re.search(r"rollouts:reward +2 +1 +0.5 ", cli("ls", sampled).out)
     assert "last 0.5" in cli("plot", sampled, "-k", "reward").out
     assert cli("plot", sampled, "-k", "lr").err == ""
+
+
+def test_runs_with_and_without_shards_share_an_axis(cli, sampled, tmp_path):
+    for name, steps in {"alone": 2, "died early": 1}.items():
+        with EventStorage(tmp_path / name, writer="thread") as storage:
+            for _ in range(steps):
+                for reward in (0, 0, 0, 1):
+                    storage.stream("rollouts").log({"reward": reward, "tokens": [1]})
+                storage.log({"lr": 1})
+    report = json.loads(cli("compare", tmp_path, "--json", "-k", "reward").out)
+    found = report["metrics"]["rollouts:reward"]["runs"]
+    assert {Path(name).name: (own["last_step"], own["last"]) for name, own in found.items()} == {
+        "alone": (1, 0.25),
+        "died early": (0, 0.25),
+        sampled.name: (1, 0.5),
+    }
 
 
 def test_a_curve_is_split_by_shard(cli, sampled):

@@ -198,6 +198,14 @@ def test_shards_are_not_pulled_into_another_run(run, url, tmp_path, other):
     command("pull", url, target / "nested")
 
 
+def test_a_run_is_not_pulled_among_another_runs_shards(mirrored, tmp_path):
+    with EventStorage(target := tmp_path / "other", shard=0, writer="thread") as storage:
+        storage.log({"n": 9})
+    result = CliRunner().invoke(steptally, ["pull", mirrored, str(target)])
+    assert result.exit_code == 1 and "holds another run" in result.output
+    assert open_run(target).series("n", reduce="auto") == ([0], [9])
+
+
 def test_a_fork_is_told_that_it_cannot_read(mirrored, script):
     out, _ = script(f"""
         import os, steptally

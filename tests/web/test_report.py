@@ -70,6 +70,28 @@ def test_secrets_are_masked_wherever_they_were_logged(run, options):
     assert shown["steps"] == [{"token": "kept"}]
 
 
+def test_secrets_that_only_a_name_or_a_neighbour_tells_are_masked(run):
+    secret = "Zq7f9e8d7c6b5a4e3"
+    row = {"reward": 0, "text": "a b", "cookie": f"sid={secret}; b=2", "api_keys": [secret]}
+    row |= {"argv": ["curl", "--api-key", secret], "env": [{"name": "API_KEY", "value": secret}]}
+    row |= {"logprobs": [{"token": piece} for piece in ("hf", "_", *["Zq7"] * 11)]}
+    row |= {"said": ["a", " Bearer", " ", *["Zq7f"] * 8, " b", " c"], "hub": {"token": secret}}
+    with EventStorage(run) as storage:
+        storage.stream("rollouts").log(row)
+        storage.log({"hf_token": secret})
+    assert "Zq7" not in report(run)[0]
+
+
+def test_what_is_no_secret_stays_as_it_was(tmp_path):
+    lists = {"tools": ["/search", "/open", "/finish"], "to": ["https://a.io", "me@b.io"]}
+    for name, lr in {"no_auth": 1, "with_auth": 2}.items():
+        with EventStorage(tmp_path / "runs" / name, config={"lr": lr}, writer="thread") as storage:
+            storage.stream("rollouts").log({"reward": 0} | lists)
+    content, _ = report(tmp_path / "runs")
+    assert all(lists.items() <= answer["row"].items() for answer in answers(content, "row"))
+    assert answers(content, "row") and '"***"' not in content
+
+
 def test_among_tied_rewards_the_sample_shows_the_task_at_fault(ties):
     samples = answers(report(ties, "--step", "25", "--step", "7")[0], "sample")
     by_step = {sample["place"]["step"]: sample["rows"] for sample in samples}

@@ -51,23 +51,27 @@ class StepWatch:
         self._given_s = hung_after_s
         self._step: int | None = None
         self._stepped_at: float | None = None
-        self._streams_began: dict[str, float] = {}
+        self._streams_began = math.inf
+        self._usual_streams: set[str] = set()  # Those that have logged between two steps.
+        self._streams_since_step: set[str] = set()
         self._usual_stream_logged_at = -math.inf
 
     def note(self, first_step: int, highest_step: int, logged: float, now: float) -> None:
         if not first_step == highest_step == self._step:
             knows_pace = self._step is not None or first_step != highest_step  # Not from one row.
             self._step = highest_step
+            self._usual_streams |= self._streams_since_step
             self._advance(logged, now, knows_pace=knows_pace)
 
     def note_stream(self, name: str, logged: float, now: float) -> None:
         """Until the root has a row, the streams' rows are the only steps that the run has."""
-        began = self._streams_began.setdefault(name, now)
         if self._pulse.step is None:
-            first_began = next(iter(self._streams_began.values()))
-            self._advance(logged, now, knows_pace=now - first_began >= STREAMS_ONLY_S)
-        elif self._stepped_at is not None and began <= self._stepped_at:
+            self._streams_began = min(self._streams_began, now)
+            self._advance(logged, now, knows_pace=now - self._streams_began >= STREAMS_ONLY_S)
+        elif name in self._usual_streams:
             self._usual_stream_logged_at = now
+        elif self._step is not None:
+            self._streams_since_step.add(name)
 
     def note_load(self, cores: float, now: float) -> None:
         """Allow a longer pause if it looks like a first evaluation, which no step foretells.

@@ -1,6 +1,6 @@
 """What a curve is drawn against: the run's step, a stream's own, the time, or another key."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from steptally.analysis.curves import Floats, as_floats
 from steptally.analysis.series import Reduced, Series
 from steptally.reading.columns import Table
 from steptally.reading.foreign.wandb_state import read_wandb_axes
-from steptally.reading.outlines import Keys
+from steptally.reading.outlines import Keys, Outline
 from steptally.reading.pooling import Shard
 from steptally.reading.reader import RunReader
 from steptally.schema.layout import ROOT_STEP, STEP
@@ -24,6 +24,13 @@ class _ByRootStep(RunReader):
         for table in tables.values():
             table.columns[STEP], table.is_known_to_rise = table.columns[ROOT_STEP], False
         return tables
+
+    def outlines(self, *, with_reserved: bool = False) -> dict[Shard, dict[str, Outline]]:
+        """The index's outlines count the stream's own steps, so no summary may rest on them."""
+        return {
+            shard: {key: replace(outline, needs_reducing=True) for key, outline in own.items()}
+            for shard, own in super().outlines(with_reserved=with_reserved).items()
+        }
 
 
 def clock_of(part: RunReader) -> str:

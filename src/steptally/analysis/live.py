@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from steptally.analysis.selection import Part, parts_of, with_samples_pooled
+from steptally.analysis.selection import Part, parts_of, pool_samples
 from steptally.analysis.series import Reduced, read_series
 from steptally.errors import ReadError
 from steptally.reading.folders import Location, writers_in
@@ -119,7 +119,7 @@ class WatchedPoints:
 
     def _read(self) -> None:
         run = replace(open_reader(self._path, self._step_key), final=False)
-        parts = [with_samples_pooled(part) for part in parts_of(run) if part.stream != TRACE_STREAM]
+        parts, _ = pool_samples([part for part in parts_of(run) if part.stream != TRACE_STREAM])
         folders = [location.path for part in parts for location in part.run.writers.values()]
         # wandb resumes a run in a new folder beside its own.
         folders += [file.parent.parent for file in run.wandb_files()[-1:]]

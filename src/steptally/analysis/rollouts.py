@@ -16,6 +16,7 @@ from steptally.reading.pooling import is_number
 from steptally.reading.reader import RunReader
 from steptally.reading.segments import shortened
 from steptally.schema.layout import RESERVED_KEYS, STEP, TIME, Row
+from steptally.util.masking.names import CREDENTIAL, level_of
 
 PAGE_ROWS = 50
 
@@ -105,7 +106,7 @@ def _groups(ordered: list[Row], query: Query) -> dict[str, Fields]:
 def preview_of(row: Row) -> Fields:
     short = [k for k, v in row.items() if k not in RESERVED_KEYS and shortened(v) is v]
     values = {key: row[key] for key in short[:_MAX_VALUES]}
-    said = [value for key, value in row.items() if not key.endswith("/caption")]
+    said = [row[key] for key in row if level_of(key) < CREDENTIAL and not key.endswith("/caption")]
     texts = [text for value in said for text in _texts(value) if " " in text.strip()]
     gists = [text[:_GIST_CHARS] for text in dict.fromkeys([*texts[:1], *texts[-1:]])]
     row_id = f"{row[STEP]}_{_tag(row.get(TIME))}_{_tag(row)}"

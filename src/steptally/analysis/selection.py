@@ -79,42 +79,40 @@ def parts_of(run: RunReader) -> Iterator[Part]:
             yield Part(name, stream)
 
 
-def with_samples_pooled(part: Part) -> Part:
-    """Put a stream on the run's steps if its rows are several shards' samples, such as rollouts.
-
-    Each shard numbers its own samples, so rows that share a number have nothing in common.
-    Samples are told from measurements by a text or a list in every row.
-    """
-    run = part.run
-    if run.step_key or part.stream in (None, *INTERNAL_STREAMS) or len(run.writers) < 2:
-        return part
-    shards = run.outlines(with_reserved=True).values()
-
-    def has_samples(outlines: dict[str, Outline]) -> bool:
-        rows, steps = outlines[STEP].count, outlines.get(ROOT_STEP, Outline())
-        in_every_row = [each for each in outlines.values() if each.count == rows]
-        has_steps = steps.count == rows and steps.varies
-        return has_steps and not all(each.is_numeric for each in in_every_row)
-
-    if len(shards) < 2 or not all(map(has_samples, shards)):
-        return part
-    return part._replace(run=replace(run, step_key=ROOT_STEP))
-
-
 def pool_samples(
-    parts: Iterable[Part], patterns: Sequence[str] = ()
+    parts: Sequence[Part], patterns: Sequence[str] = ()
 ) -> tuple[list[Part], list[str]]:
-    """Return the parts with their samples pooled, and notes on those that the patterns fit."""
-    pooled, notes = [], []
-    for part in parts:
-        pooled.append(new := with_samples_pooled(part))
-        keys = () if new is part else part.run.metrics()
-        if any(part.matches(key, pattern) for key in keys for pattern in patterns or ["*"]):
-            notes.append(
-                f"the shards' rows of {part.stream} are averaged by the run's step. "
-                f"--step-key {STEP} shows them by their own numbers."
-            )
-    return pooled, notes
+    """Put streams of samples, such as rollouts, on the run's steps, and give notes on that.
+
+    A sample's own number says little, and shards' rows that share one have nothing in common.
+    Streams of one name go together, so that their runs share an axis.
+    """
+    if not (streams := {part.stream for part in parts if _has_samples(part)}):
+        return list(parts), []
+    from steptally.analysis.axes import by_run_step  # It loads numpy.
+
+    pooled = [p._replace(run=by_run_step(p.run)) if p.stream in streams else p for p in parts]
+    notes = {
+        f"the rows of {part.stream} are averaged by the run's step. "
+        f"--step-key {STEP} shows them by their own numbers.": None
+        for part in parts
+        for key in (part.run.metrics() if part.stream in streams else ())
+        if any(part.matches(key, pattern) for pattern in patterns or ["*"])
+    }
+    return pooled, list(notes)
+
+
+def _has_samples(part: Part) -> bool:
+    """Samples are told from measurements by a long text or a list in every row."""
+    if part.run.step_key or part.stream in (None, *INTERNAL_STREAMS):
+        return False
+    return any(
+        outlines.get(ROOT_STEP, Outline()).varies
+        and any(
+            each.has_digests and each.count == outlines[STEP].count for each in outlines.values()
+        )
+        for outlines in part.run.outlines(with_reserved=True).values()
+    )
 
 
 def parts_with_steps(run: RunReader, patterns: Sequence[str] = ()) -> tuple[list[Part], list[str]]:
@@ -155,14 +153,15 @@ def choose_parts(
             parts = [part for part in parts if part.stream == stream]
         elif not patterns:
             parts = [part for part in parts if part.stream != TRACE_STREAM]
-        if not last_run:  # That keeps one value a step, and would drop the other samples.
-            parts, pooling_notes = pool_samples(parts, patterns)
-            notes += pooling_notes
         chosen += [(str(run.path), part) for part in parts]
     if stream and not chosen:
         known = list(dict.fromkeys(name for run in runs for name in run.streams()))
         raise QueryError(f"no run has the stream {stream!r}. {suggest(stream, known)}")
-    return chosen, notes
+    if last_run:  # That keeps one value a step, and would drop the other samples.
+        return chosen, notes
+    parts, pooling_notes = pool_samples([part for _, part in chosen], patterns)
+    named = [(name, part) for (name, _), part in zip(chosen, parts, strict=True)]
+    return named, notes + pooling_notes
 
 
 def matches(key: str, pattern: str) -> bool:

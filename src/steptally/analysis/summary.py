@@ -79,7 +79,8 @@ def summarise(run: RunReader) -> Summary:
     reduction, goes_back = _Reduction({}, {}, False), False
     if unreduced:
         starts = starts_of(run.writers)
-        question = ("summary", run.step_key, list(outlines), starts, run.has_joined_rows())
+        clock = type(run).__name__, run.step_key
+        question = ("summary", clock, list(outlines), starts, run.has_joined_rows())
         reduction = cache.remember(question, run.files(), partial(_reduce, run, unreduced, starts))
         goes_back = not starts and any(s.goes_back for o in unreduced.values() for s in o.values())
     for (key, shard), summary in reduction.alone.items():

@@ -49,12 +49,12 @@ def refuse_another_run(top: HeldPath, url: str, head: Head) -> None:
 
 
 def refuse_to_join_another_run(url: str, directory: Path, part: str) -> None:
-    """Readers take a folder's shards for one run, so a shard goes only beside its own run's."""
-    if not part or not (folder := (directory / part).parent).is_dir():
+    """Readers take a folder and its shards for one run, so these must not be several runs'."""
+    folder, url = directory / part, f"{url}/{part}".rstrip("/")
+    if part and _is_shard(snapshot.load(Bucket(url))):
+        folder, url = folder.parent, url.rpartition("/")[0]
+    if not folder.is_dir():
         return
-    if not _is_shard(snapshot.load(Bucket(f"{url}/{part}"))):
-        return
-    url = f"{url}/{part}".rpartition("/")[0]
     with closing(Anchor.open(folder)) as anchor:
         runs = {url: own} if (own := _run_in(anchor.top)) is not None else {}
         for name in anchor.top.names():

@@ -2,17 +2,18 @@
 
 import re
 import socket
-from difflib import SequenceMatcher
+from collections.abc import Iterable
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from steptally.analysis.summary import Fields
-from steptally.util.masking import MASK, mask_text
-from steptally.util.masking.names import CREDENTIAL, is_secret, level_of
+from steptally.util.masking import MASK, mask_argv, mask_text
+from steptally.util.masking.names import CREDENTIAL, PLAIN, is_secret, level_of
 
 _HOST_KEY = re.compile(r"(?i)(.*[/_])?(host|hostname|node_ip|master_addr)")
 _FOLDERS = re.compile(
@@ -20,13 +21,16 @@ _FOLDERS = re.compile(
 )
 _BASE64 = re.compile(r"(data:[\w/+]+;base64,)?[A-Za-z0-9+/]{256,}=*")
 _TOKENIZERS_SPACES = str.maketrans("Ġ▁Ċ", "  \n")
-_MAX_MEAN_TOKEN_CHARS = 12
+_MAX_MEAN_TOKEN_CHARS, _MAX_MEAN_PIECE_CHARS = 12, 4
+_LEAST_TOKENS = 6
+_LEAST_KEY_CHARS = 16
 
 
 class Privacy:
     """With `provenance`, it hides only secrets."""
 
-    def __init__(self, *, provenance: bool = False) -> None:
+    def __init__(self, runs: Iterable[str] = (), *, provenance: bool = False) -> None:
+        self._runs = set(runs)  # A run that is called `no_auth` names no secret.
         self._provenance = provenance
         self.hide = cache(self._hide)  # Keys and tokens come many times.
         self._hosts = {socket.gethostname()}
@@ -68,30 +72,46 @@ class Privacy:
     def clean(self, value: Any, name: str = "", *, in_row: bool = False) -> Any:
         """Return a copy of data in which every text has been through `hide`."""
         if isinstance(value, str):
-            # A weaker name would not do, since OpenAI's logprobs have each word under `token`.
-            is_named = (level := level_of(name)) >= CREDENTIAL and is_secret(level, value)
-            return MASK if is_named else self.hide(value)
+            level = level_of(name) if name not in self._runs else PLAIN
+            # A weaker name is not enough, since OpenAI's logprobs have each word under `token`.
+            is_telling = level >= CREDENTIAL or (in_row and len(value) >= _LEAST_KEY_CHARS)
+            return MASK if is_telling and is_secret(level, value) else self.hide(value)
         if isinstance(value, dict):
+            names: dict[str, str] = (
+                {"value": value["name"]} if isinstance(value.get("name"), str) else {}
+            )
             return {
-                self.hide(key): self.clean(item, key, in_row=in_row or key == "row")
+                self.hide(key): self.clean(
+                    item, names.get(key) or key, in_row=in_row or key == "row"
+                )
                 for key, item in value.items()
             }
         if not isinstance(value, list | tuple):
             return value
-        if in_row and all(isinstance(item, str) for item in value):
-            value = self._hide_across(list(value))
-        return [self.clean(item, in_row=in_row) for item in value]
+        items = self._hide_across(list(value)) if in_row else value
+        return [self.clean(item, name, in_row=in_row) for item in items]
 
-    def _hide_across(self, tokens: list[str]) -> list[str]:
-        """Hide what tokens spell together. Their number stays, since arrays colour them."""
+    def _hide_across(self, items: list[Any]) -> list[Any]:
+        """Hide what a list's items say together, as tokens or as a command line."""
+        if all(isinstance(item, str) for item in items):
+            return self._hide_in_tokens(items) if _are_tokens(items) else mask_argv(items)
+        if all(isinstance(item, dict) and isinstance(item.get("token"), str) for item in items):
+            tokens = self._hide_in_tokens([item["token"] for item in items])
+            return [item | {"token": token} for item, token in zip(items, tokens, strict=True)]
+        return items
+
+    def _hide_in_tokens(self, tokens: list[str]) -> list[str]:
+        """Their number stays, since arrays colour them. So do their words, wherever that can be."""
         text = "".join(tokens).translate(_TOKENIZERS_SPACES)
-        if len(text) > _MAX_MEAN_TOKEN_CHARS * len(tokens) or (hidden := self.hide(text)) == text:
+        if (hidden := self.hide(text)) == text:
             return tokens
         words = [re.findall(r"\s*\S+|\s+", each) for each in (text, hidden)]
         old, new, ends = (np.cumsum([0, *map(len, each)]) for each in (*words, tokens))
-        edits = SequenceMatcher(None, words[0], words[1]).get_opcodes()
-        anchors = [(0, 0), *((old[before], new[after]) for _, _, before, _, after in edits)]
-        cuts = np.interp(ends[1:-1], *np.transpose(anchors)).astype(int)
+        if len(old) != len(new):  # One mask took several words, so only both ends still align.
+            same = _count_same(*words) + 1
+            same_last = _count_same(*(each[same - 1 :][::-1] for each in words)) + 1
+            old, new = (np.append(each[:same], each[-same_last:]) for each in (old, new))
+        cuts = np.interp(ends[1:-1], old, new).astype(int)
         return [hidden[start:end] for start, end in pairwise([0, *cuts, len(hidden)])]
 
     def _hide(self, text: str) -> str:
@@ -112,3 +132,15 @@ class Privacy:
         names = [name for name in self._hosts | short if re.search(r"[a-zA-Z.]", name)]
         choices = [f"({re.escape(name)})" for name in sorted(names, key=lambda n: (-len(n), n))]
         return re.compile(rf"(?<![^\W_])(?:{'|'.join(choices) or '(?!)'})(?![^\W_])")
+
+
+def _count_same(first: list[str], second: list[str]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))
+
+
+def _are_tokens(texts: list[str]) -> bool:
+    """Tokens are many and short, and most tokenizers begin a word's first with a space."""
+    has_spaces = any(text[:1].translate(_TOKENIZERS_SPACES).isspace() for text in texts)
+    mean_chars = sum(map(len, texts)) / max(len(texts), 1)
+    most_chars = _MAX_MEAN_TOKEN_CHARS if has_spaces else _MAX_MEAN_PIECE_CHARS
+    return len(texts) >= _LEAST_TOKENS and mean_chars <= most_chars

@@ -39,9 +39,9 @@ def make_report(
     steps: Sequence[int] = (),
 ) -> tuple[str, list[str]]:
     """Return the page, and the notes on what it leaves out."""
-    found, privacy = Collection(catalog), Privacy(provenance=provenance)
     if len(runs := list(catalog.entries())) > MAX_RUNS:
         raise QueryError(f"a report holds up to {MAX_RUNS} runs, and these are {len(runs):,}.")
+    found, privacy = Collection(catalog), Privacy(runs, provenance=provenance)
     listed = found.keep("runs", watch=runs)
     if not listed or not found.keep("legend", runs=runs, by=group_by):
         raise QueryError(found.replies[-1][1]["error"])

@@ -10,6 +10,7 @@ import numpy as np
 
 from steptally.analysis.catalog import Catalog
 from steptally.analysis.summary import Fields
+from steptally.util.masking.names import PLAIN, level_of
 from steptally.web.answers import Answers, as_json
 
 # The answer to `keys`, for each run and stream.
@@ -58,7 +59,9 @@ def add_samples(
             _, reply = found.ask("sample", **fields, step=[*steps, dip][0], by=splits.get(stream))
             keys["category"] = by = reply.get("answer", {}).get("by", "")
             kinds["rollouts"].append(_Sample(found, "sample", fields | {"by": by}, dip))
-        for item in (*keys["files"], *keys["histograms"], *(() if stream else keys["texts"])):
+        # A text's answer does not have its key, by which a secret would be known.
+        texts = [] if stream else [key for key in keys["texts"] if level_of(key) == PLAIN]
+        for item in (*keys["files"], *keys["histograms"], *texts):
             name = "histogram" if item in keys["histograms"] else "media"
             kinds["media"].append(_Sample(found, name, part | {"item": item}))
     kinds["timelines"] = [_Sample(found, "timeline", {"run": run}) for run in runs]
