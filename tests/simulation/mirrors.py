@@ -50,7 +50,8 @@ def history_in(files):
         if name.endswith(".csv"):
             logs.append([line.split(b",")[2].strip() for line in lines[1:]])
         else:
-            logs.append([(row, files.get(row.get("image"))) for row in map(orjson.loads, lines)])
+            folder, rows = name.removesuffix("history.json"), map(orjson.loads, lines)
+            logs.append([(row, files.get(f"{folder}{row.get('image')}")) for row in rows])
     return logs
 
 
@@ -160,7 +161,8 @@ class Machine:
             row[f"late{chance.randrange(4)}"] = 1
         if chance.random() < 0.1:
             row["image"] = f"image/step_{self.step}_{number:08x}.png"
-            self._run.store("", {row["image"]: b"%d" % number})
+            for stream in ("", "episodes"):  # A row names a file of its own directory.
+                self._run.store(stream, {row["image"]: b"%d" % number})
         for (_, sink), file in self._files.items():
             if not file.is_open:
                 file.open()
@@ -297,6 +299,8 @@ class World:
         except Killed:
             pass
         except (MirrorError, ValueError) as error:
+            if isinstance(error.__context__, AssertionError):  # Of a turn inside this request.
+                raise error.__context__ from None
             self.story.append(f"  {error}")
             assert not self._is_calm
             if isinstance(error, ValueError):  # Two machines have each begun a run of their own.
