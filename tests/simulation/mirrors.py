@@ -41,9 +41,9 @@ DEATHS = {"killed": 0.6, "disk lost": 0.6, "power loss": 0.3}
 WEIGHTS = REQUEST_FAULTS | DEATHS | {"writer restarted": 0.5}
 
 
-def history_in(files):
+def history_in(files, spoiled):
     """Return the rows of each log, which must be whole. A row's image counts as a part of it."""
-    logs = []
+    logs, files = [], {name: files[name] for name in files.keys() - spoiled}
     for name in ("history.json", "episodes/history.json", "progress.csv"):
         *lines, rest = files.get(name, b"").split(b"\n")
         assert not rest, f"{name} is torn"
@@ -139,7 +139,11 @@ class Machine:
             mark, marked = marks[index]
             del marks[index + 1 :]
         self._run.open([load_encoder(sink).sink for _, sink in OUTPUTS[:2]], mark)
-        found = history_in(self.files())
+        if world.done["power loss"]:  # It may spoil an image that no checkpoint has synced.
+            world.spoiled |= {
+                n for n, data in self.files().items() if ".png" in n and b"\0" in data
+            }
+        found = history_in(self.files(), world.spoiled)
         assert marked in (None, found), "the resumed history is not the mark's"
         assert has_all(found, marks), "a checkpoint's rows are gone"
         self.step = len(found[0])
@@ -195,7 +199,7 @@ class Machine:
         for each in self._run.directories.values():
             each.unsynced.sync()
         mark = {"run": self._run.root.manifest.id, "files": self._run.marked_files(extents)}
-        history = history_in(self.files())
+        history = history_in(self.files(), self._world.spoiled)
         self.upload()
         head = self._uploader._committer.snapshot.head
         landed = self._world.store.history.get(f"run/{snapshot.head_name(head.number)}")
@@ -231,6 +235,7 @@ class World:
         self.numbers = itertools.count(1)
         self.system, self.store = System(self.chance, self._on_disk_call), Store(self)
         self.marks = []  # Those that no resume has gone back past, each with its rows.
+        self.spoiled = set()  # Images, which the marks from then on leave out.
         self._machines, self._idle_homes = [], []
         self._faults_left, self._is_calm = fault_count, False
         self._wakefulness = self.chance.choice([0.05, 0.5])  # Of the earlier writers.
@@ -375,7 +380,8 @@ class World:
             for name, file in found.files.items()
         }
         self._is_calm, self.system.process, self.store.late = was_calm, process, late
-        assert has_all(history_in(files), self.marks), "the bucket lacks a checkpoint's rows"
+        history = history_in(files, self.spoiled)
+        assert has_all(history, self.marks), "the bucket lacks a checkpoint's rows"
         assert STRANGERS.items() <= self.store.objects.items()
         return files
 
