@@ -19,7 +19,12 @@ static inline PyObject *finish(Appender *self, Result result, const char *method
 {
     if (result == PASSED_ON)
         return pass_on(self, method, args, count, names);
-    return result == DONE ? Py_NewRef(Py_None) : NULL;
+    if (result != DONE)
+        return NULL;
+    /* Only 3.11 counts references to None. Py_NewRef would cost every row a further call. */
+    if (Py_Version < 0x030C0000)
+        Py_INCREF(Py_None);
+    return Py_None;
 }
 
 /* This task's scope. `string` is NULL if there is none, and else must be given up. */
