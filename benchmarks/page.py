@@ -112,10 +112,12 @@ def render_page(results: Results) -> str:
     for heading, comparisons in _COMPARISONS.items():
         rows = [line.cells(results) for line in comparisons]
         parts += [f"## {heading}", markdown_table(["Case", "steptally", "Peer", "Lead"], rows)]
+    # Not every peer can take part in a simulated stall.
     loggers = [Steptally.name, *(peer.name for peer in PEERS)]
     rows = [
         [name, *(format_number(results.median(t, name, c)) for t, c in _LOOP_COLUMNS.values())]
         for name in loggers
+        if all(name in results.tables[table] for table, _ in _LOOP_COLUMNS.values())
     ]
     parts += ["## The event loop", markdown_table(["Logger", *_LOOP_COLUMNS], rows)]
     parts += ["## Other costs", "\n".join(f"- {line}" for line in _other_costs(results))]
