@@ -61,6 +61,7 @@ class StepWatch:
             knows_pace = self._step is not None or first_step != highest_step  # Not from one row.
             self._step = highest_step
             self._usual_streams |= self._streams_since_step
+            self._streams_since_step.clear()
             self._advance(logged, now, knows_pace=knows_pace)
 
     def note_stream(self, name: str, logged: float, now: float) -> None:

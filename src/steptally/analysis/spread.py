@@ -62,7 +62,8 @@ class _Groups:
         self.means: list[float] = list(map(pooling.mean, members))
         # A small group is often far below the mean by chance, so its size counts too.
         mean = pooling.mean(scores)
-        self.shortfall = min(_rank((pooling.mean(own) - mean) * len(own) ** 0.5) for own in members)
+        sizes_and_means = zip(self.counts, self.means, strict=True)
+        self.shortfall = min(_rank((own - mean) * size**0.5) for size, own in sizes_and_means)
 
     def mean_at(self, at: int) -> float:
         return self.means[self.of[at]]

@@ -11,9 +11,8 @@ from pathlib import Path
 from steptally.errors import ReadError, SteptallyWarning
 from steptally.formats.records import first_few
 from steptally.formats.wandb.framing import SUFFIX, is_wandb_file
-from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError
+from steptally.reading.folders import MAX_VAGUE_FILES, Folder, SeveralLogsError, is_mirror_store
 from steptally.reading.foreign import wandb_folders as wandb
-from steptally.schema import mirror
 from steptally.schema.layout import MANIFEST
 from steptally.schema.paths import literal_path
 from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD, SYNCED, read_record, run_of
@@ -96,7 +95,7 @@ class _Search:
         except ReadError:
             yield path  # Opening it tells what is wrong, and the runs beside it are still found.
             return
-        if path / mirror.FOLDER in folder.hidden and not folder.manifest:
+        if not folder.manifest and is_mirror_store(path):
             url = f"file://{self._top.absolute()}"
             self._report(f"{self._top} has a mirror's objects. Read it as {url} to see their runs.")
             return
