@@ -167,8 +167,7 @@ def _end(path: str, width: int) -> str:
 
 
 def _document(line: RunStatus, now: float) -> dict[str, Any]:
-    shown = {name: value for name, value in asdict(line).items() if name != "is_helper"}
-    return shown | {"path": str(line.path), "fault": line.fault} | _ages_s(line, now)
+    return asdict(line) | {"path": str(line.path), "fault": line.fault} | _ages_s(line, now)
 
 
 def _ages_s(line: RunStatus, now: float) -> dict[str, float | None]:

@@ -46,7 +46,6 @@ class RunStatus:
     nonfinite: dict[str, Any] | None = None  # stream, key, step and time.
     error: dict[str, str] | None = None
     shard: str | None = None  # The one that `status` and `error` are of.
-    is_helper: bool = False  # Whether that shard's process is a pool's worker, or the like.
     problem: str | None = None  # Why the record could not be read.
     last_step_time: float | None = None
     hung_after: float | None = None  # The seconds within which the next step is expected.
@@ -78,11 +77,16 @@ def read_status(path: Path) -> RunStatus:
 
 def status_of(writers: Writers) -> RunStatus:
     """A sharded run has the worst status, the furthest step and the first NaN of its shards."""
-    lines = [_line(shard, location) for shard, location in _recorders(writers).items()]
+    lines, deciding = [], []
+    for shard, location in _recorders(writers).items():
+        attempts, pulse = read_record(location)
+        lines.append(line := _line(shard, location, attempts, pulse))
+        # A pool ends its workers by killing them.
+        if not (attempts and line.status == "killed" and "is_helper" in attempts[-1]):
+            deciding.append(line)
     if not lines:
         return RunStatus(Path())
-    # A pool ends its workers by killing them.
-    deciding = [line for line in lines if not (line.is_helper and line.status == "killed")] or lines
+    deciding = deciding or lines
     if lines[1:] and lines[0].shard is None and source.stat(lines[0].path / RECORD).is_file:
         # The wandb layer's later processes may end in any way, and need not close their shards.
         deciding = [lines[0], *(line for line in lines if line.status in ("running", "failed"))]
@@ -170,16 +174,14 @@ def _recorders(writers: Writers) -> Writers:
     }
 
 
-def _line(shard: str | None, location: Location) -> RunStatus:
+def _line(
+    shard: str | None, location: Location, attempts: list[Attempt], pulse: Pulse | None
+) -> RunStatus:
     if files := location.wandb_files():
         return replace(_wandb_line(files[-1]), path=location.path, shard=shard)
-    attempts, pulse = read_record(location)
     line = RunStatus(location.path, shard=shard)
     if attempts:
-        last = attempts[-1]
-        line = replace(
-            line, status=last["status"], error=last["error"], is_helper="is_helper" in last
-        )
+        line = replace(line, status=attempts[-1]["status"], error=attempts[-1]["error"])
     if pulse is None:
         return line
     # A harmless NaN, such as a key's first value, must not hide one that raised an alert.
