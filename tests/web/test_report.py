@@ -62,7 +62,7 @@ def test_secrets_are_masked_wherever_they_were_logged(run, options):
         storage.put_text("note", said)
         storage.summary["last"] = said
     content, notes = report(run, *options)
-    assert "Zq7" not in content and "token ids and logged files are unchanged" in notes
+    assert "Zq7" not in content and "logged files are unchanged" in notes
     (shown,) = (answer["row"] for answer in answers(content, "row"))
     assert shown["chat"][0]["content"] == "GET https://search.internal/v1?api_key=*** failed"
     assert "".join(shown["tokens"]) == "I used *** and failed"
@@ -80,6 +80,31 @@ def test_secrets_that_only_a_name_or_a_neighbour_tells_are_masked(run):
         storage.stream("rollouts").log(row)
         storage.log({"hf_token": secret})
     assert "Zq7" not in report(run)[0]
+
+
+def test_a_masked_secret_cannot_be_read_from_ids_or_bytes(run):
+    pieces = ["I", " used", " hf", "_", *["Zq7"] * 11, " today"]
+    ids = list(range(71_001, 71_041))
+    spelled = [
+        {"token": piece, "logprob": -0.5, "bytes": list(piece.encode()), "id": 71_000}
+        | {"top_logprobs": [{"token": piece, "logprob": -0.5}]}
+        for piece in pieces
+    ]
+    spelled[0]["id"] = spelled[1]["id"] = spelled[-1]["id"] = 1
+    kept = {"mask": [0, 1] * 20, "turn_ms": [90, 4100, 30, 800, 70, 55], "scores": [99.5] * 40}
+    hidden = {"responses": np.array([ids, ids]), "prompt": {"input_ids": ids[:6]}}
+    hidden |= {"turns": [{"tokens": ids[:8]}], "logprobs": spelled}
+    with EventStorage(run) as storage:
+        storage.stream("rollouts").log({"reward": 0, "text": "".join(pieces)} | kept | hidden)
+        storage.log({"loss": 1, "sequence": ids})
+        storage.summary["best_sequence"] = ids
+    content, notes = report(run)
+    assert not re.search(r"Zq7|90, 113, 55|\b710\d\d\b", content)
+    assert "Token ids are left out" in notes
+    (shown,) = (answer["row"] for answer in answers(content, "row"))
+    assert kept.items() <= shown.items()
+    assert shown["responses"] == ["[40 integers are left out, as token ids]"] * 2
+    assert shown["logprobs"][0] == spelled[0] and shown["logprobs"][5]["logprob"] == -0.5
 
 
 def test_what_is_no_secret_stays_as_it_was(tmp_path):

@@ -42,10 +42,13 @@ def report(
     and the last, first and middle steps. Rollouts also come from the deepest dip in reward: six a
     step, spread over prompts and favouring the task or shard that did worst.
 
-    Secrets in texts are always masked, if their shape or name is known. Without --provenance,
-    command lines are left out, an absolute path keeps only its last part, and the runs' own
-    machines become [host1] and so on. If the PATHs share no folder below /home or the like, a run's
-    name starts with [folder1]. Other hosts, token ids and logged files are included as they are.
+    Secrets in texts are always masked, if their shape or name is known. Token ids could spell them,
+    so a list of integers that reach 32 is left out if it has 24 items, or 6 under a key such as
+    input_ids.
+
+    Without --provenance, command lines are left out, an absolute path keeps only its last part,
+    and the runs' own machines become [host1] and so on. If the PATHs share no folder below /home or
+    the like, a run's name starts with [folder1]. Other hosts and logged files stay as they are.
 
     \b
     Examples:

@@ -24,6 +24,9 @@ _TOKENIZERS_SPACES = str.maketrans("Ġ▁Ċ", "  \n")
 _MAX_MEAN_TOKEN_CHARS, _MAX_MEAN_PIECE_CHARS = 12, 4
 _LEAST_TOKENS = 6
 _LEAST_KEY_CHARS = 16
+_TOKEN_IDS_KEY = re.compile(r"(?i)(token|input|prompt|completion|response)_?ids$|tokens$")
+_LEAST_UNNAMED_IDS = 24
+_LEAST_VOCABULARY = 32  # Masks, actions and the numbers of turns stay below it.
 
 
 class Privacy:
@@ -65,7 +68,7 @@ class Privacy:
         )
         masked = (
             f"In texts, secrets with a known shape or a telling name become {MASK}. "
-            "Other secrets, token ids and logged files are unchanged."
+            "Token ids are left out. Other secrets and logged files are unchanged."
         )
         return [masked, kept if self._provenance else hidden]
 
@@ -97,7 +100,7 @@ class Privacy:
             return self._hide_in_tokens(items) if _are_tokens(items) else mask_argv(items)
         if all(isinstance(item, dict) and isinstance(item.get("token"), str) for item in items):
             tokens = self._hide_in_tokens([item["token"] for item in items])
-            return [item | {"token": token} for item, token in zip(items, tokens, strict=True)]
+            return list(map(_with_token, items, tokens))
         return items
 
     def _hide_in_tokens(self, tokens: list[str]) -> list[str]:
@@ -132,6 +135,26 @@ class Privacy:
         names = [name for name in self._hosts | short if re.search(r"[a-zA-Z.]", name)]
         choices = [f"({re.escape(name)})" for name in sorted(names, key=lambda n: (-len(n), n))]
         return re.compile(rf"(?<![^\W_])(?:{'|'.join(choices) or '(?!)'})(?![^\W_])")
+
+
+def without_token_ids(value: Any, key: str = "") -> Any:
+    """Return a copy of logged data without token ids, which no mask reaches but anyone can read."""
+    if isinstance(value, dict):
+        return {name: without_token_ids(item, name) for name, item in value.items()}
+    if not isinstance(value, list):
+        return value
+    if not all(isinstance(item, int) for item in value):
+        return [without_token_ids(item, key) for item in value]
+    least = _LEAST_TOKENS if _TOKEN_IDS_KEY.search(key) else _LEAST_UNNAMED_IDS
+    may_be_ids = len(value) >= least and max(value) >= _LEAST_VOCABULARY
+    return f"[{len(value):,} integers are left out, as token ids]" if may_be_ids else value
+
+
+def _with_token(item: Fields, token: str) -> Fields:
+    """A token's bytes, id and alternatives would tell what was hidden, so only its scores stay."""
+    if token.translate(_TOKENIZERS_SPACES) != item["token"].translate(_TOKENIZERS_SPACES):
+        item = {key: value for key, value in item.items() if isinstance(value, float)}
+    return item | {"token": token}
 
 
 def _count_same(first: list[str], second: list[str]) -> int:

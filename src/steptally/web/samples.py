@@ -12,6 +12,7 @@ from steptally.analysis.catalog import Catalog
 from steptally.analysis.summary import Fields
 from steptally.util.masking.names import PLAIN, level_of
 from steptally.web.answers import Answers, as_json
+from steptally.web.privacy import without_token_ids
 
 # The answer to `keys`, for each run and stream.
 Parts = dict[tuple[str, str], Fields]
@@ -19,6 +20,7 @@ Parts = dict[tuple[str, str], Fields]
 Filed = tuple[list[Any], Fields]
 
 _BYTES = {"rollouts": 600_000, "media": 400_000, "timelines": 150_000}  # Compressed.
+_WITH_LOGGED_LISTS = ("row", "media", "run")
 
 
 class Collection:
@@ -32,7 +34,9 @@ class Collection:
 
     def ask(self, name: str, **fields: Any) -> Filed:
         identity = [name, *map(fields.get, ("run", "stream", "item", "shard"))]
-        return identity, self._answers.ask(name, fields)
+        reply = self._answers.ask(name, fields)
+        # This comes before the reply is weighed, so that the ids take no room from the sample.
+        return identity, without_token_ids(reply) if name in _WITH_LOGGED_LISTS else reply
 
     def keep(self, name: str, **fields: Any) -> Any:
         self.replies.append(filed := self.ask(name, **fields))
