@@ -85,3 +85,29 @@ def test_a_sink_that_cannot_be_rewound_does_not_stop_a_trainer(run, warned):
         train(run, steps, resumes=resumes, sinks=["jsonl", Steps("steps.txt")])
     assert [row["iter"] for row in open_run(run).rows()] == [0, 1, 2, 1]
     assert len(warned) == 1 and "scan()" in warned[0]
+
+
+def resume(directory, step, **options):
+    lease = Lease(directory, options)
+    lease.follow(lambda row: "loss" in row, step)
+    lease.close()
+    return lease.directory.name
+
+
+@pytest.mark.parametrize(("step", "name"), [(2, "run-2"), (4, "run-2"), (8, "run")])
+def test_a_resume_passes_over_a_run_that_ended_before_its_checkpoint(run, warned, step, name):
+    train(run, range(10))
+    train(run, range(2))
+    assert resume(run, step) == name
+
+
+def test_a_run_that_may_have_lost_rows_or_has_a_closer_config_is_not_passed_over(run, warned):
+    train(run, range(10), config={"lr": 1})
+    train(run, range(2), config={"lr": 2})
+    assert resume(run, 8, config={"lr": 2}) == "run-2"
+    crashed = Lease(run, {"config": {"lr": 1}})
+    crashed.follow(lambda row: "loss" in row, 0)
+    crashed.close_by(MemoryError())
+    assert open_run(crashed.directory).status == "failed"
+    assert resume(run, 8, config={"lr": 1}) == "run-3"
+    assert read_stats(run, "loss")[0] == list(range(10))

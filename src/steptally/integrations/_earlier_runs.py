@@ -9,12 +9,12 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import compress, count
+from itertools import compress, count, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 from steptally.errors import ReadError
-from steptally.schema.layout import STEP
+from steptally.schema.layout import MANIFEST, STEP
 
 RowTest = Callable[[Mapping[str, Any]], bool]
 
@@ -24,7 +24,10 @@ _MARKER = ".steptally-sibling"
 class Past:
     """The steps that a run has already. `is_trainers` picks the rows on the trainer's counter."""
 
-    def __init__(self, rows: Iterable[Mapping[str, Any]], is_trainers: RowTest) -> None:
+    def __init__(
+        self, rows: Iterable[Mapping[str, Any]], is_trainers: RowTest, status: str = "unknown"
+    ) -> None:
+        self._status = status
         self._steps = array("q")  # Of all rows, in the order of their writing.
         self._is_trainers = bytearray()
         for row in rows:
@@ -32,9 +35,31 @@ class Past:
             self._is_trainers.append(is_trainers(row))
         self.trainer_steps = set(compress(self._steps, self._is_trainers))
 
+    @classmethod
+    def read(cls, directory: Path, is_trainers: RowTest) -> "Past":
+        from steptally.reading import open_run
+
+        with suppress(ReadError):
+            if (directory / MANIFEST).exists():
+                run = open_run(directory)
+                return cls(run.rows(), is_trainers, run.status)
+        return cls((), is_trainers)
+
     @property
     def is_mostly_trainers(self) -> bool:
         return 2 * len(self.trainer_steps) > len(set(self._steps))
+
+    @property
+    def never_trained(self) -> bool:
+        """Say whether the run is only an evaluation, such as a baseline."""
+        return self._status == "finished" and not self.trainer_steps
+
+    def ended_before(self, step: int) -> bool:
+        """Say whether the training surely stopped short of `step`. A kill may have cost rows."""
+        if self._status not in ("finished", "interrupted") or not self.trainer_steps:
+            return False
+        steps = [0, *sorted(self.trainer_steps)]
+        return steps[-1] + 2 * max(later - earlier for earlier, later in pairwise(steps)) + 1 < step
 
     def resume_option(self, step: int) -> int | bool:
         """Return the `resume=` that sets aside the rows from `step` on, or True to keep all."""
@@ -54,15 +79,30 @@ class Past:
         return any(earlier >= step for earlier in self._steps[:end])
 
 
-def closest_sibling(first: Path, config: Mapping[str, Any] | None) -> Path:
-    """Return the sibling whose config differs least from `config`, and the newest among equals."""
+def siblings_by_likeness(first: Path, config: Mapping[str, Any] | None) -> list[list[Path]]:
+    """Group the siblings by how far their configs differ from `config`, the newest first."""
     markers = first.parent.glob(f"{glob.escape(first.name)}-*/{_MARKER}")
     endings = (marker.parent.name.removeprefix(f"{first.name}-") for marker in markers)
     numbers = sorted(map(int, filter(str.isdecimal, endings)), reverse=True)
     if not (numbers and first.exists()):
-        return first
+        return [[first]]
     newest_first = [*map(partial(_numbered, first), numbers), first]
-    return min(newest_first, key=lambda directory: len(changed_keys(directory, config)))
+    distance = {each: len(changed_keys(each, config)) for each in newest_first}.__getitem__
+    return [list(equals) for _, equals in groupby(sorted(newest_first, key=distance), distance)]
+
+
+def resumed_sibling(siblings: list[list[Path]], step: int, read: Callable[[Path], Past]) -> Path:
+    """Return the closest sibling that has trained, preferring one that can have reached `step`."""
+    for equals in siblings:
+        too_short = []
+        for directory in equals:
+            if (past := read(directory)).ended_before(step):
+                too_short.append(directory)
+            elif not past.never_trained:
+                return directory
+        if too_short:
+            return too_short[0]
+    return siblings[0][0]
 
 
 def new_sibling(first: Path, shard: str | None) -> Path:

@@ -25,20 +25,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steptally.errors import (
-    ReadError,
-    ResumeError,
-    StorageBusyError,
-    StorageClosedError,
-    WriteError,
-)
+from steptally.errors import ResumeError, StorageBusyError, StorageClosedError, WriteError
 from steptally.formats.sink import Sink
 from steptally.integrations._earlier_runs import (
     Past,
     RowTest,
     changed_keys,
-    closest_sibling,
     new_sibling,
+    resumed_sibling,
+    siblings_by_likeness,
 )
 from steptally.schema.layout import MANIFEST
 from steptally.schema.mirror import implied_url
@@ -104,6 +99,7 @@ class Lease:
         self._chosen: Path | None = None  # Among the named directory and its siblings.
         self._options = options
         self._config, self._shard = settings.config, settings.shard
+        self.hparams: Mapping[str, Any] = {}  # Without a config, these tell the siblings apart.
         self._follows = not says_resume(options)
         self._shard_if_busy = shard_if_busy
         self._is_new = True
@@ -119,7 +115,11 @@ class Lease:
 
     @property
     def directory(self) -> Path:
-        return self._chosen or closest_sibling(self._named, self._config)
+        return self._chosen or self._siblings()[0][0]
+
+    @property
+    def has_run(self) -> bool:
+        return (self.directory / (self._shard or "") / MANIFEST).exists()
 
     @property
     def storage(self) -> HostedStorage:
@@ -145,6 +145,13 @@ class Lease:
                     del _shared[self._key()]
                 held.storage.close()
 
+    def close_by(self, error: BaseException | None) -> None:
+        """Close with the host's own verdict. An error is recorded even if nothing was logged."""
+        with _guard:
+            if held := self._acquire() if error else self._held:
+                held.storage.end_by(error)
+            self.close()
+
     def close_for_all(self) -> None:
         """Close the run whoever opened it: a trainer that raised has left it open."""
         with _guard:
@@ -153,20 +160,32 @@ class Lease:
 
     def read_past(self, is_trainers: RowTest) -> Past:
         """Read the run's steps, for `begin` or `go_on`."""
-        from steptally.reading import open_run
-
         if (held := _shared.get(self._key())) and held.storage.writable:
             held.storage.flush_history()
         own = self.directory / (self._shard or "")
-        with suppress(ReadError):
-            if self._follows and (own / MANIFEST).exists():
-                return Past(open_run(own).rows(), is_trainers)
-        return Past((), is_trainers)
+        return Past.read(own, is_trainers) if self._follows else Past((), is_trainers)
 
     def follow(self, is_trainers: RowTest, step: int) -> None:
         """Follow a trainer that will not log below `step`. At 0, it starts from nothing."""
-        past = self.read_past(is_trainers)
-        return self.go_on(past, step) if step else self.begin(past)
+        if step:
+            self.find_resumed(is_trainers, step)
+            self.go_on(self.read_past(is_trainers), step)
+        else:
+            self.begin(self.read_past(is_trainers))
+        self._acquire()  # A training that dies before its first row is then on record too.
+
+    def find_resumed(self, is_trainers: RowTest, step: int) -> None:
+        """Choose the sibling that a checkpoint at `step` has come from."""
+        siblings, shard = self._siblings(), self._shard or ""
+        if not self._follows or siblings == [[self._named]]:
+            return
+        self.close_for_all()
+        for equals in siblings:
+            equals.sort(key=lambda directory: directory != self._chosen)
+        self._chosen = resumed_sibling(
+            siblings, step, lambda directory: Past.read(directory / shard, is_trainers)
+        )
+        self._options = self._options | {"config": self._config}
 
     def begin(self, past: Past) -> None:
         """Follow a trainer that starts from nothing."""
@@ -186,6 +205,9 @@ class Lease:
         except ValueError as error:  # Such as a user's sink that cannot be rewound by step.
             warn(f"This run goes on after its last row, and may repeat steps: {error}")
             self._options = self._options | {"resume": True}
+
+    def _siblings(self) -> list[list[Path]]:
+        return siblings_by_likeness(self._named, self._config or self.hparams)
 
     def _restore_siblings(self) -> None:
         """Fetch what a mirror has of these runs, since one is chosen before the open."""

@@ -8,6 +8,7 @@ from steptally.integrations._earlier_runs import changed_keys
 from steptally.integrations._hosts import SharedByCopies, calling_host, needs
 from steptally.integrations._lease import Lease, absolute, check_options
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
+from steptally.schema.layout import RESERVED_KEYS
 from steptally.storage.hosted import EventStorage, as_file_name
 
 with needs("accelerate", "accelerate>=1.16"):
@@ -79,9 +80,10 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
     ) -> None:
         """Each value is an image or a batch, as `put_image` takes them."""
         storage = self._storage_for(values, step)
+        layout = options.get("layout") or options.get("dataformats")  # TensorBoard's name for it.
         for key, images in values.items():
             with self._lenient.skipping(key):
-                storage.put_image(as_key(key), images, step, layout=options.get("dataformats"))
+                storage.put_image(as_key(key), images, step, layout=layout)
 
     def finish(self) -> None:
         if self._lease:
@@ -104,7 +106,14 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
     def _follow(self, lease: Lease, keys: set[str], step: int) -> None:
         """Accelerate has no step counter, so the script's first row must show where it starts."""
         nested = tuple(f"{key}/" for key in keys)
-        past = lease.read_past(lambda row: any(k in keys or k.startswith(nested) for k in row))
+
+        def is_given(key: str) -> bool:
+            return key in keys or key.startswith(nested)
+
+        def is_same_call(row: Mapping[str, Any]) -> bool:
+            return all(map(is_given, row.keys() - RESERVED_KEYS))
+
+        past = lease.read_past(lambda row: any(map(is_given, row)))
         if not (steps := past.trainer_steps):
             return
         # A resumed script repeats a step that is not the run's first, or goes on after the last.
@@ -112,7 +121,8 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
         changed = changed_keys(lease.directory, self._config)
         if not fits or (changed and not any("resum" in key.lower() for key in changed)):
             lease.begin(past)
-        elif past.is_mostly_trainers:  # A rare key may come from an evaluation of a checkpoint.
+        # A rare key, or only some of a row's keys, may come from an evaluation of a checkpoint.
+        elif past.is_mostly_trainers and lease.read_past(is_same_call).trainer_steps:
             lease.go_on(past, step)
 
 

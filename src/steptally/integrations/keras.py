@@ -74,6 +74,8 @@ class SteptallyCallback(SharedByCopies, Callback):
 
     def on_test_end(self, logs: Logs = None) -> None:
         if not self._is_fitting:  # A fit's validation comes with its epoch.
+            if self._is_untrained():  # A baseline must not pass for an earlier run's result.
+                self._lease.follow(_is_of_a_fit, 0)
             self._log(_under("eval", logs), self._last_step())
             self._lease.close()
 
@@ -81,12 +83,23 @@ class SteptallyCallback(SharedByCopies, Callback):
         """Return the count of batches that the model has behind it."""
         self._lease.close_for_all()
         if epoch:
+            expected = epoch * (self.params.get("steps") or 0)
+            self._lease.find_resumed(_is_of_a_fit, expected)
             past = self._lease.read_past(lambda row: row.get("epoch") == epoch - 1)
-            done = max(past.trainer_steps, default=epoch * (self.params.get("steps") or 0))
-            self._lease.go_on(past, done + 1)
-        elif not int(getattr(self.model.optimizer, "iterations", 0)):
-            self._lease.follow(lambda row: "epoch" in row, 0)
+            self._lease.go_on(past, max(past.trainer_steps, default=expected) + 1)
+        elif self._is_untrained():
+            self._lease.follow(_is_of_a_fit, 0)
+        elif self._repeats_first_epoch():
+            self._lease.follow(_is_of_a_fit, 1)
         return self._last_step()
+
+    def _is_untrained(self) -> bool:
+        return not int(getattr(getattr(self.model, "optimizer", None), "iterations", 0))
+
+    def _repeats_first_epoch(self) -> bool:
+        """`BackupAndRestore` marks the model for good, so the run must also lack an epoch's end."""
+        is_restored = getattr(self.model, "_initial_epoch", None) == 0
+        return is_restored and not self._lease.read_past(lambda row: "loss" in row).trainer_steps
 
     def _last_step(self) -> int:
         """The run must have just been opened, which puts its counter after its last row."""
@@ -99,6 +112,10 @@ class SteptallyCallback(SharedByCopies, Callback):
 
     def _log(self, row: Mapping[str, Any], step: int) -> None:
         self._lease.use(lambda storage: self._lenient.log(storage, row, step))
+
+
+def _is_of_a_fit(row: Mapping[str, Any]) -> bool:
+    return "epoch" in row
 
 
 def _under(prefix: str, logs: Logs) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
+import time
 from argparse import Namespace
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,9 @@ class SteptallyLogger(SharedByCopies, Logger):
         self._lenient = Lenient()
         self._hparams: dict[str, Any] = {}
         self._has_new_hparams = False
+        self._made = time.time()
+        self._is_in_stage = False  # In this process, and not only in those that it has spawned.
+        self._owns_run = False  # Until then, the directory may hold an earlier experiment.
         if says_resume(options) and _is_rank_zero():
             _ = self._lease  # It rewinds here, and so not in each stage's own processes.
 
@@ -78,6 +82,11 @@ class SteptallyLogger(SharedByCopies, Logger):
     @property
     def experiment(self) -> EventStorage:
         """The open storage, for media and streams. On other ranks, one that writes nothing."""
+        caller = sys._getframe(1)  # noqa: SLF001
+        # Lightning asks before each stage, only to start its loggers. That leads to the `Trainer`.
+        if caller.f_code.co_name == "_call_setup_hook":
+            self._prepare_stage(caller.f_locals["trainer"])
+            return EventStorage(None)
         return self._lease.storage if _is_rank_zero() else _nowhere()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -93,29 +102,27 @@ class SteptallyLogger(SharedByCopies, Logger):
             return
         with self._lenient.skipping("hparams"):
             self._hparams |= as_config(params)
-            self._has_new_hparams = bool(self._hparams)
+            self._has_new_hparams, self._lease.hparams = bool(self._hparams), self._hparams
         # An earlier run's file must stay, if this run turns out to need a directory of its own.
         if not (self._lease.directory / HPARAMS_FILE).exists():
             self._save_hparams()
-
-    def log_graph(self, model: Any, input_array: Any = None) -> None:
-        """Store no graph. This call, before each stage, is a logger's only way to its `Trainer`."""
-        with suppress(AttributeError, RuntimeError):  # The model has no trainer.
-            callbacks = model.trainer.callbacks
-            if not any(isinstance(callback, _FollowTraining) for callback in callbacks):
-                callbacks.insert(0, _FollowTraining())  # First: the others may log.
 
     def follow_trainer(self, trainer: Any) -> None:
         """Set aside the rows after the trainer's checkpoint, or leave an earlier run alone."""
         # Rows count batches that stepped. `global_step` counts each of several optimizers.
         is_automatic = trainer.lightning_module.automatic_optimization
         step = trainer.global_step if is_automatic else trainer.fit_loop.total_batch_idx + 1
-        if not _is_rank_zero() or (step and not trainer.ckpt_path):
+        if not _is_rank_zero():
             return
-        # Lightning adds the epoch to a row unless the model has chosen the row's step.
-        # A validation at step 0 may be this training's own baseline.
-        self._lease.follow(lambda row: "epoch" in row and row["iter"] > 0, step)
-        self._has_new_hparams = bool(self._hparams)
+        if trainer.ckpt_path or not step:
+            self._lease.follow(_is_trained, step)
+        self._owns_run, self._has_new_hparams = True, bool(self._hparams)
+
+    def follow_baseline(self, trainer: Any) -> None:
+        """Keep the validation of an untrained model out of an earlier experiment's run."""
+        if _is_rank_zero() and not (trainer.global_step or trainer.ckpt_path):
+            self._lease.follow(lambda row: _is_trained(row) and row["_time"] < self._made, 0)
+            self._owns_run = True
 
     def save(self) -> None:
         """Do nothing: Lightning calls this after every row, and the writer needs no prompting."""
@@ -124,10 +131,24 @@ class SteptallyLogger(SharedByCopies, Logger):
         """Write everything and release the directory. Logging again opens it again."""
         if _is_rank_zero():
             self._send_hparams()
+            # Lightning's `Tuner` ends with success while it handles an exception of its own.
+            has_failed = status == "failed" and self._is_in_stage
+            self._is_in_stage = self._has_new_hparams = False
+            if has_failed or status == "success":
+                self._lease.close_by(sys.exception() if has_failed else None)
             self._lease.close()
 
+    def _prepare_stage(self, trainer: Any) -> None:
+        if not any(isinstance(callback, _FollowTraining) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _FollowTraining())  # First: the others may log.
+        self._is_in_stage = True
+        # An earlier run stays closed and unchanged until it is known to be this one.
+        if _is_rank_zero() and (self._owns_run or not self._lease.has_run):
+            self._owns_run = True
+            _ = self._lease.storage
+
     def _send_hparams(self) -> None:
-        if self._has_new_hparams:
+        if self._has_new_hparams and (self._owns_run or not self._is_in_stage):
             self._has_new_hparams = False
             self._lease.use(lambda storage: put_hparams(storage, self._hparams))
             self._save_hparams()
@@ -147,9 +168,25 @@ class SteptallyLogger(SharedByCopies, Logger):
 
 class _FollowTraining(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        for logger in trainer.loggers:
-            if isinstance(logger, SteptallyLogger):
-                logger.follow_trainer(trainer)
+        for logger in _own_loggers(trainer):
+            logger.follow_trainer(trainer)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.sanity_checking or trainer.state.fn == "validate":
+            for logger in _own_loggers(trainer):
+                logger.follow_baseline(trainer)
+
+
+def _own_loggers(trainer: Any) -> list[SteptallyLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, SteptallyLogger)]
+
+
+def _is_trained(row: Mapping[str, Any]) -> bool:
+    """Lightning adds the epoch to a row unless the model has chosen the row's step.
+
+    A validation at step 0 may be the next training's own baseline.
+    """
+    return "epoch" in row and row["iter"] > 0
 
 
 # `Trainer.log_dir`, where LightningCLI saves its config, is a version's folder only for such a one.

@@ -48,8 +48,7 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
         self._directory = None  # The arguments may have changed since the last training.
         # The checkpoint's own step was logged before it was saved.
         step = state.global_step + 1 if state.global_step else 0
-        # An evaluation at step 0 may be this training's own baseline.
-        self._lease_for(args, state).follow(lambda row: row["iter"] > 0, step)
+        self._lease_for(args, state).follow(_is_trained, step)
 
     def on_log(
         self,
@@ -63,6 +62,8 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
             return
         row = {_chart_name(key): value for key, value in logs.items()}
         lease = self._lease_for(args, state)
+        if not (self._is_training or state.global_step):  # A baseline is no part of an earlier run.
+            lease.follow(_is_trained, 0)
         lease.use(lambda storage: self._lenient.log(storage, row, state.global_step))
         if not self._is_training:  # `evaluate()` and `log()` have no hook that ends them.
             lease.close()
@@ -86,6 +87,11 @@ class SteptallyCallback(SharedByCopies, TrainerCallback):
             self._lease, self._directory = Lease(directory, options), directory
             self._rewound.add(directory)
         return self._lease
+
+
+def _is_trained(row: Mapping[str, Any]) -> bool:
+    """An evaluation at step 0 may be the next training's own baseline."""
+    return bool(row["iter"] > 0)
 
 
 def _chart_name(key: object) -> str:

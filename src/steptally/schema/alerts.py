@@ -64,6 +64,7 @@ def ending_alert(attempt: Mapping[str, Any]) -> Alert | None:
         return None
     if attempt["status"] == KILLED and not attempt.get("is_helper"):
         text = "Its process ended without closing the run: a signal, a crash or a lack of memory."
+        text = f"A signal stopped it: {error['type']}." if error else text
         return Alert(ended, step, "error", "The run was killed", text, KILLED)
     if attempt["status"] == FAILED and error:
         cause = ": ".join(filter(None, (error["type"], error["message"])))

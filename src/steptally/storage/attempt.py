@@ -116,8 +116,12 @@ def _identity(error: BaseException | None) -> tuple[int, int] | None:
 
 def _status(error: BaseException | None) -> str:
     if isinstance(error, BaseExceptionGroup):
-        return min(map(_status, error.exceptions), key=("failed", "interrupted", "finished").index)
+        from steptally.schema.attempts import STATUSES
+
+        return min(map(_status, error.exceptions), key=STATUSES.index)
     if isinstance(error, SystemExit):
+        if "SIGTERM" in type(error).__name__:  # Lightning's answer to a preemption exits with 0.
+            return "killed"
         is_zero = error.code is None or (isinstance(error.code, int) and not error.code)
         # Lightning, for one, answers a Ctrl-C with `sys.exit(1)`.
         is_ctrl_c = isinstance(error.__context__, KeyboardInterrupt) or (

@@ -122,6 +122,10 @@ class HostedStorage(EventStorage):
         """Have the close record an ending that another process has described."""
         self._open_run.attempt.end_as(**ending)
 
+    def end_by(self, error: BaseException | None) -> None:
+        """Have the close record this exception, or success, whatever is being handled then."""
+        self._open_run.attempt.end_by(error)
+
     @staticmethod
     def is_in_use(directory: Path) -> bool:
         """Say whether a storage, in any process, has this run or shard open."""

@@ -75,6 +75,24 @@ def test_a_later_evaluation_of_a_checkpoint_rewinds_nothing(tmp_path, run, key):
     assert logged(run)[-1] == {"iter": 3, key: 1}
 
 
+def test_some_keys_of_a_usual_row_rewind_nothing(tmp_path, run):
+    training, evaluation = (SteptallyTracker("run", tmp_path) for _ in range(2))
+    for step in range(9):
+        training.log({"loss": 0, "accuracy": 0}, step)
+    training.finish()
+    evaluation.log({"accuracy": 1}, step=3)
+    evaluation.finish()
+    assert read_stats(run, "loss")[0] == list(range(9))
+
+
+@pytest.mark.parametrize("option", ["layout", "dataformats"])
+def test_an_ambiguous_batch_of_images_takes_a_layout(tmp_path, run, option):
+    tracker = SteptallyTracker("run", tmp_path)
+    tracker.log_images({"seen": np.zeros((2, 3, 5, 3), np.uint8)}, 0, **{option: "NHWC"})
+    tracker.finish()
+    assert [(image.height, image.width) for image in board(run).Images("seen")] == [(3, 10)]
+
+
 def test_a_storage_that_the_script_holds_stays_open(tmp_path, run):
     train(tmp_path, range(4), 0)
     storage = (tracker := SteptallyTracker("run", tmp_path)).tracker

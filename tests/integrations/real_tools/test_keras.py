@@ -89,6 +89,33 @@ def test_a_restored_fit_equals_an_uninterrupted_one(run, tmp_path):
     assert logged(run) == logged(tmp_path / "whole")
 
 
+def test_a_backup_from_within_the_first_epoch_shifts_no_step(run, tmp_path):
+    class Crash(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 2:
+                raise RuntimeError("crash")
+
+    def backup():
+        return keras.callbacks.BackupAndRestore(tmp_path / "backup", save_freq=1)
+
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(new_model(), SteptallyCallback(run), Crash(), backup())
+    fit(model := new_model(), SteptallyCallback(run), backup(), epochs=2)
+    fit(model, SteptallyCallback(run), epochs=1)
+    assert read_stats(run, "batch/loss")[0] == list(range(1, 10))
+
+
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_a_baseline_is_no_result_of_an_earlier_run(run, tmp_path, warned, epoch):
+    fit(new_model(), SteptallyCallback(run), epochs=2)
+    model, callback = new_model(), SteptallyCallback(run)
+    model.evaluate(X, Y, verbose=0, callbacks=[callback])
+    fit(model, callback, initial_epoch=epoch)
+    assert read_stats(run, "eval/loss")[0] == []
+    assert read_stats(tmp_path / "run-2", "eval/loss")[0] == [0]
+    assert read_stats(run if epoch else tmp_path / "run-2", "loss")[0] == [3, 6, 9]
+
+
 def test_a_resume_in_a_new_directory_starts_at_its_epoch(run):
     fit(new_model(), SteptallyCallback(run), initial_epoch=2)
     assert read_stats(run, "batch/loss")[0] == [7, 8, 9]

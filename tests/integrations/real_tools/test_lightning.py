@@ -8,6 +8,7 @@ from integrations.pages import board, hparams, run_examples, shown
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.tuner import Tuner
 
 from steptally import open_run, read_stats
 from steptally.integrations.lightning import SteptallyLogger
@@ -86,6 +87,7 @@ def fit(top, model, saving=None, checkpoint=None, **options):
         (Model, {}, {"accumulate_grad_batches": 2}),
         (Model, {}, {"log_every_n_steps": 2}),
         (TwoOptimizers, {}, {}),
+        (Model, {}, {"enable_autolog_hparams": False}),
     ],
 )
 def test_a_resumed_fit_has_each_step_once(tmp_path, model, saving, options):
@@ -119,6 +121,74 @@ def test_a_new_fit_leaves_an_earlier_run_and_its_hyperparameters_alone(tmp_path,
         assert (run.config["lr"], run.series("loss")[0]) == (lr, list(range(count)))
     assert SteptallyLogger(tmp_path, None, "v").log_dir == str(tmp_path / "v-2")
     assert sum("goes to" in text for text in warned) == 1
+
+
+class Crashing(Model):
+    def on_train_end(self):
+        raise RuntimeError("crash")
+
+
+def trainer_in(top):
+    return lightning.Trainer(logger=SteptallyLogger(top, None, "v"), log_every_n_steps=1, **QUICK)
+
+
+def test_a_resume_finds_its_run_by_its_hyperparameters_and_touches_no_other(tmp_path, warned):
+    checkpoint = fit(tmp_path, Model(lr=0.1))[0].rename(tmp_path / "first.ckpt")
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(tmp_path, Crashing(lr=0.2))
+    other = logged(tmp_path / "v-2")
+    fit(tmp_path, Model(lr=0.1), checkpoint=checkpoint, max_epochs=3)
+    assert read_stats(tmp_path / "v", "loss")[0] == list(range(9))
+    run = open_run(tmp_path / "v-2")
+    assert (logged(run.path), run.config["lr"], run.status) == (other, 0.2, "failed")
+
+
+def test_a_later_baseline_or_test_changes_nothing_of_an_earlier_training(tmp_path, warned):
+    with pytest.raises(RuntimeError, match="crash"):
+        trainer_in(tmp_path).fit(Crashing(lr=0.1))
+    before = logged(tmp_path / "v")
+    trainer_in(tmp_path).test(Model(lr=0.7))
+    (trainer := trainer_in(tmp_path)).validate(model := Model(lr=0.2))
+    trainer.fit(model)
+    earlier, later = open_run(tmp_path / "v"), open_run(tmp_path / "v-2")
+    assert (logged(earlier.path), earlier.config["lr"], earlier.status) == (before, 0.1, "failed")
+    assert (later.config["lr"], later.series("val/loss")[0]) == (0.2, [0, 2, 5])
+
+
+def test_a_restart_that_fails_before_it_trains_raises_an_alert(tmp_path):
+    fit(tmp_path, Model())
+    with pytest.raises(FileNotFoundError):
+        trainer_in(tmp_path).fit(Model(), ckpt_path=tmp_path / "missing.ckpt")
+    assert [alert["kind"] for alert in open_run(tmp_path / "v").alerts] == ["failed"]
+
+
+def test_the_tuner_is_no_failure(tmp_path):
+    model = Model()
+    model.lr = 0.1
+    trainer = lightning.Trainer(
+        logger=SteptallyLogger(tmp_path), default_root_dir=tmp_path, **QUICK
+    )
+    Tuner(trainer).lr_find(model, num_training=3, update_attr=False)
+    run = open_run(trainer.log_dir)
+    assert (run.status, run.alerts) == ("finished", [])
+
+
+def test_a_preempted_fit_is_killed_though_lightning_exits_with_zero(tmp_path, script):
+    code = f"""
+        import signal
+        import lightning
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from steptally.integrations.lightning import SteptallyLogger
+
+        class Model(BoringModel):
+            def on_train_batch_end(self, *_):
+                signal.raise_signal(signal.SIGTERM)
+
+        lightning.Trainer(logger=SteptallyLogger(".", None, "v"), **{QUICK}).fit(Model())
+    """
+    assert "The run was killed: A signal stopped it" in script(code).finish()[1]
+    run = open_run(tmp_path / "v")
+    assert (run.status, [alert["kind"] for alert in run.alerts]) == ("killed", ["killed"])
 
 
 def test_a_baseline_and_a_longer_fit_stay_in_the_run(tmp_path):

@@ -91,6 +91,27 @@ def test_the_same_training_again_does_not_repeat_steps(tmp_path, run, warned):
     assert sum("earlier training" in text for text in warned) == 1
 
 
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_baseline_never_lands_in_an_earlier_run(tmp_path, run, warned, resumes):
+    trainer_in(tmp_path, SteptallyCallback(run)).train()
+    trainer = trainer_in(tmp_path, SteptallyCallback(run), max_steps=5)
+    trainer.evaluate(DATA)
+    trainer.train(resume_from_checkpoint=resumes)
+    assert read_stats(run, "eval/loss")[0] == []
+    assert read_stats(tmp_path / "run-2", "eval/loss")[0] == [0]
+    assert read_stats(run if resumes else tmp_path / "run-2", "train/loss")[0] == [1, 2, 3, 4, 5]
+
+
+def test_a_crash_before_the_first_log_raises_an_alert(tmp_path, run, script):
+    code = """
+        from integrations.real_tools.test_transformers import Crash, SteptallyCallback, trainer_in
+
+        trainer_in("model", SteptallyCallback("run"), Crash, logging_steps=500).train()
+    """
+    script(code).finish(1)
+    assert [alert["kind"] for alert in open_run(run).alerts] == ["failed"]
+
+
 def test_a_second_trainer_does_not_rewind_what_the_first_has_logged_since(tmp_path, run):
     first, second = (trainer_in(tmp_path, SteptallyCallback(run, resume=0)) for _ in range(2))
     first.train()
