@@ -106,6 +106,13 @@ async def test_rows_go_on_while_the_loop_hangs(run):
     assert json_rows(run) == []
 
 
+async def test_a_block_just_before_the_close_keeps_its_length(run):
+    async with EventStorage(run, flush_period=60, monitor=True):
+        time.sleep(0.5)
+        await asyncio.sleep(0.05)
+    assert max(row["loop_lag_s"] for row in health(run)) > 0.4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("loop", LOOPS)
 def test_each_block_has_its_stack_and_its_step_once(run, loop):

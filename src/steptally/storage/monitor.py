@@ -42,7 +42,6 @@ class Monitor:
     def __init__(
         self, schedule: Schedule | None, period_s: float, health: Stream, stats: Callable[[], Stats]
     ) -> None:
-
         self._usage = ResourceUsage(period_s)
         self._schedule = schedule
         self._period_s = period_s
@@ -56,6 +55,11 @@ class Monitor:
         self._is_stopped = False
         self._probe()  # Before the open returns, so that the loop names its thread first.
         threading.Thread(target=self._run, name="steptally-monitor", daemon=True).start()
+
+    def report_last_block(self) -> None:
+        """A block's own row comes as it begins, so its length would be lost in a close."""
+        if self._worst_s > _BLOCKED_S:
+            self._report(self._worst_s, {})
 
     def stop(self) -> None:
         self._is_stopped = True

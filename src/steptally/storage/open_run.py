@@ -431,7 +431,9 @@ class OpenRun:
             from steptally.storage.monitor import Monitor  # It loads psutil.
 
             health = self.stream(self.root, HEALTH_STREAM, None)
-            self._stop_helpers.append(Monitor(loop, settings.flush_period, health, self.stats).stop)
+            monitor = Monitor(loop, settings.flush_period, health, self.stats)
+            self.before_closing.append(monitor.report_last_block)
+            self._stop_helpers.append(monitor.stop)
         if settings.trace:
             self.spans = Spans(self._hidden_stream(TRACE_STREAM).appender.log, self._overload)
         if settings.console:
