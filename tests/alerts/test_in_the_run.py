@@ -5,9 +5,11 @@ import json
 import math
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -177,6 +179,25 @@ def test_a_first_evaluation_is_no_hang_and_a_deadlock_is(script, run):
     wait_until(lambda: read_status(run).is_hung)
     program.finish()
     assert [(alert["step"], alert["kind"]) for alert in open_run(run).alerts] == [(2, "hung")]
+
+
+@pytest.mark.slow
+def test_a_program_that_is_stopped_without_its_writer_is_not_hung(script, run):
+    program = script("""
+        import signal, sys
+        from steptally import EventStorage
+
+        with EventStorage("run", hung_after=3) as storage:
+            storage.log({"loss": 1})
+            signal.raise_signal(signal.SIGSTOP)
+            sys.stdin.readline()
+    """)
+    wait_until(lambda: read_status(run).hung_after)
+    time.sleep(5)
+    assert told(run) == []
+    program.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: read_status(run).is_hung)
+    program.finish()
 
 
 def test_one_cause_is_one_alert(run, capsys):

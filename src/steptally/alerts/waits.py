@@ -85,6 +85,11 @@ class StepWatch:
             if cores >= _BUSY_CORES and are_streams_quiet:
                 self._pulse.hung_after = max(limit_s, LEAST_BUSY_HANG_S)
 
+    def note_suspension(self, now: float) -> None:
+        """Begin the wait anew, since Ctrl-Z stops the program but not its writer."""
+        if self._stepped_at is not None:
+            self._stepped_at = now
+
     def _advance(self, logged: float, now: float, *, knows_pace: bool) -> None:
         pulse = self._pulse
         if self._stepped_at is not None:

@@ -30,6 +30,13 @@ def is_alive(process: list[Any]) -> bool | None:
     return None
 
 
+def is_suspended(process: list[Any]) -> bool:
+    """Say whether a process of this machine is stopped, as by Ctrl-Z."""
+    with suppress(OSError):
+        return _state_and_start(process[1]) == (b"T", process[2])
+    return False
+
+
 def cpu_seconds_by_process(pid: int) -> dict[int, float]:
     """Return the CPU time of that process and of each descendant. Blocks; call it on a thread."""
     import psutil  # Most programs never ask.

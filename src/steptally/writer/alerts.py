@@ -22,7 +22,7 @@ from steptally.schema.alerts import HUNG, INTERRUPTED, Alert, alert_in, ending_a
 from steptally.schema.attempts import Attempt, ending_by_exit_code
 from steptally.schema.layout import ALERTS_STREAM, HEALTH_STREAM, INTERNAL_STREAMS, Row
 from steptally.util.background import wait
-from steptally.util.liveness import cpu_seconds_by_process, is_alive
+from steptally.util.liveness import cpu_seconds_by_process, is_alive, is_suspended
 from steptally.writer.decoding import RowsDigest
 from steptally.writer.status import Status
 from steptally.writer.task import Notify, RunTask
@@ -122,6 +122,8 @@ class Alerts:
             elif has_dropped:
                 text = f"The queue is full, and has dropped at least {dropped:,} rows"
                 self.note_trouble("Rows are being dropped", text)
+            if self._options.process and is_suspended(self._options.process):
+                self._steps.note_suspension(now)
             # A program that waits for the disk is not hung as well.
             if not (is_stuck or self._ending) and self._steps.is_overdue(now):
                 await self._check_for_a_hang(task)
