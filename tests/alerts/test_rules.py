@@ -176,6 +176,9 @@ def test_how_urls_are_given(monkeypatch):
     monkeypatch.setenv("STEPTALLY_NOTIFY", " a://x?to=1,2, b://y\nc://z,a://x?to=1,2")
     assert check_notify(None) == ("a://x?to=1,2", "b://y", "c://z")
     assert check_notify([]) == ()
+    assert check_notify(["a://x?by=A B b://y", "c://z,d://w"]) == (
+        *("a://x?by=A B", "b://y", "c://z", "d://w"),
+    )
     for wrong in (7, [b"a://secret"], [" "]):
         with pytest.raises((TypeError, ValueError), match="notify") as caught:
             check_notify(wrong)

@@ -80,6 +80,7 @@ TEXTS = [
     ("https://open.feishu.cn/open-apis/bot/v2/hook/%s", UUID),
     ("https://chat.invalid/hooks/%s", fake(ALNUM, 26)),
     ("['tgram://%s', 'a']", f"123456:{fake(ALNUM, 35)}/42"),
+    ("jsons://%s", f"hooks.lab.example/{fake(ALNUM, 24)}"),
     ("slack://%s", f"T0123/B0456/{fake(ALNUM, 24)}/#runs"),
     ("pover://%s", f"{fake(ALNUM, 30)}@{fake(ALNUM, 31)}"),
     ("https://b.invalid/x?X-Amz-Expires=60&X-Amz-Security-Token=%s&X-Amz-Signature=%s", SHA256),

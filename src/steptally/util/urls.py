@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+_NEXT_URL = r"(?=[\w+.-]+://)"
+
 _given: set[str] = set()  # To any storage or adapter of this process.
 
 
@@ -19,7 +21,9 @@ def check_notify(notify: Any) -> tuple[str, ...]:
         raise TypeError("notify must be a URL or a list of URLs, each a str")
     if not all(url.strip() for url in urls):
         raise ValueError("notify has an empty URL")
-    _given.update(urls := tuple(dict.fromkeys(url.strip() for url in urls)))
+    # Left as one, two URLs would post the second to the first's server.
+    apart = (url for item in urls for url in re.split(rf"[\s,]+{_NEXT_URL}", item.strip()) if url)
+    _given.update(urls := tuple(dict.fromkeys(apart)))
     return urls
 
 
@@ -35,4 +39,4 @@ def _of_the_environment() -> list[str]:
 
 def _split(text: str) -> list[str]:
     """A comma may also be part of a URL."""
-    return [url for url in re.split(r"\s*,\s*(?=[\w+.-]+://)|\s+", text) if url]
+    return [url for url in re.split(rf"\s*,\s*{_NEXT_URL}|\s+", text) if url]

@@ -37,7 +37,7 @@ _PRIVATE_KEY = (
 
 _NOTIFIERS = (  # Apprise's URLs, which are made of secrets.
     "bark|dingtalk|discord|feishu|gchat|gotify|ifttt|lark|mmost|msteams|ntfy|opsgenie|pagerduty|"
-    "pbul|pover|rocket|schan|slack|tgram|twilio|wecombot|workflow|wxteams|zulip"
+    "pbul|pover|rocket|schan|slack|tgram|twilio|wecombot|workflow|wxteams|zulip|form|json|xml"
 )
 _REST = r"[^\s\"'<>,;)\]}]++"
 _URL_PARTS = (
