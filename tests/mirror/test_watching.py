@@ -119,6 +119,16 @@ def test_the_guard_tells_of_a_machine_that_has_gone_and_of_no_other(run, url):
         assert told == [(f"{url}/a", "The run has vanished")]
 
 
+def test_the_guard_may_start_before_the_first_upload(run, tmp_path, script):
+    url = (tmp_path / "bucket").as_uri()
+    guard = script("from steptally.cli import main; main()", "guard", url, "--period", 0.05)
+    assert "holds no run so far" in guard.process.stderr.readline()
+    assert "guarding" in guard.process.stderr.readline()
+    with EventStorage(run, mirror=f"{url}/a") as storage:
+        storage.alert("Hello")
+    assert "Hello" in guard.process.stderr.readline()
+
+
 def asker(path):
     answers = Answers(catalog := Catalog([path_to_read(path)], None))
     catalog.entries()

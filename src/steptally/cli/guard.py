@@ -62,7 +62,9 @@ def guard(path: Path, urls: tuple[str, ...], period: float) -> None:
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     if not any(source.stat(path)):
-        raise click.ClickException(f"{path} does not exist.")
+        if not source.is_mounted(path):
+            raise click.ClickException(f"{path} does not exist.")
+        note(f"{path} holds no run so far.")  # A bucket has no empty folders.
 
     def tell(origin: Origin, alert: Alert) -> None:
         courier.send(origin, alert)
