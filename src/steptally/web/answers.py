@@ -211,7 +211,8 @@ class Answers:
         part = self._catalog.open(run, stream)
         clock, taken = clock_of(part), charts.outlines_of(part)
         # The page shows these names, so they serve in a filter unless the rows have their own.
-        for name, key in {"step": clock, "row": STEP, "shard": SHARD}.items():
+        shard = {"shard": SHARD} if part.shards else {}
+        for name, key in {"step": clock, "row": STEP, **shard}.items():
             if name not in taken:
                 where = [re.sub(rf"^\s*{name}(?=\s*[<>=!~])", key, text) for text in where]
         if any(readings(text)[-1].key == clock for text in where):
