@@ -91,24 +91,28 @@ def test_a_masked_secret_cannot_be_read_from_ids_or_bytes(run):
         for piece in pieces
     ]
     spelled[0]["id"] = spelled[1]["id"] = spelled[-1]["id"] = 1
-    kept = {"mask": [0, 1] * 20, "turn_ms": [90, 4100, 30, 800, 70, 55], "scores": [99.5] * 40}
+    kept = {"mask": [0, 1] * 20, "turn_ms": [90, 4100, 30, 800, 70], "scores": [99.5] * 40}
     hidden = {"responses": np.array([ids, ids]), "prompt": {"input_ids": ids[:6]}}
     hidden |= {"turns": [{"tokens": ids[:8]}], "logprobs": spelled}
+    hidden |= {"top": [{piece: -0.1} for piece in pieces], "floats": np.array(ids, float)}
+    hidden |= {"triples": [[-0.1, 71_001, piece] for piece in pieces], "padded": [*ids, None]}
+    hidden |= {"vllm": [{"71001": {"decoded_token": piece}} for piece in pieces]}
     with EventStorage(run) as storage:
         storage.stream("rollouts").log({"reward": 0, "text": "".join(pieces)} | kept | hidden)
         storage.log({"loss": 1, "sequence": ids})
         storage.summary["best_sequence"] = ids
     content, notes = report(run)
     assert not re.search(r"Zq7|90, 113, 55|\b710\d\d\b", content)
-    assert "Token ids are left out" in notes
+    assert "such as token ids, are left out" in notes
     (shown,) = (answer["row"] for answer in answers(content, "row"))
     assert kept.items() <= shown.items()
-    assert shown["responses"] == ["[40 integers are left out, as token ids]"] * 2
+    assert shown["responses"] == ["[40 integers are left out]"] * 2
     assert shown["logprobs"][0] == spelled[0] and shown["logprobs"][5]["logprob"] == -0.5
 
 
 def test_what_is_no_secret_stays_as_it_was(tmp_path):
     lists = {"tools": ["/search", "/open", "/finish"], "to": ["https://a.io", "me@b.io"]}
+    lists |= {"turn_tokens": [90, 400, 30, 80, 70, 55], "moves": [{"to": 99}] * 9}
     for name, lr in {"no_auth": 1, "with_auth": 2}.items():
         with EventStorage(tmp_path / "runs" / name, config={"lr": lr}, writer="thread") as storage:
             storage.stream("rollouts").log({"reward": 0} | lists)

@@ -44,7 +44,7 @@ def report(
 
     Secrets in texts are always masked, if their shape or name is known. Token ids could spell them,
     so a list of integers that reach 32 is left out if it has 24 items, or 6 under a key such as
-    input_ids.
+    input_ids. A rollout with a secret also loses its other lists of tokens.
 
     Without --provenance, command lines are left out, an absolute path keeps only its last part,
     and the runs' own machines become [host1] and so on. If the PATHs share no folder below /home or

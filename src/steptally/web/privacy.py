@@ -24,7 +24,7 @@ _TOKENIZERS_SPACES = str.maketrans("Ġ▁Ċ", "  \n")
 _MAX_MEAN_TOKEN_CHARS, _MAX_MEAN_PIECE_CHARS = 12, 4
 _LEAST_TOKENS = 6
 _LEAST_KEY_CHARS = 16
-_TOKEN_IDS_KEY = re.compile(r"(?i)(token|input|prompt|completion|response)_?ids$|tokens$")
+_TOKEN_IDS_KEY = re.compile(r"(?i)(_ids|labels)$")
 _LEAST_UNNAMED_IDS = 24
 _LEAST_VOCABULARY = 32  # Masks, actions and the numbers of turns stay below it.
 
@@ -68,7 +68,8 @@ class Privacy:
         )
         masked = (
             f"In texts, secrets with a known shape or a telling name become {MASK}. "
-            "Token ids are left out. Other secrets and logged files are unchanged."
+            "Long lists of integers, such as token ids, are left out. "
+            "Other secrets and logged files are unchanged."
         )
         return [masked, kept if self._provenance else hidden]
 
@@ -84,15 +85,34 @@ class Privacy:
                 {"value": value["name"]} if isinstance(value.get("name"), str) else {}
             )
             return {
-                self.hide(key): self.clean(
-                    item, names.get(key) or key, in_row=in_row or key == "row"
-                )
+                self.hide(key): self._clean_row(item)
+                if key == "row" and not in_row
+                else self.clean(item, names.get(key) or key, in_row=in_row)
                 for key, item in value.items()
             }
         if not isinstance(value, list | tuple):
             return value
         items = self._hide_across(list(value)) if in_row else value
         return [self.clean(item, name, in_row=in_row) for item in items]
+
+    def _clean_row(self, row: Any) -> Any:
+        masker = Privacy(provenance=True)
+        if masker.clean(row, in_row=True) != row:
+            row = masker.without_echoes(row)
+        return self.clean(row, in_row=True)
+
+    def without_echoes(self, value: Any) -> Any:
+        """Leave out the lists that may spell a row's secret, in one of the many forms of tokens.
+
+        Texts and scores stay, and so does a list in which the mask finds the secret itself.
+        """
+        if isinstance(value, dict):
+            return {key: self.without_echoes(item) for key, item in value.items()}
+        if not isinstance(value, list) or all(map(_is_text_or_score, value)):
+            return value
+        if len(value) >= _LEAST_TOKENS and self.clean(value, in_row=True) == value:
+            return f"[{len(value):,} items are left out, since they may spell a secret]"
+        return list(map(self.without_echoes, value))
 
     def _hide_across(self, items: list[Any]) -> list[Any]:
         """Hide what a list's items say together, as tokens or as a command line."""
@@ -147,7 +167,13 @@ def without_token_ids(value: Any, key: str = "") -> Any:
         return [without_token_ids(item, key) for item in value]
     least = _LEAST_TOKENS if _TOKEN_IDS_KEY.search(key) else _LEAST_UNNAMED_IDS
     may_be_ids = len(value) >= least and max(value) >= _LEAST_VOCABULARY
-    return f"[{len(value):,} integers are left out, as token ids]" if may_be_ids else value
+    return f"[{len(value):,} integers are left out]" if may_be_ids else value
+
+
+def _is_text_or_score(item: Any) -> bool:
+    if isinstance(item, int | float):
+        return item < _LEAST_VOCABULARY or item % 1 != 0
+    return isinstance(item, str | None)
 
 
 def _with_token(item: Fields, token: str) -> Fields:
