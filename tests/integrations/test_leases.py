@@ -111,3 +111,21 @@ def test_a_run_that_may_have_lost_rows_or_has_a_closer_config_is_not_passed_over
     assert open_run(crashed.directory).status == "failed"
     assert resume(run, 8, config={"lr": 1}) == "run-3"
     assert read_stats(run, "loss")[0] == list(range(10))
+
+
+@pytest.mark.parametrize("ending", [None, KeyboardInterrupt(), MemoryError()])
+def test_a_false_start_does_not_take_a_crashed_runs_resume(run, warned, ending):
+    for steps, error in ((range(6), MemoryError()), ((), ending)):
+        lease = Lease(run, {})
+        lease.follow(lambda row: "loss" in row, 0)
+        for step in steps:
+            lease.storage.log({"loss": 1.0}, step)
+        lease.close_by(error)
+    assert (lease.directory.name, resume(run, 4)) == ("run-2", "run")
+
+
+def test_a_rank_that_ran_no_baseline_resumes_with_the_others(run, warned):
+    for rank in (0, 1):
+        train(run, range(6), shard=rank)
+    assert resume(run, 0, shard=0) == "run-2"
+    assert [resume(run, 4, shard=rank) for rank in (0, 1)] == ["run", "run"]

@@ -27,7 +27,7 @@ class Past:
     def __init__(
         self, rows: Iterable[Mapping[str, Any]], is_trainers: RowTest, status: str = "unknown"
     ) -> None:
-        self._status = status
+        self.status = status
         self._steps = array("q")  # Of all rows, in the order of their writing.
         self._is_trainers = bytearray()
         for row in rows:
@@ -49,14 +49,9 @@ class Past:
     def is_mostly_trainers(self) -> bool:
         return 2 * len(self.trainer_steps) > len(set(self._steps))
 
-    @property
-    def never_trained(self) -> bool:
-        """Say whether the run is only an evaluation, such as a baseline."""
-        return self._status == "finished" and not self.trainer_steps
-
     def ended_before(self, step: int) -> bool:
         """Say whether the training surely stopped short of `step`. A kill may have cost rows."""
-        if self._status not in ("finished", "interrupted") or not self.trainer_steps:
+        if self.status not in ("finished", "interrupted") or not self.trainer_steps:
             return False
         steps = [0, *sorted(self.trainer_steps)]
         return steps[-1] + 2 * max(later - earlier for earlier, later in pairwise(steps)) + 1 < step
@@ -92,16 +87,22 @@ def siblings_by_likeness(first: Path, config: Mapping[str, Any] | None) -> list[
 
 
 def resumed_sibling(siblings: list[list[Path]], step: int, read: Callable[[Path], Past]) -> Path:
-    """Return the closest sibling that has trained, preferring one that can have reached `step`."""
+    """Return the closest sibling that has trained, preferring one that can have reached `step`.
+
+    A run that crashed before its first row may still have saved a checkpoint. That is likelier than
+    that an older run, which has finished, should be rewound.
+    """
     for equals in siblings:
-        too_short = []
+        crashed, too_short = list[Path](), list[Path]()
         for directory in equals:
             if (past := read(directory)).ended_before(step):
                 too_short.append(directory)
-            elif not past.never_trained:
-                return directory
-        if too_short:
-            return too_short[0]
+            elif past.trainer_steps:
+                return crashed[0] if crashed and past.status == "finished" else directory
+            elif past.status in ("failed", "killed"):
+                crashed.append(directory)
+        if crashed or too_short:
+            return (crashed or too_short)[0]
     return siblings[0][0]
 
 

@@ -182,10 +182,15 @@ class Lease:
         self.close_for_all()
         for equals in siblings:
             equals.sort(key=lambda directory: directory != self._chosen)
-        self._chosen = resumed_sibling(
-            siblings, step, lambda directory: Past.read(directory / shard, is_trainers)
-        )
-        self._options = self._options | {"config": self._config}
+        found = resumed_sibling(siblings, step, lambda each: Past.read(each / shard, is_trainers))
+        if self._chosen not in (None, found):
+            warn(f"This run resumes in {found}, and not in {self._chosen}.")
+        self._chosen, self._options = found, self._options | {"config": self._config}
+
+    def find_trained(self, is_trainers: RowTest) -> None:
+        """Choose a sibling for a trained model's evaluation, unless this lease has one already."""
+        if self._chosen is None:
+            self.find_resumed(is_trainers, 0)
 
     def begin(self, past: Past) -> None:
         """Follow a trainer that starts from nothing."""

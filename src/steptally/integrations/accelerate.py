@@ -122,7 +122,9 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
         if not fits or (changed and not any("resum" in key.lower() for key in changed)):
             lease.begin(past)
         # A rare key, or only some of a row's keys, may come from an evaluation of a checkpoint.
-        elif past.is_mostly_trainers and lease.read_past(is_same_call).trainer_steps:
+        elif past.is_mostly_trainers and (
+            past.status != "finished" or lease.read_past(is_same_call).trainer_steps
+        ):
             lease.go_on(past, step)
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,11 @@ class SteptallyLogger(SharedByCopies, Logger):
         if not (self._lease.directory / HPARAMS_FILE).exists():
             self._save_hparams()
 
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """Store no graph. This leads to the `Trainer` even if a subclass replaces `experiment`."""
+        with suppress(AttributeError, RuntimeError):  # The model has no trainer.
+            _FollowTraining.join(model.trainer)
+
     def follow_trainer(self, trainer: Any) -> None:
         """Set aside the rows after the trainer's checkpoint, or leave an earlier run alone."""
         # Rows count batches that stepped. `global_step` counts each of several optimizers.
@@ -118,9 +124,13 @@ class SteptallyLogger(SharedByCopies, Logger):
             self._lease.follow(_is_trained, step)
         self._owns_run, self._has_new_hparams = True, bool(self._hparams)
 
-    def follow_baseline(self, trainer: Any) -> None:
-        """Keep the validation of an untrained model out of an earlier experiment's run."""
-        if _is_rank_zero() and not (trainer.global_step or trainer.ckpt_path):
+    def follow_evaluation(self, trainer: Any) -> None:
+        """Put a trained model's results in its run, and a baseline in no earlier experiment's."""
+        if not _is_rank_zero():
+            return
+        if trainer.testing or trainer.global_step or trainer.ckpt_path:
+            self._lease.find_trained(_is_trained)
+        else:
             self._lease.follow(lambda row: _is_trained(row) and row["_time"] < self._made, 0)
             self._owns_run = True
 
@@ -139,10 +149,9 @@ class SteptallyLogger(SharedByCopies, Logger):
             self._lease.close()
 
     def _prepare_stage(self, trainer: Any) -> None:
-        if not any(isinstance(callback, _FollowTraining) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, _FollowTraining())  # First: the others may log.
+        _FollowTraining.join(trainer)
         self._is_in_stage = True
-        # An earlier run stays closed and unchanged until it is known to be this one.
+        # An earlier run stays closed until it is known to be this one, or the stage fails.
         if _is_rank_zero() and (self._owns_run or not self._lease.has_run):
             self._owns_run = True
             _ = self._lease.storage
@@ -167,14 +176,21 @@ class SteptallyLogger(SharedByCopies, Logger):
 
 
 class _FollowTraining(Callback):
+    @classmethod
+    def join(cls, trainer: Any) -> None:
+        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, cls())  # First: the others may log.
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for logger in _own_loggers(trainer):
             logger.follow_trainer(trainer)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if trainer.sanity_checking or trainer.state.fn == "validate":
+        if trainer.sanity_checking or trainer.state.fn != "fit":
             for logger in _own_loggers(trainer):
-                logger.follow_baseline(trainer)
+                logger.follow_evaluation(trainer)
+
+    on_test_start = on_validation_start
 
 
 def _own_loggers(trainer: Any) -> list[SteptallyLogger]:

@@ -111,8 +111,9 @@ def test_a_baseline_is_no_result_of_an_earlier_run(run, tmp_path, warned, epoch)
     model, callback = new_model(), SteptallyCallback(run)
     model.evaluate(X, Y, verbose=0, callbacks=[callback])
     fit(model, callback, initial_epoch=epoch)
-    assert read_stats(run, "eval/loss")[0] == []
-    assert read_stats(tmp_path / "run-2", "eval/loss")[0] == [0]
+    model.evaluate(X, Y, verbose=0, callbacks=[SteptallyCallback(run)])
+    assert read_stats(run, "eval/loss")[0] == ([9] if epoch else [])
+    assert read_stats(tmp_path / "run-2", "eval/loss")[0] == ([0] if epoch else [0, 9])
     assert read_stats(run if epoch else tmp_path / "run-2", "loss")[0] == [3, 6, 9]
 
 

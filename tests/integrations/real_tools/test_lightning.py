@@ -155,6 +155,29 @@ def test_a_later_baseline_or_test_changes_nothing_of_an_earlier_training(tmp_pat
     assert (later.config["lr"], later.series("val/loss")[0]) == (0.2, [0, 2, 5])
 
 
+def test_a_test_goes_to_the_resumed_run_and_not_to_a_baselines(tmp_path, warned):
+    first, _ = fit(tmp_path, Model())
+    (trainer := trainer_in(tmp_path)).validate(model := Model())
+    trainer.fit(model, ckpt_path=first)
+    model.on_test_epoch_end = lambda: model.log("score", 1.0)
+    trainer_in(tmp_path).test(model)
+    assert read_stats(tmp_path / "v", "loss")[0] == list(range(6))
+    assert read_stats(tmp_path / "v", "score")[1] == [1]
+    assert sum("resumes in" in text for text in warned) == 1
+
+
+def test_a_subclass_with_its_own_experiment_is_rewound(tmp_path):
+    class Own(SteptallyLogger):
+        @property
+        def experiment(self):
+            return super().experiment
+
+    first, _ = fit(tmp_path, Model())
+    trainer = lightning.Trainer(logger=Own(tmp_path, None, "v"), log_every_n_steps=1, **QUICK)
+    trainer.fit(Model(), ckpt_path=first)
+    assert [row["iter"] for row in logged(tmp_path / "v") if "loss" in row] == list(range(6))
+
+
 def test_a_restart_that_fails_before_it_trains_raises_an_alert(tmp_path):
     fit(tmp_path, Model())
     with pytest.raises(FileNotFoundError):
