@@ -26,6 +26,7 @@ RELEASED = f"{RELEASE}'s JSON lines"
 PEER = "orjson and zstd"
 _NAME = "history.json.zst"
 _SIZE_ROWS = 64
+_CALL_TRIALS = 5  # A trial is so short that one spell of noise can cover all its pairs.
 
 
 class SteptallyZstd(Steptally):
@@ -55,7 +56,8 @@ CASE = Case(REAL_ROLLOUTS.name, REAL_ROLLOUTS, SteptallyZstd, OrjsonZstd, slice_
 
 async def run(bench: Bench) -> None:
     for case in bench.interleave([CASE]):
-        await compare_calls(bench, replace(case, slice_rows=20, pairs=10), CALLS)
+        for _ in range(bench.scaled(_CALL_TRIALS)):
+            await compare_calls(bench, replace(case, slice_rows=20, pairs=10), CALLS)
         await compare_rates(bench, case, RATES, CPU)
 
     rows, sizes = REAL_ROLLOUTS.make(bench.scaled(_SIZE_ROWS)), []

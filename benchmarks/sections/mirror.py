@@ -43,6 +43,7 @@ REQUESTS, TEN_PERIODS = "requests a period", "ten periods"
 MEDIA, ROWS = "100 times the rows and images", "100,000 rows"
 
 _ROWS_AN_UPLOAD = 100
+_LAG_TRIALS = 10  # A round's. With one, even two runs without a mirror can differ by 40%.
 _numbers = itertools.count()
 
 
@@ -92,7 +93,8 @@ async def run(bench: Bench) -> None:
         top = Path(scratch)
         for case in bench.interleave([Case(CALL, ours=Mirrored, peer=Steptally)]):
             await compare_calls(bench, case, UNCHANGED)
-            await _compare_lags(bench)
+            for _ in range(bench.scaled(_LAG_TRIALS)):
+                await _compare_lags(bench)
         for ours, theirs, uploads in ((SHORT, PEER_SHORT, 30), (LONG, PEER_LONG, 300)):
             count = bench.scaled(uploads)
             bench.results.add(UPLOADS, ours, _upload(server, top / ours, count))
