@@ -119,7 +119,7 @@ class Lease:
 
     @property
     def has_run(self) -> bool:
-        return (self.directory / (self._shard or "") / MANIFEST).exists()
+        return (self._own_part(self.directory) / MANIFEST).exists()
 
     @property
     def storage(self) -> HostedStorage:
@@ -162,7 +162,7 @@ class Lease:
         """Read the run's steps, for `begin` or `go_on`."""
         if (held := _shared.get(self._key())) and held.storage.writable:
             held.storage.flush_history()
-        own = self.directory / (self._shard or "")
+        own = self._own_part(self.directory)
         return Past.read(own, is_trainers) if self._follows else Past((), is_trainers)
 
     def follow(self, is_trainers: RowTest, step: int) -> None:
@@ -176,13 +176,14 @@ class Lease:
 
     def find_resumed(self, is_trainers: RowTest, step: int) -> None:
         """Choose the sibling that a checkpoint at `step` has come from."""
-        siblings, shard = self._siblings(), self._shard or ""
-        if not self._follows or siblings == [[self._named]]:
+        if not self._follows or (siblings := self._siblings()) == [[self._named]]:
             return
         self.close_for_all()
         for equals in siblings:
             equals.sort(key=lambda directory: directory != self._chosen)
-        found = resumed_sibling(siblings, step, lambda each: Past.read(each / shard, is_trainers))
+        found = resumed_sibling(
+            siblings, step, lambda each: Past.read(self._own_part(each), is_trainers)
+        )
         if self._chosen not in (None, found):
             warn(f"This run resumes in {found}, and not in {self._chosen}.")
         self._chosen, self._options = found, self._options | {"config": self._config}
@@ -210,6 +211,9 @@ class Lease:
         except ValueError as error:  # Such as a user's sink that cannot be rewound by step.
             warn(f"This run goes on after its last row, and may repeat steps: {error}")
             self._options = self._options | {"resume": True}
+
+    def _own_part(self, run: Path) -> Path:
+        return run / (self._shard or "")
 
     def _siblings(self) -> list[list[Path]]:
         return siblings_by_likeness(self._named, self._config or self.hparams)

@@ -76,7 +76,8 @@ class SteptallyCallback(SharedByCopies, Callback):
         if not self._is_fitting:  # A fit's validation comes with its epoch.
             if self._is_untrained():  # A baseline must not pass for an earlier run's result.
                 self._lease.follow(_is_of_a_fit, 0)
-            self._lease.find_trained(_is_of_a_fit)
+            else:
+                self._lease.find_trained(_is_of_a_fit)
             self._log(_under("eval", logs), self._last_step())
             self._lease.close()
 

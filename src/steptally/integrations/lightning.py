@@ -146,7 +146,8 @@ class SteptallyLogger(SharedByCopies, Logger):
             self._is_in_stage = self._has_new_hparams = False
             if has_failed or status == "success":
                 self._lease.close_by(sys.exception() if has_failed else None)
-            self._lease.close()
+            else:
+                self._lease.close()
 
     def _prepare_stage(self, trainer: Any) -> None:
         _FollowTraining.join(trainer)

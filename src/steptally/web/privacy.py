@@ -96,23 +96,29 @@ class Privacy:
         return [self.clean(item, name, in_row=in_row) for item in items]
 
     def _clean_row(self, row: Any) -> Any:
-        masker = Privacy(provenance=True)
-        if masker.clean(row, in_row=True) != row:
-            row = masker.without_echoes(row)
+        if self._masks_a_secret_in(row):
+            row = self._without_echoes(row)
         return self.clean(row, in_row=True)
 
-    def without_echoes(self, value: Any) -> Any:
+    def _masks_a_secret_in(self, value: Any) -> bool:
+        return bool(self._of_secrets_alone.clean(value, in_row=True) != value)
+
+    @cached_property
+    def _of_secrets_alone(self) -> "Privacy":
+        return Privacy(provenance=True)
+
+    def _without_echoes(self, value: Any) -> Any:
         """Leave out the lists that may spell a row's secret, in one of the many forms of tokens.
 
         Texts and scores stay, and so does a list in which the mask finds the secret itself.
         """
         if isinstance(value, dict):
-            return {key: self.without_echoes(item) for key, item in value.items()}
+            return {key: self._without_echoes(item) for key, item in value.items()}
         if not isinstance(value, list) or all(map(_is_text_or_score, value)):
             return value
-        if len(value) >= _LEAST_TOKENS and self.clean(value, in_row=True) == value:
+        if len(value) >= _LEAST_TOKENS and not self._masks_a_secret_in(value):
             return f"[{len(value):,} items are left out, since they may spell a secret]"
-        return list(map(self.without_echoes, value))
+        return list(map(self._without_echoes, value))
 
     def _hide_across(self, items: list[Any]) -> list[Any]:
         """Hide what a list's items say together, as tokens or as a command line."""
