@@ -143,21 +143,23 @@ def test_closed_standard_descriptors_get_nothing_of_ours(script, run, writer, cl
 @pytest.mark.parametrize("writer", ["process", "thread"])
 def test_closed_runs_leave_no_memory(script, writer):
     code = """
-        import shutil, sys
+        import gc, shutil, sys
         import psutil
         from steptally import EventStorage
 
         row = {f"layer{index}/grad_norm": 1.0 for index in range(10_000)}
-        for count in range(1, 71):
+        for count in range(1, 121):
             with EventStorage("run", writer=sys.argv[1], provenance=False) as storage:
                 storage.log(row)
             shutil.rmtree("run")
-            if count in (20, 70):
+            gc.collect()  # Or a varying number of closed runs would wait for Python's collection.
+            if count in (20, 120):
                 ours = [psutil.Process(), *psutil.Process().children()]
                 print(sum(process.memory_info().rss for process in ours) >> 20)
     """
-    before_mib, after_mib = map(int, script(code, writer).finish()[0].split())
-    assert after_mib - before_mib < 15
+    one_heap = {"MALLOC_ARENA_MAX": "1"}  # Or glibc keeps one for each thread that has had a turn.
+    before_mib, after_mib = map(int, script(code, writer, env=one_heap).finish()[0].split())
+    assert after_mib - before_mib < 25  # Keeping these hundred runs would take about 150 MiB.
 
 
 TRAINERS = {
