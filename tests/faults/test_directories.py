@@ -27,6 +27,7 @@ from support import (
     series_by_format,
     wait_until,
     writer_of,
+    writer_paused,
 )
 from support.user_sinks import Rounding
 
@@ -78,7 +79,8 @@ def test_a_deleted_directory_is_made_again(tmp_path, own_writer, warned, deleted
     run = tmp_path / "runs/one"
     with EventStorage(run, config={"lr": 1}) as storage:
         log(storage, 2)
-        shutil.rmtree((run / deleted).resolve())
+        with writer_paused():
+            shutil.rmtree((run / deleted).resolve())
         log(storage)
         wait_until(lambda: storage._open_run._client.claim._lock.file.stat().st_nlink)
         with pytest.raises(StorageBusyError):
@@ -98,7 +100,8 @@ def test_a_deleted_directory_is_made_again(tmp_path, own_writer, warned, deleted
 def test_a_path_that_another_run_has_taken_is_an_error(run, own_writer, warned, taken, restarts):
     with EventStorage(run) as storage:
         log(storage)
-        shutil.rmtree(path := run / taken)
+        with writer_paused():
+            shutil.rmtree(path := run / taken)
         before = another_run(path)
         if restarts:
             kill(writer_of())
@@ -115,7 +118,8 @@ def test_a_path_that_another_run_has_taken_is_an_error(run, own_writer, warned, 
 def test_a_deleted_run_with_nothing_more_to_write_stays_deleted(run, warned):
     with EventStorage(run) as storage:
         log(storage)
-        shutil.rmtree(run)
+        with writer_paused():
+            shutil.rmtree(run)
     assert not run.exists()
     assert any("history.json was deleted" in text for text in warned)
 
@@ -429,7 +433,8 @@ def test_changing_permissions_and_times_disturbs_nothing(run):
     with EventStorage(run) as storage:
         for _ in range(3):
             log(storage)
-            for path in run.rglob("*"):
-                path.chmod(0o750)
-                os.utime(path)
+            with writer_paused():
+                for path in run.rglob("*"):
+                    path.chmod(0o750)
+                    os.utime(path)
     assert series(run, "n") == counting(3)

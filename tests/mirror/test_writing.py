@@ -22,7 +22,7 @@ from steptally.mirror.snapshot import DATA
 from steptally.reading.addresses import path_to_read
 from steptally.reading.status import read_status
 
-from support import csv_rows, logged, wait_until
+from support import csv_rows, logged, wait_until, writer_paused
 from support.buckets import SECRET, TOKEN
 
 SINKS = ["jsonl", "jsonl.zst", "csv", "tensorboard"]
@@ -53,7 +53,8 @@ def test_a_lost_disk_costs_nothing_that_a_checkpoint_covered(run, any_url, tmp_p
         storage.summary["best"] = 1
         storage.log({"n": 3, "late": 1.0})
         mark = storage.checkpoint_sync()
-        shutil.copytree(run, copy := tmp_path / "copy")
+        with writer_paused():
+            shutil.copytree(run, copy := tmp_path / "copy")
         assert [*open_run(any_url).rows()] == [*open_run(copy).rows()]
         assert open_run(any_url).status == "running"
         storage.log({"n": -1, "later": 1})
@@ -202,7 +203,8 @@ def test_a_directory_that_is_deleted_while_open_does_not_empty_its_mirror(run, u
     storage = EventStorage(run, mirror=url).open()
     log(storage, 3)
     storage.checkpoint_sync()
-    shutil.rmtree(run)
+    with writer_paused():
+        shutil.rmtree(run)
     log(storage, 1)
     for call in (storage.checkpoint_sync, storage.close):
         with pytest.raises(WriteError, match="keeps what it has"):

@@ -16,7 +16,7 @@ from steptally.rundir import by_step
 from steptally.rundir.run import RunDirectory
 from steptally.sinks import Jsonl, Span, TensorBoard
 
-from support import contents, counting, json_rows, series, writer_of
+from support import contents, counting, json_rows, series, writer_of, writer_paused
 from support.user_sinks import Lines
 
 
@@ -110,7 +110,8 @@ def test_totals_are_those_of_the_kept_rows_after_a_kill(tmp_path, warned):
             storage.count("rarely" if step in (2, 5990) else f"turn{step % 3}", 2)
             storage.step()
         storage.flush_history()
-        run = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+        with writer_paused():
+            run = shutil.copytree(tmp_path / "live", tmp_path / "killed")
     with (run / "history.json").open("ab") as file:
         file.write(b'{"iter":6000,"_time":1.0,"always/total":6001,"always/per_second":1')
     with EventStorage(run, resume=5400) as storage:
@@ -183,7 +184,8 @@ def test_a_copy_of_a_live_run_gets_no_more_than_its_widest_gap(
         for step in steps:
             storage.log({"n": step}, step)
         storage.flush_sync()
-        shutil.copytree(tmp_path / "live", run)
+        with writer_paused():
+            shutil.copytree(tmp_path / "live", run)
     assert missing(run, resume) == expected
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -165,6 +165,17 @@ def writer_of(pid=None):
             )
 
     return wait_until(direct_child)
+
+
+@contextmanager
+def writer_paused(pid=None):
+    """Hold a live run's files still: a temporary one that vanishes fails a copy or a removal."""
+    (writer := writer_of(pid)).suspend()
+    try:
+        wait_until(lambda: writer.status() == psutil.STATUS_STOPPED)
+        yield
+    finally:
+        writer.resume()
 
 
 def has_ended(process):
