@@ -22,7 +22,16 @@ from steptally import EventStorage, WriteError, open_run
 from steptally.reading.status import SILENCE_S, read_status
 from steptally.schema.pulse import read_pulse
 
-from support import contents, counting, has_ended, kill, series, wait_until, writer_of
+from support import (
+    contents,
+    counting,
+    has_ended,
+    kill,
+    series,
+    wait_until,
+    writer_of,
+    writer_paused,
+)
 
 HANGS = """
     import sys
@@ -182,6 +191,23 @@ def test_a_group_is_as_bad_as_its_worst(run, inner, expected):
     assert ending(run) == expected
 
 
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        (1, ("failed", "OSError: x")),
+        ("Why", ("failed", "SystemExit: Why")),
+        (0, ("finished", None)),
+    ],
+)
+def test_an_exit_code_is_explained_by_the_error_that_it_answers(run, code, expected):
+    with pytest.raises(SystemExit), EventStorage(run):
+        try:
+            raise OSError("x")
+        except OSError:
+            sys.exit(code)
+    assert ending(run) == expected
+
+
 @pytest.mark.parametrize("writer", ["process", "thread"])
 def test_an_error_is_kept_with_its_traceback_however_it_prints(run, writer):
     class UnprintableError(Exception):
@@ -259,7 +285,8 @@ def test_from_elsewhere_the_pulses_age_decides(script, run, tmp_path, where):
     program = script(HANGS)
     program.read_line()
     if where == "a copy":  # Its trainer lives, and that says nothing of the copy.
-        run = shutil.copytree(run, tmp_path / "copy")
+        with writer_paused(program.pid):
+            run = shutil.copytree(run, tmp_path / "copy")
     else:
         kill_both(program)
         rewrite_pulse(run, process=["another", *read_pulse(run).process[1:]])
@@ -344,7 +371,8 @@ def test_the_record_follows_its_directory(run, tmp_path, warned):
         with pytest.raises(OSError, match="x"), EventStorage(run):
             raise OSError("x")
         with EventStorage(tmp_path / "deleted") as other:
-            shutil.rmtree(tmp_path / "deleted")
+            with writer_paused():
+                shutil.rmtree(tmp_path / "deleted")
             other.log({"a": 1})
         storage.log({"a": 1})
     for path, status in ((moved, "finished"), (run, "failed"), (tmp_path / "deleted", "finished")):

@@ -6,15 +6,15 @@ handled when the storage closes; else, at exit, what ended the program's outermo
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any
 
 from steptally.schema.layout import CTRL_C_CODE
+from steptally.storage.program import Program, leave_exit_code
 from steptally.storage.settings import Settings
 from steptally.util.background import Promise, done, in_background
 
@@ -23,7 +23,6 @@ Ending = dict[str, Any]
 _MAX_MESSAGE_CHARS = 2000
 _MAX_TRACEBACK_CHARS = 20_000
 _EXIT_FILE_WAIT_S = 5.0
-_CHILD_FRAME = "BaseProcess._bootstrap"
 
 
 class AttemptTracker:
@@ -33,7 +32,7 @@ class AttemptTracker:
         self.id = os.urandom(8).hex()
         self._started = time.time()
         self._handled_before = _identity(sys.exception())
-        self._frame = _program_frame()
+        self._program: Program | None = Program()
         self._ending: Promise[Ending] | None = None
 
     def beginning(self, settings: Settings) -> dict[str, Any]:
@@ -67,6 +66,8 @@ class AttemptTracker:
         """Note the exception that ended the attempt, if any. Only the first ending counts."""
         if error is None or (status := _status(error)) == "finished":
             self.end_as("finished")
+        elif status == "interrupted" and self._program and self._program.has_lost_its_parent():
+            self.end_as("killed")  # torch has the kernel interrupt the workers of a dead parent.
         elif self._ending is None:  # On a thread, since a traceback is made by reading files.
             self._ending = in_background(partial(_describe, status, error, error.__traceback__))
 
@@ -87,26 +88,19 @@ class AttemptTracker:
     def ending(self, open_exit_file: Callable[[str], int]) -> Promise[Ending]:
         """Promise the ending. `open_exit_file` blocks, and gives a descriptor for the exit code."""
         self.look_for_exception()
-        if self._ending is None and self._frame is not None:
-            self._end_as_the_program(self._frame, open_exit_file)
-        self.end_as("finished")
-        self._frame = None
+        if self._ending is None and self._program:
+            self._end_as_the_program(self._program, open_exit_file)
+        self._program = None
         assert self._ending
         return self._ending
 
-    def _end_as_the_program(self, frame: FrameType, open_exit_file: Callable[[str], int]) -> None:
-        if frame.f_code.co_qualname == _CHILD_FRAME:  # Newer Pythons have only this left.
-            self.end_by(SystemExit(frame.f_locals.get("exitcode")))
-        elif _has_raised(frame):
-            # A notebook or pytest leaves a `last_value` too, but from a frame further in.
-            uncaught = getattr(sys, "last_value", None)
-            traceback = getattr(uncaught, "__traceback__", None)
-            if traceback and traceback.tb_frame is frame:
-                self.end_by(uncaught)
-            else:
-                self.end_as("unknown")
-                arranging = in_background(lambda: _leave_exit_code(open_exit_file(self.id)))
-                arranging.wait(_EXIT_FILE_WAIT_S)
+    def _end_as_the_program(self, program: Program, open_exit_file: Callable[[str], int]) -> None:
+        if (error := program.error()) is not None or not program.has_raised():
+            self.end_by(error)
+        else:
+            self.end_as("unknown")
+            arranging = in_background(lambda: leave_exit_code(open_exit_file(self.id)))
+            arranging.wait(_EXIT_FILE_WAIT_S)
 
 
 def _identity(error: BaseException | None) -> tuple[int, int] | None:
@@ -144,6 +138,9 @@ def _describe(status: str, error: BaseException, traceback: TracebackType | None
     cause, message, text = error, "", ""
     while isinstance(cause, BaseExceptionGroup):
         cause = next(inner for inner in cause.exceptions if _status(inner) == status)
+    has_code = isinstance(cause, SystemExit) and isinstance(cause.code, int)
+    if has_code and status == "failed" and isinstance(cause.__context__, Exception):
+        cause = cause.__context__  # Launchers answer any error with `sys.exit(1)`.
     with suppress(Exception):
         message = mask_message(str(cause))[:_MAX_MESSAGE_CHARS]
     with suppress(Exception):
@@ -154,30 +151,3 @@ def _describe(status: str, error: BaseException, traceback: TracebackType | None
         text = f"{text[: _MAX_TRACEBACK_CHARS // 2]}\n...\n{text[-_MAX_TRACEBACK_CHARS // 2 :]}"
     described = {"type": type(cause).__name__, "message": message, "traceback": text}
     return {"status": status, "error": described}
-
-
-def _program_frame() -> FrameType | None:
-    """Return the main thread's outermost frame or, in a multiprocessing child, the child's."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)  # noqa: SLF001
-    while frame and frame.f_back and frame.f_code.co_qualname != _CHILD_FRAME:
-        frame = frame.f_back
-    return frame
-
-
-def _has_raised(frame: FrameType) -> bool:
-    if frame is _program_frame():  # It is still running.
-        return False
-    from opcode import opname
-
-    return not opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
-
-
-def _leave_exit_code(descriptor: int) -> None:
-    """Have glibc write the exit code there. Python forgets a SystemExit before it runs atexit."""
-    import ctypes
-
-    libc = ctypes.CDLL(None)
-    on_exit = libc.on_exit  # Where there is none, the ending stays unknown.
-    libc.fdopen.restype = ctypes.c_void_p
-    if file := libc.fdopen(descriptor, b"w"):
-        on_exit(libc.fputc, ctypes.c_void_p(file))  # At exit, it calls fputc(code, file).

@@ -30,6 +30,14 @@ def is_alive(process: list[Any]) -> bool | None:
     return None
 
 
+def is_orphan(parent_pid: int) -> bool:
+    """Say whether the process that was this one's parent has ended."""
+    with suppress(OSError):  # Its other threads keep its children until its memory is freed.
+        if _state_and_start(parent_pid)[0] == b"Z":
+            return True
+    return os.getppid() != parent_pid
+
+
 def is_suspended(process: list[Any]) -> bool:
     """Say whether a process of this machine is stopped, as by Ctrl-Z."""
     with suppress(OSError):
