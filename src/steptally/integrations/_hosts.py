@@ -1,7 +1,7 @@
 """What adapters need to fit into a host, which is the tool that calls them."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -30,13 +30,13 @@ class SharedByCopies:
         return self
 
 
-def calling_host(kind: type, method: str) -> Any:
-    """Return the object of that kind whose `method` led to this call, or None.
+def calling_locals(kind: type, method: str) -> Mapping[str, Any]:
+    """Return the variables of that kind of object's `method`, if it led to this call.
 
     Some hosts give their loggers no reference to themselves, but it is on the call stack.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == method and isinstance(host := frame.f_locals.get("self"), kind):
-            return host
-    return None
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
+            return frame.f_locals
+    return {}

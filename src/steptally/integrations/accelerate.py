@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steptally.integrations._earlier_runs import changed_keys
-from steptally.integrations._hosts import SharedByCopies, calling_host, needs
+from steptally.integrations._hosts import SharedByCopies, calling_locals, needs
 from steptally.integrations._lease import Lease, absolute, check_options
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.schema.layout import RESERVED_KEYS
@@ -46,7 +46,8 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
 
     def start(self) -> None:
         """End the runs of an earlier `init_trackers`: Accelerate would go on sending them rows."""
-        if (accelerator := calling_host(Accelerator, "init_trackers")) is None:
+        call = calling_locals(Accelerator, "init_trackers")
+        if (accelerator := call.get("self")) is None:
             return
         first_new = len(accelerator.trackers) - len(accelerator.log_with)
         earlier, new = accelerator.trackers[:first_new], accelerator.trackers[first_new:]
@@ -59,6 +60,8 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
             self._options = self._options | {"resume": None}
             self._config = as_config(self._options.get("config"))
             self._lease, self._may_follow = None, True
+        if call.get("config") is None:  # Then Accelerate leaves out the call that opens a new run.
+            self.store_init_configuration({})
 
     def store_init_configuration(self, values: Any) -> None:
         if not PartialState().is_main_process:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from steptally.integrations import _media
-from steptally.integrations._hosts import SharedByCopies, calling_host, needs
+from steptally.integrations._hosts import SharedByCopies, calling_locals, needs
 from steptally.integrations._lease import Lease
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.storage.hosted import (
@@ -52,7 +52,7 @@ class SteptallyOutputFormat(SharedByCopies, KVWriter):
         self._learn_began_ns: int | None = None  # It tells one call of `learn` from the next.
 
     def write(self, key_values: Mapping[str, Any], key_excluded: Exclusions, step: int = 0) -> None:
-        model = calling_host(BaseAlgorithm, "learn")
+        model = calling_locals(BaseAlgorithm, "learn").get("self")
         if model is not None and model.start_time != self._learn_began_ns:
             self._follow(model)
         self._lease.use(lambda storage: self._write(storage, key_values, key_excluded, step))

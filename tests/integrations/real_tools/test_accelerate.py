@@ -134,3 +134,16 @@ def test_other_processes_write_nothing(tmp_path, monkeypatch):
 def test_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples("accelerate.md")
+
+
+@pytest.mark.parametrize("config", [None, {"lr": 0.1}])
+def test_a_failure_before_the_first_row_raises_an_alert(script, run, config):
+    script(f"""
+        from accelerate import Accelerator
+        import steptally.integrations.accelerate
+
+        Accelerator(log_with="steptally", project_dir=".").init_trackers("run", {config})
+        raise MemoryError("the first batch")
+    """).finish(1)
+    (alert,) = open_run(run).alerts
+    assert alert["text"].startswith("MemoryError: the first batch")
