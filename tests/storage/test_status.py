@@ -191,21 +191,14 @@ def test_a_group_is_as_bad_as_its_worst(run, inner, expected):
     assert ending(run) == expected
 
 
-@pytest.mark.parametrize(
-    ("code", "expected"),
-    [
-        (1, ("failed", "OSError: x")),
-        ("Why", ("failed", "SystemExit: Why")),
-        (0, ("finished", None)),
-    ],
-)
-def test_an_exit_code_is_explained_by_the_error_that_it_answers(run, code, expected):
+def test_an_exit_does_not_bring_back_an_error_that_the_program_hid(run):
     with pytest.raises(SystemExit), EventStorage(run):
         try:
-            raise OSError("x")
+            raise OSError("private")
         except OSError:
-            sys.exit(code)
-    assert ending(run) == expected
+            raise SystemExit(1) from None
+    assert ending(run) == ("failed", "SystemExit: 1")
+    assert "private" not in repr(contents(run)).replace(str(run), "")
 
 
 @pytest.mark.parametrize("writer", ["process", "thread"])

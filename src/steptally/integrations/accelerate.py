@@ -6,7 +6,7 @@ from typing import Any
 
 from steptally.integrations._earlier_runs import changed_keys
 from steptally.integrations._hosts import SharedByCopies, calling_locals, needs
-from steptally.integrations._lease import Lease, absolute, check_options
+from steptally.integrations._lease import Lease, absolute, check_options, says_resume
 from steptally.integrations._lenient import Lenient, as_config, as_key, as_scalar
 from steptally.schema.layout import RESERVED_KEYS
 from steptally.storage.hosted import EventStorage, as_file_name
@@ -60,7 +60,7 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
             self._options = self._options | {"resume": None}
             self._config = as_config(self._options.get("config"))
             self._lease, self._may_follow = None, True
-        if call.get("config") is None:  # Then Accelerate leaves out the call that opens a new run.
+        if self in new and call.get("config") is None:  # Then Accelerate leaves this call out.
             self.store_init_configuration({})
 
     def store_init_configuration(self, values: Any) -> None:
@@ -69,9 +69,10 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
         self._config |= as_config(values)
         if self._lease:
             self._lease.storage.update_config(as_config(values))
-        # An earlier run stays closed until the first row shows whether this one continues it.
-        elif not (lease := self._own_lease()).directory.exists():
-            _ = lease.storage  # A run that dies before its first row is then on record too.
+        elif self._own_lease().has_run and not says_resume(self._options):
+            self._lease = None  # Only the first row shows whether this run continues that one.
+        else:
+            _ = self._own_lease().storage  # A run that dies before its first row is then on record.
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **ignored: Any) -> None:
         if PartialState().is_main_process:

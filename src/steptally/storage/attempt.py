@@ -34,6 +34,8 @@ class AttemptTracker:
         self._handled_before = _identity(sys.exception())
         self._program: Program | None = Program()
         self._ending: Promise[Ending] | None = None
+        # What a host is answering with an exit. Python forgets that before it runs atexit.
+        self.reason_to_exit: BaseException | None = None
 
     def beginning(self, settings: Settings) -> dict[str, Any]:
         import socket
@@ -66,8 +68,8 @@ class AttemptTracker:
         """Note the exception that ended the attempt, if any. Only the first ending counts."""
         if error is None or (status := _status(error)) == "finished":
             self.end_as("finished")
-        elif status == "interrupted" and self._program and self._program.has_lost_its_parent():
-            self.end_as("killed")  # torch has the kernel interrupt the workers of a dead parent.
+        elif status == "interrupted" and self._program and self._program.is_orphaned_worker():
+            self.end_as("killed")
         elif self._ending is None:  # On a thread, since a traceback is made by reading files.
             self._ending = in_background(partial(_describe, status, error, error.__traceback__))
 
@@ -81,9 +83,9 @@ class AttemptTracker:
         the data, in `except StopIteration: storage.close()`.
         """
         error = sys.exception()
-        is_usual = isinstance(error, StopIteration | StopAsyncIteration | None)
-        if not is_usual and _identity(error) != self._handled_before:
-            self.end_by(error)
+        is_usual = isinstance(error, StopIteration | StopAsyncIteration)
+        if error is not None and not is_usual and _identity(error) != self._handled_before:
+            self.end_by(self._program.unwrapped(error) if self._program else error)
 
     def ending(self, open_exit_file: Callable[[str], int]) -> Promise[Ending]:
         """Promise the ending. `open_exit_file` blocks, and gives a descriptor for the exit code."""
@@ -97,6 +99,8 @@ class AttemptTracker:
     def _end_as_the_program(self, program: Program, open_exit_file: Callable[[str], int]) -> None:
         if (error := program.error()) is not None or not program.has_raised():
             self.end_by(error)
+        elif self.reason_to_exit:
+            self.end_by(self.reason_to_exit)
         else:
             self.end_as("unknown")
             arranging = in_background(lambda: leave_exit_code(open_exit_file(self.id)))
@@ -138,9 +142,6 @@ def _describe(status: str, error: BaseException, traceback: TracebackType | None
     cause, message, text = error, "", ""
     while isinstance(cause, BaseExceptionGroup):
         cause = next(inner for inner in cause.exceptions if _status(inner) == status)
-    has_code = isinstance(cause, SystemExit) and isinstance(cause.code, int)
-    if has_code and status == "failed" and isinstance(cause.__context__, Exception):
-        cause = cause.__context__  # Launchers answer any error with `sys.exit(1)`.
     with suppress(Exception):
         message = mask_message(str(cause))[:_MAX_MESSAGE_CHARS]
     with suppress(Exception):

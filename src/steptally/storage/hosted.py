@@ -126,6 +126,10 @@ class HostedStorage(EventStorage):
         """Have the close record this exception, or success, whatever is being handled then."""
         self._open_run.attempt.end_by(error)
 
+    def expect_exit(self, reason: BaseException | None) -> None:
+        """Have the close record this exception, if an exit ends the program before the close."""
+        self._open_run.attempt.reason_to_exit = reason
+
     @staticmethod
     def is_in_use(directory: Path) -> bool:
         """Say whether a storage, in any process, has this run or shard open."""

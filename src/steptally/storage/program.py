@@ -4,7 +4,6 @@ Python keeps little of that by the time it runs its exit handlers. But a frame t
 still shows whether it returned or raised.
 """
 
-import gc
 import os
 import sys
 import threading
@@ -13,11 +12,6 @@ from types import FrameType
 
 _CHILD_FRAME = "BaseProcess._bootstrap"
 _TORCH_WRAPPER = ("torch.multiprocessing.spawn", "_wrap")
-_LIGHTNING_MODULES = ("lightning.pytorch", "pytorch_lightning")
-
-
-class SIGTERMException(SystemExit):
-    """Stands for Lightning's exception of this name, which Python has forgotten by the exit."""
 
 
 class Program:
@@ -34,14 +28,19 @@ class Program:
         self._is_child = bool(self._frame and self._frame.f_code.co_qualname == _CHILD_FRAME)
         self._parent_pid = os.getppid()
 
-    def has_lost_its_parent(self) -> bool:
-        """Say whether this is a multiprocessing child whose parent was killed.
-
-        A parent that ends in any other way waits for its children.
-        """
+    def is_orphaned_worker(self) -> bool:
+        """Say whether the parent of this torch worker is gone. The kernel then sends a SIGINT."""
         from steptally.util.liveness import is_orphan
 
-        return self._is_child and is_orphan(self._parent_pid)
+        return self._torch_wrapper is not None and is_orphan(self._parent_pid)
+
+    def unwrapped(self, error: BaseException) -> BaseException:
+        """Return a torch worker's own error, if this is the exit by which torch answers it."""
+        traceback = error.__traceback__
+        while traceback and traceback.tb_next:
+            traceback = traceback.tb_next
+        is_wrappers = traceback and traceback.tb_frame is self._torch_wrapper
+        return error.__context__ if is_wrappers and error.__context__ is not None else error
 
     def has_raised(self) -> bool:
         """Say whether an exception has ended the program, also if `error` cannot say which."""
@@ -61,9 +60,7 @@ class Program:
         # A notebook or pytest leaves a `last_value` too, but from a frame further in.
         uncaught: BaseException | None = getattr(sys, "last_value", None)
         traceback = getattr(uncaught, "__traceback__", None)
-        if traceback and traceback.tb_frame is self._frame:
-            return uncaught
-        return SIGTERMException() if _lightning_got_sigterm() else None
+        return uncaught if traceback and traceback.tb_frame is self._frame else None
 
 
 def leave_exit_code(descriptor: int) -> None:
@@ -96,13 +93,3 @@ def _last_operations(frame: FrameType) -> list[str]:
 def _has_returned_from_except(frame: FrameType) -> bool:
     *before, last = _last_operations(frame)
     return last.startswith("RETURN") and "POP_EXCEPT" in before
-
-
-def _lightning_got_sigterm() -> bool:
-    """Lightning answers a preemption by exiting with 0, and tells most of its loggers nothing."""
-    modules = [sys.modules.get(name) for name in _LIGHTNING_MODULES]
-    trainers = tuple(module.Trainer for module in modules if module)
-    return bool(trainers) and any(
-        issubclass(type(each), trainers) and getattr(each, "received_sigterm", False)
-        for each in gc.get_objects()
-    )

@@ -147,3 +147,33 @@ def test_a_failure_before_the_first_row_raises_an_alert(script, run, config):
     """).finish(1)
     (alert,) = open_run(run).alerts
     assert alert["text"].startswith("MemoryError: the first batch")
+
+
+@pytest.mark.parametrize("first", [None, {"seed": 0}])
+def test_a_late_config_leaves_the_earlier_runs_alone(tmp_path, warned, first):
+    for lr in (1, 1, 2):
+        accelerator = Accelerator(log_with="steptally", project_dir=tmp_path)
+        accelerator.init_trackers("run", first)
+        accelerator.get_tracker("steptally").store_init_configuration({"lr": lr})
+        accelerator.log({"loss": 1.0}, step=0)
+        accelerator.end_training()
+    configs = [open_run(tmp_path / name).config for name in ("run", "run-2", "run-3")]
+    assert configs == [{**(first or {}), "lr": lr} for lr in (1, 1, 2)]
+
+
+def test_a_second_init_trackers_does_not_bring_back_a_run_that_was_moved(tmp_path, run):
+    accelerator = Accelerator(log_with="steptally", project_dir=tmp_path)
+    accelerator.init_trackers("run")
+    accelerator.end_training()
+    run.rename(tmp_path / "archived")
+    accelerator.init_trackers("next")
+    accelerator.end_training()
+    assert not run.exists()
+
+
+def test_a_new_run_opens_in_a_folder_that_is_there_already(tmp_path, run):
+    run.mkdir()
+    accelerator = Accelerator(log_with="steptally", project_dir=tmp_path)
+    accelerator.init_trackers("run")
+    assert open_run(run).status == "running"
+    accelerator.end_training()

@@ -98,9 +98,14 @@ def test_lightning_in_a_worker_whose_parent_is_killed(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("stop", "expected"),
-    [("signal.raise_signal(signal.SIGTERM)", ("killed", ["killed"])), ("exit()", ("finished", []))],
+    [
+        ("signal.raise_signal(signal.SIGTERM)", ("killed", ["killed"])),
+        ("raise KeyboardInterrupt", ("interrupted", [])),
+        ("raise ValueError", ("failed", ["failed"])),
+        ("exit()", ("finished", [])),
+    ],
 )
-def test_lightning_exits_with_zero_under_the_wandb_layer(script, tmp_path, stop, expected):
+def test_lightning_exits_under_the_wandb_layer(script, tmp_path, stop, expected):
     code = f"""
         import signal
         import lightning
@@ -111,11 +116,11 @@ def test_lightning_exits_with_zero_under_the_wandb_layer(script, tmp_path, stop,
             def on_train_batch_end(self, *_):
                 {stop}
 
-        def main():
+        try:
             lightning.Trainer(logger=WandbLogger(save_dir="runs"), accelerator="cpu").fit(Model())
-
-        main()
+        except Exception:
+            exit(1)  # As Hydra does.
     """
-    script(code, prefix=[sys.executable, "-m", "steptally", "as-wandb"], env=LOCAL).finish()
+    script(code, prefix=[sys.executable, "-m", "steptally", "as-wandb"], env=LOCAL).finish(None)
     (run,) = open_runs(tmp_path / "runs")
     assert outcome(run.path) == expected

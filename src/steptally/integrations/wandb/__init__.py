@@ -11,7 +11,7 @@ from steptally.integrations.wandb import _files, errors
 from steptally.integrations.wandb._artifact import Artifact
 from steptally.integrations.wandb._config import Config, default_entries, entries_of
 from steptally.integrations.wandb._history import History
-from steptally.integrations.wandb._hooks import monitor_gym
+from steptally.integrations.wandb._hooks import follow_lightning, monitor_gym
 from steptally.integrations.wandb._imports import SUBMODULES, alias
 from steptally.integrations.wandb._media import (
     Audio,
@@ -145,6 +145,7 @@ def init(
         unfinished[silenced].shard.release()  # Or `get_event_storage` would find two.
     if chosen.monitor_gym:
         monitor_gym(unfinished)
+    follow_lightning(unfinished)
 
     given = {key: value for key, value in entries.items() if key in kept}
     given = default_entries(chosen.config_paths) | given

@@ -1,4 +1,4 @@
-"""Hooks that log by themselves: `watch` on a PyTorch model, and `monitor_gym` on Gymnasium."""
+"""Hooks in other tools: `watch` on a PyTorch model, `monitor_gym`, and Lightning's stops."""
 
 import functools
 import os
@@ -15,7 +15,10 @@ from steptally.integrations.wandb._media import Histogram, Video
 _KINDS = {"gradients": ["gradients"], "parameters": ["parameters"], None: []}
 _KINDS["all"] = ["gradients", "parameters"]
 
-_wrappers: set[object] = set()  # So that a second `init` does not store each video twice.
+_wrappers: set[object] = set()  # So that a second `init` wraps nothing twice.
+
+_LIGHTNING_LOGGERS = ("lightning.pytorch.loggers.wandb", "pytorch_lightning.loggers.wandb")
+_LIGHTNING_STOPS = ("KeyboardInterrupt", "SIGTERMException")
 
 
 class WatchCalls:
@@ -126,3 +129,31 @@ def _wrap(
 
     _wrappers.add(finish_video)
     setattr(owner, name, finish_video)
+
+
+def follow_lightning(unfinished: Mapping[Any, History]) -> None:
+    """From now on, tell these runs why Lightning stops. Its `WandbLogger` does not pass that on.
+
+    The exit code would mislead: it is 1 after a Ctrl-C, and 0 after a preemption.
+    """
+    for module in _LIGHTNING_LOGGERS:
+        with suppress(KeyError, AttributeError):  # It is not loaded, or is a stub.
+            _wrap_finalize(sys.modules[module].WandbLogger, unfinished)
+
+
+def _wrap_finalize(owner: Any, unfinished: Mapping[Any, History]) -> None:
+    if (original := owner.finalize) in _wrappers:
+        return
+
+    @functools.wraps(original)
+    def finalize(logger: Any, status: str) -> None:
+        kind = type(sys.exception())
+        # A new exception, since the real one would keep the trainer's frames alive.
+        reason = kind() if kind.__name__ in _LIGHTNING_STOPS else None
+        for history in list(unfinished.values()):
+            if storage := history.shard.opened:
+                storage.expect_exit(reason)
+        original(logger, status)
+
+    _wrappers.add(finalize)
+    owner.finalize = finalize
