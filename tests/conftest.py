@@ -36,6 +36,17 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_storage_stays_open():
+    """A storage that outlived its test would fail whichever later ones ask for the only storage."""
+    before = set(process.runs)
+    yield
+    left = [run for run in process.runs.copy() if run.is_open and run not in before]
+    for run in left:
+        run.start_closing()
+    assert not left, "The test left a storage open."
+
+
 @pytest.fixture
 def run(tmp_path):
     """A run directory that does not exist yet."""

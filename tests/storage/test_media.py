@@ -168,7 +168,8 @@ def test_bad_options_are_refused_by_key(method, value, options, message):
 
 def test_a_figure_keeps_its_canvas():
     canvas = RED_FIGURE.canvas
-    EventStorage(None).open().put_image("figure", RED_FIGURE)
+    with EventStorage(None) as storage:
+        storage.put_image("figure", RED_FIGURE)
     assert RED_FIGURE.canvas is canvas
 
 
