@@ -227,6 +227,21 @@ def test_a_log_that_is_cut_while_open_does_not_cut_its_mirror(run, url, warned):
     assert numbers(run) == numbers(url) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("record", ["attempts.jsonl", "alerts.jsonl"])
+def test_a_half_deleted_directory_leaves_the_mirror_its_earlier_records(run, url, warned, record):
+    for key in ("first", "second"):
+        with pytest.raises(ArithmeticError), EventStorage(run, mirror=url) as storage:
+            storage.checkpoint_sync()
+            if key == "second":  # As `rm -r` does, just when the job dies.
+                (run / ".steptally" / record).unlink()
+            storage.log_batch({key: [1.0, np.nan]})
+            raise ArithmeticError(key)
+    mirrored = open_run(url)
+    assert mirrored.attempts[0]["error"]["message"] == "first"
+    assert "first became NaN" in [alert["title"] for alert in mirrored.alerts]
+    assert any("keeps what it has" in text for text in warned)
+
+
 def test_uploads_beside_rewrites_of_the_csv_are_whole(run, url, tmp_path):
     with EventStorage(run, flush_period=0.001, mirror=url, mirror_period=0.001) as storage:
         for step in range(40):

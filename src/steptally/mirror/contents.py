@@ -11,7 +11,14 @@ import orjson
 
 from steptally.formats.registry import sink_that_wrote
 from steptally.rundir.directory import media_files
-from steptally.schema.layout import CHANGES_FILE, JOURNAL_STREAM, MANIFEST, PRIVATE_DIR
+from steptally.schema.layout import (
+    ALERTS,
+    ATTEMPTS,
+    CHANGES_FILE,
+    JOURNAL_STREAM,
+    MANIFEST,
+    PRIVATE_DIR,
+)
 from steptally.schema.manifest import read_manifest
 from steptally.schema.wandb_record import ARTIFACTS, FILES, RECORD
 from steptally.util.disk import HeldPath
@@ -59,6 +66,10 @@ class Contents:
                     self.records.append((folder / name).relative)
             private = filter(_PRIVATE_FILE.fullmatch, (folder / PRIVATE_DIR).names())
             self.records += [(folder / PRIVATE_DIR / name).relative for name in private]
+
+    def only_grows(self, name: str) -> bool:
+        """Say whether an open run only appends to this file. A CSV is rewritten for a new key."""
+        return self.logs[name] != "csv" if name in self.logs else name in (ATTEMPTS, ALERTS)
 
     def unannounced(self) -> Iterator[str]:
         """Yield the files that can come at any time with no note: those set aside, and wandb's."""

@@ -167,8 +167,8 @@ class Uploader:
             path, old = self._top / name, last.files.get(name)
             stat = stats[name] if name in stats else path.stat()
             if stat and (change := self._compare(committer, path, stat, name in stats, ends)):
-                is_cut = old and name in stats and change.kept < len(old.pieces)
-                if is_cut and not is_first and local.logs[name] != "csv":
+                is_cut = old and change.kept < len(old.pieces)
+                if is_cut and not is_first and local.only_grows(name):
                     raise self._would_lose_rows(path)
                 changes[name] = change
         if is_first:
