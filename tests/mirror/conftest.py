@@ -23,7 +23,7 @@ def s3(s3_server, monkeypatch):
     s3_server.url = f"s3://{BUCKET}/{os.urandom(4).hex()}"
     s3_server.requests.clear()
     yield s3_server
-    s3_server.refusal = None
+    s3_server.refusal, s3_server.refuses_only = None, ("", "")
     s3_server.is_answering.set()
 
 

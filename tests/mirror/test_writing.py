@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -225,6 +226,35 @@ def test_a_log_that_is_cut_while_open_does_not_cut_its_mirror(run, url, warned):
     assert "keeps what it has" in read_status(run).mirror["trouble"]
     EventStorage(run, mirror=url).open().close()
     assert numbers(run) == numbers(url) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("is_rewound", [False, True])
+@pytest.mark.parametrize("lost", ["history.json", "eval/history.json", "eval", "frames"])
+def test_what_is_lost_before_the_first_upload_stays_in_the_mirror(
+    run, s3, warned, tmp_path, lost, is_rewound
+):
+    with EventStorage(run, mirror=s3.url) as storage:
+        storage.put_image("frames", np.zeros((2, 2), np.uint8))
+        storage.stream("eval").log({"n": 7})
+        log(storage, 3)
+        mark = storage.checkpoint_sync()
+        log(storage, 2 * is_rewound)
+    [image], evaluations = (run / "frames").iterdir(), (run / "eval/history.json").read_bytes()
+
+    s3.refusal, s3.refuses_only = (403, "AccessDenied"), ("PUT", f"/{DATA}/")
+    storage = EventStorage(run, mirror=s3.url, resume=mark).open()
+    with writer_paused():
+        shutil.rmtree(run / lost) if (run / lost).is_dir() else (run / lost).write_bytes(b"")
+    log(storage, 9)  # The log grows past its old end.
+    storage.flush_sync()
+    s3.refusal = None
+    with suppress(WriteError):
+        storage.close()
+
+    assert pull(s3.url, pulled := tmp_path / "pulled", "", lambda *_: None, pytest.fail)
+    assert numbers(pulled)[:3] == [0, 1, 2]
+    assert (pulled / "eval/history.json").read_bytes() == evaluations
+    assert (pulled / "frames" / image.name).exists()
 
 
 @pytest.mark.parametrize("record", ["attempts.jsonl", "alerts.jsonl"])

@@ -139,6 +139,7 @@ class Machine:
             mark, marked = marks[index]
             del marks[index + 1 :]
         self._run.open([load_encoder(sink).sink for _, sink in OUTPUTS[:2]], mark)
+        self._uploader.note_opened()
         if world.done["power loss"]:  # It may spoil an image that no checkpoint has synced.
             world.spoiled |= {
                 n for n, data in self.files().items() if ".png" in n and b"\0" in data

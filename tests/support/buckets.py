@@ -12,6 +12,7 @@ class S3:
     def __init__(self, app):
         self.requests = []  # Each one's method, path and bytes.
         self.refusal = None  # An HTTP status and S3's code for it.
+        self.refuses_only = ("", "")  # A method, and a part of the path.
         self.ignores_conditions = False
         self.is_answering = threading.Event()
         self.is_answering.set()
@@ -22,7 +23,9 @@ class S3:
         size = int(request.get("CONTENT_LENGTH") or 0)
         self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"], size))
         self.is_answering.wait()
-        if refusal := self.refusal:
+        method, part = self.refuses_only
+        is_meant = method in request["REQUEST_METHOD"] and part in request["PATH_INFO"]
+        if refusal := is_meant and self.refusal:
             request["wsgi.input"].read(size)
             start_response(refusal[0], [])
             # As S3 does, it quotes the signed request.

@@ -9,8 +9,8 @@ A change must keep these rules:
 
 - An open restores, checks the run and its config, claims, and then restores what came meanwhile.
   In another order, a mistaken open would fence a live run, or a checkpoint would be lost.
-- Only an attempt's first upload may cut a log or remove a file, since only an open rewinds.
-  Otherwise deleting the directory would empty the bucket.
+- Only an attempt's first upload may cut a log or remove a file, and only as far as the open
+  did. Otherwise deleting the directory would empty the bucket.
 """
 
 import os
@@ -35,6 +35,7 @@ from steptally.mirror.restore import (
     restore,
     write_state,
 )
+from steptally.mirror.rewound import Rewound
 from steptally.mirror.snapshot import Change, Changes, File, Head, Snapshot
 from steptally.rundir.live import FileEnd
 from steptally.rundir.rewind import rewinds_in
@@ -69,6 +70,7 @@ class Uploader:
         self._ends = ends
         self._progress = progress
         self._committer: Committer | None = None
+        self._rewound: Rewound | None = None
         self._is_checked = False  # Whether an upload has compared every file.
         self._has_leftovers = True
         self._journal_offset = 0
@@ -101,6 +103,11 @@ class Uploader:
         self.state.uploaded = head.uploaded or self.state.uploaded
         write_state(self._top, self.state)
         self._committer = committer
+
+    def note_opened(self) -> None:
+        """Call it once the directory is rewound, and before the caller can touch it."""
+        assert self._committer
+        self._rewound = Rewound(self._top, self._committer.snapshot.files)
 
     def upload(self, *, is_thorough: bool, is_last: bool = False) -> None:
         """Commit the files as they are now. Unless thorough, it looks only where it was told to."""
@@ -140,6 +147,7 @@ class Uploader:
 
         committer = Committer(Snapshot(Bucket(self.state.url), Head(), {}), self._after_pack)
         committer.claim(self._attempt, refuse)
+        self._rewound = Rewound(self._top, committer.snapshot.files)
         return committer
 
     def _upload(
@@ -161,18 +169,18 @@ class Uploader:
         if is_whole:
             others.update(local.media(), local.below(last.files))
 
-        is_first = last.head.writer != self._attempt  # Only an open rewinds.
+        rewound = self._rewound if last.head.writer != self._attempt else None
         changes: Changes = {}
         for name in sorted({*others, *stats}):
             path, old = self._top / name, last.files.get(name)
             stat = stats[name] if name in stats else path.stat()
             if stat and (change := self._compare(committer, path, stat, name in stats, ends)):
                 is_cut = old and change.kept < len(old.pieces)
-                if is_cut and not is_first and local.only_grows(name):
+                if is_cut and local.only_grows(name) and not (rewound and rewound.is_intact(name)):
                     raise self._would_lose_rows(path)
                 changes[name] = change
-        if is_first:
-            changes |= dict.fromkeys(last.files.keys() - others - stats.keys())
+        if rewound:
+            changes |= dict.fromkeys(rewound.removed - others - stats.keys())
         # An artifact that is made again may lack files that the abandoned one had.
         if made := tuple(f"{n}/" for n in taken if not is_medium(n) and (self._top / n).exists()):
             inside = (name for name in last.files if f"{name}/".startswith(made))

@@ -161,6 +161,8 @@ class HostedRun:
             for output in streams.outputs[0]:
                 output.open()
             self._status.begin(is_restart=False)
+            if self.mirroring:
+                self.mirroring.note_opened()
             return found
 
         return await in_thread(open_files)

@@ -69,6 +69,9 @@ class Mirroring:
             advice *= not isinstance(error.__cause__, ImportError)
             raise MirrorError(f"{error}. The run was not opened{advice}.") from None
 
+    def note_opened(self) -> None:
+        self._uploader.note_opened()
+
     async def run(self) -> None:
         self._waits_since = None
         async with anyio.create_task_group() as tasks:
