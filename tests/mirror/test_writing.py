@@ -23,11 +23,11 @@ from steptally.mirror.snapshot import DATA
 from steptally.reading.addresses import path_to_read
 from steptally.reading.status import read_status
 
-from support import csv_rows, logged, wait_until, writer_paused
+from support import csv_rows, kill, logged, wait_until, writer_of, writer_paused
 from support.buckets import SECRET, TOKEN
 
 SINKS = ["jsonl", "jsonl.zst", "csv", "tensorboard"]
-LOCAL_ONLY = ("owner.lock", "writer.lock", "mirror.json")
+LOCAL_ONLY = ("owner.lock", "writer.lock", "mirror.json", "mirror-rewind.json")
 
 
 def files(top):
@@ -228,33 +228,69 @@ def test_a_log_that_is_cut_while_open_does_not_cut_its_mirror(run, url, warned):
     assert numbers(run) == numbers(url) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("uploader", ["the writer", "a restarted writer", "the next open"])
 @pytest.mark.parametrize("is_rewound", [False, True])
 @pytest.mark.parametrize("lost", ["history.json", "eval/history.json", "eval", "frames"])
 def test_what_is_lost_before_the_first_upload_stays_in_the_mirror(
-    run, s3, warned, tmp_path, lost, is_rewound
+    run, s3, warned, own_writer, tmp_path, lost, is_rewound, uploader
 ):
     with EventStorage(run, mirror=s3.url) as storage:
         storage.put_image("frames", np.zeros((2, 2), np.uint8))
         storage.stream("eval").log({"n": 7})
         log(storage, 3)
         mark = storage.checkpoint_sync()
-        log(storage, 2 * is_rewound)
-    [image], evaluations = (run / "frames").iterdir(), (run / "eval/history.json").read_bytes()
+        if is_rewound:
+            log(storage, 2)
+            storage.stream("eval").log({"n": -1})
+    [image] = (run / "frames").iterdir()
 
-    s3.refusal, s3.refuses_only = (403, "AccessDenied"), ("PUT", f"/{DATA}/")
+    s3.refusal, s3.refuses_only = ("403 Forbidden", "AccessDenied"), ("PUT", f"/{DATA}/")
     storage = EventStorage(run, mirror=s3.url, resume=mark).open()
     with writer_paused():
         shutil.rmtree(run / lost) if (run / lost).is_dir() else (run / lost).write_bytes(b"")
+    if uploader == "a restarted writer":
+        kill(writer_of())
     log(storage, 9)  # The log grows past its old end.
     storage.flush_sync()
+    storages = [storage]
+    if uploader == "the next open":  # In a copy, since a close would wait for the bucket.
+        with writer_paused():
+            shutil.copytree(run, copy := tmp_path / "copy")
+        storages.append(EventStorage(copy, mirror=s3.url, resume=True).open())
     s3.refusal = None
-    with suppress(WriteError):
-        storage.close()
+    for each in storages:
+        with suppress(WriteError):
+            each.close()
 
-    assert pull(s3.url, pulled := tmp_path / "pulled", "", lambda *_: None, pytest.fail)
-    assert numbers(pulled)[:3] == [0, 1, 2]
-    assert (pulled / "eval/history.json").read_bytes() == evaluations
+    pulled = tmp_path / "pulled"
+    assert pull(s3.url, pulled, "", lambda *_: None, pytest.fail)
     assert (pulled / "frames" / image.name).exists()
+    # The bucket has the whole rewind and the rows after it, or else the run as it was before.
+    before = ([0, 1, 2, 3, 4], [7, -1]) if is_rewound else ([0, 1, 2], [7])
+    found = tuple(
+        [row["n"] for row in logged(path) if "n" in row] for path in (pulled, pulled / "eval")
+    )
+    assert found == ((list(range(12)), [7]) if lost == "frames" else before)
+
+
+@pytest.mark.parametrize("names", [("best", "best/weights"), ("best/weights", "best")])
+def test_a_file_and_a_folder_can_take_each_others_place(script, tmp_path, url, monkeypatch, names):
+    monkeypatch.setenv("STEPTALLY_MIRROR", url)
+    code = """
+        import pathlib, shutil, sys
+        from steptally.integrations import wandb
+
+        for name in sys.argv[1:]:
+            with wandb.init(project="p", name="n", id="one", resume="allow") as run:
+                best, saved = pathlib.Path(run.dir, "best"), pathlib.Path(run.dir, name)
+                shutil.rmtree(best) if best.is_dir() else best.unlink(missing_ok=True)
+                saved.parent.mkdir(exist_ok=True)
+                saved.write_text(name)
+    """
+    script(code, *names).finish()
+    mirror, pulled = f"{url}{tmp_path}/runs/p/n", tmp_path / "pulled"
+    assert pull(mirror, pulled, "", lambda *_: None, pytest.fail)
+    assert files(pulled / "files") == {names[1]: names[1].encode()}
 
 
 @pytest.mark.parametrize("record", ["attempts.jsonl", "alerts.jsonl"])

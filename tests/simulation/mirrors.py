@@ -396,7 +396,7 @@ class World:
             self._as(machine, work)
         local = machine.files()
         assert self._read() == {
-            n: local[n] for n in local if not n.endswith((".lock", "mirror.json"))
+            n: local[n] for n in local if not n.endswith((".lock", "mirror.json", "-rewind.json"))
         }
         found = snapshot.load(there := bucket.Bucket(URL))
         ours = set(filter(snapshot.DATA_NAME.fullmatch, there.list(snapshot.DATA)[0]))

@@ -19,6 +19,7 @@ from steptally.errors import MirrorError, StorageBusyError
 from steptally.mirror import snapshot
 from steptally.mirror.bucket import Bucket, MissingError
 from steptally.mirror.contents import Contents, check_name
+from steptally.mirror.rewound import read_rewound
 from steptally.mirror.snapshot import DATA, File, Head, Piece, Snapshot
 from steptally.rundir.locks import OWNER_LOCK, WRITER_LOCK, Lock
 from steptally.rundir.rewind import rewinds_in
@@ -143,14 +144,26 @@ def _restore(top: HeldPath, found: Snapshot, progress: Progress) -> HeldPath | N
     """Return the folder to which files were moved, if any were."""
     state, files, local = read_state(top), found.files, Contents(top)
     is_source = state is not None and found.head.writer in state.writers
-    if is_source and rewinds_in(top) > found.head.rewinds:
-        return None
+    expected = files
+    if is_source and rewinds_in(top) > found.head.rewinds:  # The bucket has yet to get a rewind.
+        if not (rewound := read_rewound(top)):
+            return None
+        is_source = not rewound.first_lost_log(top)
+        left = files.keys() - rewound.removed
+        expected = {name: File() if name in local.logs else files[name] for name in sorted(left)}
     sizes = {name: stat.st_size for name in files if (stat := (top / name).stat())}
+
+    def lacks_rows(name: str, file: File) -> bool:
+        if name not in sizes:
+            return name.endswith((MANIFEST, *BUILT_IN_SINKS.values()))
+        if name in local.logs and local.only_grows(name):  # It may have been cut, and grown again.
+            with (top / name).reader() as held:
+                return matching_pieces(held, file, sizes[name], is_log=True) < len(file.pieces)
+        return sizes[name] < file.size and (name in local.logs or is_medium(name))
+
     # After a power loss, and in a copy, even the source may have less than it has uploaded.
-    for name, file in files.items():
-        is_log = name in local.logs or name.endswith((MANIFEST, *BUILT_IN_SINKS.values()))
-        only_grows = name in local.logs or is_medium(name)
-        is_source &= sizes[name] >= file.size * only_grows if name in sizes else not is_log
+    is_source = is_source and not any(map(lacks_rows, expected, expected.values()))
+    files = expected if is_source else files
 
     def is_right(name: str, file: File) -> bool:
         if name not in sizes or is_source:

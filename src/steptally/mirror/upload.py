@@ -14,11 +14,13 @@ A change must keep these rules:
 """
 
 import os
+import posixpath
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from steptally.errors import MirrorError
@@ -35,7 +37,7 @@ from steptally.mirror.restore import (
     restore,
     write_state,
 )
-from steptally.mirror.rewound import Rewound
+from steptally.mirror.rewound import read_rewound, write_rewound
 from steptally.mirror.snapshot import Change, Changes, File, Head, Snapshot
 from steptally.rundir.live import FileEnd
 from steptally.rundir.rewind import rewinds_in
@@ -70,7 +72,6 @@ class Uploader:
         self._ends = ends
         self._progress = progress
         self._committer: Committer | None = None
-        self._rewound: Rewound | None = None
         self._is_checked = False  # Whether an upload has compared every file.
         self._has_leftovers = True
         self._journal_offset = 0
@@ -107,7 +108,7 @@ class Uploader:
     def note_opened(self) -> None:
         """Call it once the directory is rewound, and before the caller can touch it."""
         assert self._committer
-        self._rewound = Rewound(self._top, self._committer.snapshot.files)
+        write_rewound(self._top, self._committer.snapshot.files)
 
     def upload(self, *, is_thorough: bool, is_last: bool = False) -> None:
         """Commit the files as they are now. Unless thorough, it looks only where it was told to."""
@@ -147,7 +148,6 @@ class Uploader:
 
         committer = Committer(Snapshot(Bucket(self.state.url), Head(), {}), self._after_pack)
         committer.claim(self._attempt, refuse)
-        self._rewound = Rewound(self._top, committer.snapshot.files)
         return committer
 
     def _upload(
@@ -169,22 +169,22 @@ class Uploader:
         if is_whole:
             others.update(local.media(), local.below(last.files))
 
-        rewound = self._rewound if last.head.writer != self._attempt else None
+        rewound = read_rewound(self._top) if last.head.writer != self._attempt else None
         changes: Changes = {}
         for name in sorted({*others, *stats}):
             path, old = self._top / name, last.files.get(name)
             stat = stats[name] if name in stats else path.stat()
             if stat and (change := self._compare(committer, path, stat, name in stats, ends)):
                 is_cut = old and change.kept < len(old.pieces)
-                if is_cut and local.only_grows(name) and not (rewound and rewound.is_intact(name)):
+                if is_cut and not rewound and local.only_grows(name):
                     raise self._would_lose_rows(path)
                 changes[name] = change
         if rewound:
-            changes |= dict.fromkeys(rewound.removed - others - stats.keys())
-        # An artifact that is made again may lack files that the abandoned one had.
-        if made := tuple(f"{n}/" for n in taken if not is_medium(n) and (self._top / n).exists()):
-            inside = (name for name in last.files if f"{name}/".startswith(made))
-            changes |= {name: None for name in inside if name not in local.below([name])}
+            if lost := rewound.first_lost_log(self._top):
+                raise self._would_lose_rows(self._top / lost)
+            changes |= dict.fromkeys(set(rewound.removed) - others - stats.keys())
+        made = [*taken, *(name for name in changes if name not in last.files)]
+        changes |= dict.fromkeys(self._displaced(made, last.files, local))
         pulse = read_pulse(self._top)
         committer.commit(
             changes,
@@ -199,6 +199,22 @@ class Uploader:
         )
         self.state.uploaded, self._journal_offset, self._is_checked = began, journal_offset, True
         self.is_finished = is_last
+
+    def _displaced(self, made: list[str], old: Mapping[str, File], local: Contents) -> set[str]:
+        """Return the bucket's files whose place these new files and folders have taken.
+
+        An artifact that is made again may lack files that the abandoned one had. And a name that
+        is both a file and a folder could not be restored.
+        """
+
+        def with_folders(name: str) -> Iterator[str]:
+            return accumulate(name.split("/"), "{}/{}".format)
+
+        found = {above for name in made for above in with_folders(posixpath.dirname(name))}
+        if places := {n for n in made if not is_medium(n) and (self._top / n).exists()}:
+            found.update(name for name in old if not places.isdisjoint(with_folders(name)))
+        found = {name for name in found if name in old}
+        return found - set(local.below(found))
 
     def _compare(
         self,

@@ -7,6 +7,7 @@ from steptally.schema.layout import PRIVATE_DIR
 from steptally.util.json_text import loads
 
 STATE_FILE = f"{PRIVATE_DIR}/mirror.json"
+REWOUND_FILE = f"{PRIVATE_DIR}/mirror-rewind.json"
 
 
 @dataclass

@@ -190,7 +190,7 @@ def _find_target(project: Path, settings: Settings) -> RunTarget:
 
     _, parent, first_step = _branch_point(project, settings.fork_from)
     directory, run_id = _new_directory(project, settings)
-    ignored = shutil.ignore_patterns(RECORD, "*.lock", "mirror.json")
+    ignored = shutil.ignore_patterns(RECORD, "*.lock", "mirror.json", "mirror-rewind.json")
     shutil.copytree(parent, directory, symlinks=True, ignore=ignored, dirs_exist_ok=True)
     record = read_record(parent)
     inherited = {name: record[name] for name in (*_DEFINITIONS, "sinks") if name in record}
