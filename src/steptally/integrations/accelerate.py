@@ -35,6 +35,7 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
         self._options = check_options(options)
         self._lenient = Lenient()
         self._lease: Lease | None = None
+        self._silent: EventStorage | None = None  # For the processes that write nothing.
         self._config = as_config(options.get("config"))
         self._may_follow = True
 
@@ -92,6 +93,9 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
     def finish(self) -> None:
         if self._lease:
             self._lease.close()
+        if silent := self._silent:
+            self._silent = None
+            silent.close()
 
     def _own_lease(self) -> Lease:
         # Not before now, since the config comes after `start`.
@@ -101,7 +105,8 @@ class SteptallyTracker(SharedByCopies, GeneralTracker):
 
     def _storage_for(self, values: Mapping[str, Any], step: Any) -> EventStorage:
         if not PartialState().is_main_process:
-            return EventStorage(None).open()
+            self._silent = self._silent or EventStorage(None).open()
+            return self._silent
         lease, is_first, self._may_follow = self._own_lease(), self._may_follow, False
         if is_first and hasattr(step, "__index__"):
             self._follow(lease, {as_key(key) for key in values}, int(step))

@@ -4,7 +4,7 @@ import torch
 from accelerate import Accelerator, PartialState
 from integrations.pages import board, hparams, run_examples
 
-from steptally import open_run, read_stats
+from steptally import get_event_storage, open_run, read_stats
 from steptally.integrations.accelerate import SteptallyTracker
 
 from support import logged
@@ -127,6 +127,7 @@ def test_other_processes_write_nothing(tmp_path, monkeypatch):
     tracker.store_init_configuration({"lr": 1})
     tracker.log({"loss": 1.0})
     tracker.tracker.log({"loss": 1.0})
+    assert tracker.tracker is get_event_storage()
     tracker.finish()
     assert list(tmp_path.iterdir()) == []
 
