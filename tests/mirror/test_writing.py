@@ -240,7 +240,7 @@ def test_what_is_lost_before_the_first_upload_stays_in_the_mirror(
         log(storage, 3)
         mark = storage.checkpoint_sync()
         if is_rewound:
-            log(storage, 2)
+            storage.log({"n": -1})
             storage.stream("eval").log({"n": -1})
     [image] = (run / "frames").iterdir()
 
@@ -265,12 +265,11 @@ def test_what_is_lost_before_the_first_upload_stays_in_the_mirror(
     pulled = tmp_path / "pulled"
     assert pull(s3.url, pulled, "", lambda *_: None, pytest.fail)
     assert (pulled / "frames" / image.name).exists()
-    # The bucket has the whole rewind and the rows after it, or else the run as it was before.
-    before = ([0, 1, 2, 3, 4], [7, -1]) if is_rewound else ([0, 1, 2], [7])
-    found = tuple(
-        [row["n"] for row in logged(path) if "n" in row] for path in (pulled, pulled / "eval")
-    )
-    assert found == ((list(range(12)), [7]) if lost == "frames" else before)
+    found = [[row["n"] for row in logged(pulled / name) if "n" in row] for name in ("", "eval")]
+    before = [[0, 1, 2, -1], [7, -1]] if is_rewound else [[0, 1, 2], [7]]
+    rewound, complete = [[0, 1, 2], [7]], [list(range(12)), [7]]
+    # An upload that had read the files before the loss may still land.
+    assert found in ([complete] if lost == "frames" else [before, rewound, complete])
 
 
 @pytest.mark.parametrize("names", [("best", "best/weights"), ("best/weights", "best")])
